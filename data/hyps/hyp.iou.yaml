@@ -1,0 +1,3 @@
+# IoU: 1 - IoU.
+loss: v5
+box_loss: iou

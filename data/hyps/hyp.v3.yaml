@@ -1,0 +1,5 @@
+# YOLOv3: BCE on xy and MSE on wh, both scaled by 2 - w*h.
+loss: v3
+xy_loss: bce  # mse is the paper's form
+lambda_noobj: 1.0
+ignore_iou: 0.5

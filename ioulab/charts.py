@@ -1,0 +1,33 @@
+"""Matplotlib figures that touch no global state: no pyplot, no back end, no rcParams."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ioulab.drawing import class_colour
+
+INK, FAINT = "#1f2937", "#c4c9d1"
+LEGEND_LIMIT = 20  # classes
+
+
+def new_figure(width: float, height: float, rows: int = 1, columns: int = 1) -> tuple[Figure, list[Axes]]:
+    figure = Figure((width, height), dpi=110, layout="constrained")
+    panels = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    figure.savefig(path)
+
+
+def chart_colour(number: int) -> str:
+    return "#{:02x}{:02x}{:02x}".format(*class_colour(number))
+
+
+def as_text(name: str) -> str:
+    """A user's name that matplotlib will neither set as maths nor leave out of a legend."""
+    shown = name if len(name) <= 30 else name[:29] + "…"
+    return (" " if shown.startswith("_") else "") + shown.replace("$", r"\$")

@@ -1,0 +1,51 @@
+"""Command-line flags, generated from a job's options."""
+
+import argparse
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+from ioulab.errors import IoULabError, SettingError, suggestion
+from ioulab.schema import Entry, S, entries
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise IoULabError(f"{message}. See {self.prog} --help.")
+
+
+def flag_of(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def parse_flags(options: type[S], arguments: Sequence[str], program: str, summary: str) -> S:
+    parser = _Parser(program, usage="%(prog)s [flags]", description=summary, allow_abbrev=False)
+    own_first = sorted(entries(options), key=lambda entry: entry.key not in options.__annotations__)
+    flags = {entry: (flag_of(entry.key), *entry.rule.aliases) for entry in own_first}
+    for entry, names in flags.items():
+        parser.add_argument(*names, dest=entry.key, default=argparse.SUPPRESS, help=_help(entry), **_shape(entry))
+    given, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        known = [name for names in flags.values() for name in names]
+        raise IoULabError(f"unknown flag {flag}.{suggestion(flag, known)} See {program} --help.")
+    try:
+        return options(**vars(given))
+    except SettingError as error:
+        raise IoULabError(f"{flag_of(error.key)}: {error.problem}") from None
+
+
+def _help(entry: Entry) -> str:
+    shows_default = entry.default not in (None, ()) and entry.type is not bool
+    return entry.rule.help + (f" [{entry.default}]" if shows_default else "")
+
+
+def _shape(entry: Entry) -> dict[str, Any]:
+    if entry.type is bool:
+        return {"action": "store_true"}
+    origin, members = typing.get_origin(entry.type), typing.get_args(entry.type)
+    item = members[0] if origin is tuple else entry.type
+    metavar = "|".join(members) if origin is Literal else {int: "N", float: "X", str: "TEXT"}.get(item, "PATH")
+    if entry.rule.bare is not None:
+        return {"metavar": metavar, "nargs": "?", "const": entry.rule.bare}
+    return {"metavar": metavar, "nargs": "+" if origin is tuple else None}

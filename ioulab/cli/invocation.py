@@ -1,0 +1,32 @@
+"""Spelling a command the way the user started this one, so that it can be pasted."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Invocation:
+    prefix: tuple[str, ...]
+    launchers: Path | None = None  # the folder of train.py, when started through one of those
+
+    @classmethod
+    def of_process(cls, by_launcher: bool) -> Invocation:
+        python, script = _as_typed(sys.orig_argv[0]), Path(sys.argv[0])
+        if by_launcher:
+            return cls((python,), script.parent)
+        return cls((python, "-m", "ioulab") if script.name == "__main__.py" else (_as_typed(sys.argv[0]),))
+
+    def command(self, name: str, *arguments: object) -> str:
+        words = [*self.prefix, str(self.launchers / f"{name}.py") if self.launchers else name, *map(str, arguments)]
+        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _as_typed(program: str) -> str:
+    """The bare name of a program whose folder is on the PATH."""
+    return Path(program).name if str(Path(program).parent) in os.get_exec_path() else program

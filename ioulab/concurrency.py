@@ -1,0 +1,39 @@
+"""Work on threads. OpenCV, NumPy and file reads release the interpreter's lock, so no worker processes are needed."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from tqdm.auto import tqdm
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 8)
+
+
+def prefetch(work: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+    """`map`, in order, with a bounded number of results made ahead on `workers` threads."""
+    if workers == 0:
+        yield from map(work, items)
+        return
+    pool, pending = ThreadPoolExecutor(workers), deque[Future[R]]()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def progress(items: Iterable[T], title: str, total: int | None = None, unit: str = "image") -> "tqdm[T]":
+    """A progress bar on a terminal, gone when done. Logs and pipes get none."""
+    return tqdm(items, title, total, leave=False, disable=None, unit=unit, dynamic_ncols=True)

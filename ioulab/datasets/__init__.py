@@ -1,0 +1,1 @@
+"""Reading datasets into one in-memory form."""

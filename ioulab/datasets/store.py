@@ -1,0 +1,60 @@
+"""A split's images at the size that a network takes. They are resized the same way, cached or not."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import psutil
+
+from ioulab.concurrency import default_workers, prefetch, progress
+from ioulab.datasets.records import Record
+from ioulab.files import cache_folder, replacing
+from ioulab.images import Pixels, fitted_size, read_image, resize
+
+Cache = Literal["ram", "disk", "none"]
+MEMORY_SHARE = 0.5  # of what is free
+
+
+class ImageStore:
+    def __init__(self, records: Sequence[Record], image_size: int, cache: Cache = "none") -> None:
+        self.records, self.image_size, self.cache = records, image_size, cache
+        self.sizes = [fitted_size(record.size, (image_size, image_size)) for record in records]
+        self._in_memory: dict[int, Pixels] = {}
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Pixels:
+        """Shared between callers: never write to it."""
+        if index in self._in_memory:
+            return self._in_memory[index]
+        pixels = self._from_disk_cache(index) if self.cache == "disk" else self._decode(index)
+        if self.cache == "ram":
+            self._in_memory[index] = pixels
+        return pixels
+
+    def fill(self) -> None:
+        """Fill the cache now, so that a damaged image stops a run before it starts."""
+        if self.cache != "none":
+            for _ in progress(prefetch(self.__getitem__, range(len(self)), default_workers()), "Caching", len(self)):
+                pass
+
+    def _decode(self, index: int) -> Pixels:
+        return resize(read_image(self.records[index].path), self.sizes[index])
+
+    def _from_disk_cache(self, index: int) -> Pixels:
+        key = hashlib.sha256(self.records[index].path.read_bytes()).hexdigest()
+        path = cache_folder() / "images" / str(self.image_size) / key[:2] / f"{key}.npy"
+        if path.exists():
+            return np.asarray(np.load(path))
+        pixels = self._decode(index)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft, draft.open("wb") as file:
+            np.save(file, pixels)
+        return pixels
+
+
+def fits_in_memory(records: Sequence[Record], image_size: int) -> bool:
+    sizes = (fitted_size(record.size, (image_size, image_size)) for record in records)
+    return sum(3 * width * height for width, height in sizes) < MEMORY_SHARE * psutil.virtual_memory().available

@@ -1,0 +1,51 @@
+"""Choosing a device and its number type."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ioulab.errors import IoULabError
+from ioulab.images import Pixels
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise IoULabError(f"--device {name}: torch sees {found} CUDA devices here. Use --device cpu, or leave it out.")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise IoULabError("--device mps: torch sees no Apple GPU here. Use --device cpu, or leave it out.")
+    return device
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware: emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    capabilities = torch.cpu.get_capabilities()
+    return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def training_precision(device: torch.device) -> str:
+    if has_bfloat16(device):
+        return "bfloat16"
+    return "float16" if device.type == "cuda" else "float32"
+
+
+def half_type(device: torch.device) -> torch.dtype:
+    if device.type != "cpu":
+        return torch.float16
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+
+
+def network_input(pixels: Pixels, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """(batch, height, width, 3) uint8 to channels-last (batch, 3, height, width) in 0..1."""
+    return torch.from_numpy(np.ascontiguousarray(pixels)).to(device).permute(0, 3, 1, 2).to(dtype).div_(255)

@@ -1,0 +1,29 @@
+"""Errors that a user can act on. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class IoULabError(ValueError):
+    """Bad input: the message says where it is and what to do."""
+
+
+class SettingError(IoULabError):
+    """A bad setting. Whoever knows its origin (a file's line, a flag) puts that before `problem`."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+        self.key = key
+        self.problem = problem
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """' Did you mean ...?' naming the nearest known word, or nothing when none is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to what fits in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

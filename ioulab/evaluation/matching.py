@@ -1,0 +1,88 @@
+"""COCO's matching and its twelve figures, by hotcoco."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import hotcoco
+import numpy as np
+
+from ioulab.datasets.records import Record
+from ioulab.utils.boxes import Detections, Flags, Floats, Ints, to_xywh
+
+COCO_KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+COCO_DETECTIONS = 100  # per image and class
+MATCH_IOU = 0.5  # of every figure that is not COCO's
+
+
+@dataclass(frozen=True)
+class Table:
+    """Objects or detections of a whole split, a row each, in image order."""
+
+    images: Ints
+    classes: Ints
+    boxes: Floats
+
+    @classmethod
+    def join(cls, parts: Sequence[Record] | Sequence[Detections]) -> "Table":
+        images = np.repeat(np.arange(len(parts)), [len(part.boxes) for part in parts])
+        classes, boxes = [part.classes for part in parts], [part.boxes for part in parts]
+        return cls(images, np.concatenate(classes), np.concatenate(boxes, dtype=np.float64))
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """The matches at IoU 0.5. A detection that is neither right nor wrong lies on an ignored object."""
+
+    right: Flags  # per detection
+    wrong: Flags  # per detection
+    finder_scores: Floats  # per object: the score of the detection that found it, or 0
+
+
+class Matching:
+    def __init__(self, records: Sequence[Record], found: Sequence[Detections], class_count: int) -> None:
+        self.records, self.found, self.class_count = records, found, class_count
+        self.objects, self.detections = Table.join(records), Table.join(found)
+        self.ignored = np.concatenate([record.ignored for record in records])
+        self.scores = np.concatenate([one.scores for one in found], dtype=np.float64)
+        self._coco = self._evaluate()
+
+    def _evaluate(self) -> hotcoco.COCOeval:
+        objects, detections = self.objects, self.detections
+        truth = hotcoco.COCO.from_arrays(
+            [{"id": number, "width": one.size[0], "height": one.size[1]} for number, one in enumerate(self.records)],
+            [{"id": number, "name": str(number)} for number in range(self.class_count)],
+            objects.images,
+            objects.classes,
+            to_xywh(objects.boxes),
+            area=np.concatenate([record.areas for record in self.records]),
+            iscrowd=self.ignored,
+        )
+        rows = np.column_stack((detections.images, to_xywh(detections.boxes), self.scores, detections.classes))
+        evaluation = hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summary_lines()  # fills `stats` without printing
+        return evaluation
+
+    def coco_figures(self) -> dict[str, float]:
+        """-1 where the split has no object of that size, as COCO writes it."""
+        return dict(zip(COCO_KEYS, map(float, self._coco.stats), strict=True))
+
+    @cached_property
+    def precision(self) -> Floats:
+        """(IoU thresholds 0.5 to 0.95, 101 recalls, classes); -1 for a class with no objects."""
+        assert self._coco.eval is not None
+        return np.asarray(self._coco.eval["precision"])[:, :, :, 0, -1]
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        diagnosis = self._coco.image_diagnostics(MATCH_IOU, score_thr=1.0)
+        status, finders = diagnosis["dt_status"], diagnosis["gt_match"]  # by id, which counts rows from 1
+        verdicts = np.array([status.get(number, "") for number in range(1, len(self.scores) + 1)], str)
+        finder_ids = [finders.get(number, 0) for number in range(1, len(self.ignored) + 1)]
+        return Outcomes(verdicts == "tp", verdicts == "fp", np.append(0, self.scores)[finder_ids])
+
+    def confusion(self, confidence: float) -> Ints:
+        """(true, predicted) counts, with the background last."""
+        return np.asarray(self._coco.confusion_matrix(MATCH_IOU, len(self.scores) + 1, confidence)["matrix"], int)

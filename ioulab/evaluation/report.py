@@ -1,0 +1,84 @@
+"""What a validation prints and saves."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ioulab.datasets.records import Record
+from ioulab.evaluation.matching import COCO_DETECTIONS, Matching
+from ioulab.evaluation.metrics import ClassMetrics, Metrics
+from ioulab.evaluation.pictures import draw_samples, draw_worst
+from ioulab.files import unique_names, write_atomically
+from ioulab.tables import format_table
+from ioulab.utils.boxes import to_xywh
+
+log = logging.getLogger(__name__)
+FIGURE_HEADER = ("P", "R", "mAP50", "mAP50-95", "AP75")
+CLASS_ROWS_LIMIT = 50
+
+
+def figures(row: ClassMetrics) -> tuple[float | None, ...]:
+    return row.P, row.R, row.AP50, row.AP, row.AP75
+
+
+def log_table(matching: Matching, metrics: Metrics, verbose: bool = False) -> None:
+    rows = [metrics.overall, *(metrics.classes if verbose or len(metrics.classes) < CLASS_ROWS_LIMIT else ())]
+    header = ("Class", "Images", "Instances", *FIGURE_HEADER, "Threshold", "FA/bg")
+    body = [
+        (
+            row.name,
+            row.images,
+            row.instances,
+            *figures(row),
+            row.best_f1_threshold,
+            row.false_alarms_per_background_image,
+        )
+        for row in rows
+    ]
+    log.info("\n%s", format_table([header, *body]))
+    log.info(
+        "Threshold: the confidence with the best F1. FA/bg: false alarms per background image there (%s).",
+        f"the split has {metrics.background_images or 'none'}",
+    )
+    crowded = sum(np.bincount(record.objects()[1], minlength=1).max() > COCO_DETECTIONS for record in matching.records)
+    if crowded:
+        log.warning(
+            "%d images have over %d objects of one class. COCO's mAP counts that many detections, and the rest as missed.",
+            *(crowded, COCO_DETECTIONS),
+        )
+
+
+def write_json(path: Path, content: object, indent: int | None = 2) -> None:
+    write_atomically(path, json.dumps(content, indent=indent) + "\n")
+
+
+def draw_all(folder: Path, matching: Matching, metrics: Metrics) -> None:
+    from ioulab.evaluation.plots import plot_confusion, plot_curves  # matplotlib is slow to import
+
+    names = [one.name for one in metrics.classes]
+    plot_curves(folder, matching, metrics)
+    plot_confusion(folder / "confusion_matrix.png", matching, metrics)
+    draw_samples(folder, matching, names)
+    draw_worst(folder / "worst_misses.jpg", matching, names, metrics.overall.best_f1_threshold or 0)
+
+
+def image_ids(records: Sequence[Record]) -> list[int | str]:
+    """The dataset's own ids, or else the file names' stems: as numbers if all are, as COCO's are."""
+    if all(record.id is not None for record in records):
+        return [record.id for record in records if record.id is not None]
+    stems = unique_names([record.path.stem for record in records])
+    numbers: list[int | str] = [int(stem) for stem in stems if stem.isdecimal()]
+    return numbers if len(set(numbers)) == len(stems) else list(stems)
+
+
+def coco_predictions(matching: Matching, category_ids: Sequence[int]) -> list[dict[str, Any]]:
+    ids, found = image_ids(matching.records), matching.detections
+    columns = found.images, found.classes, to_xywh(found.boxes).round(4), matching.scores.round(8)
+    return [
+        {"image_id": ids[image], "category_id": category_ids[kind], "bbox": box, "score": score}
+        for image, kind, box, score in zip(*(column.tolist() for column in columns), strict=True)
+    ]

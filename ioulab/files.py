@@ -1,0 +1,88 @@
+"""Finding bundled files, making run folders, and writing without ever leaving half a file."""
+
+import contextlib
+import itertools
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+import ioulab.data
+import ioulab.models
+from ioulab.errors import IoULabError, suggestion
+
+_DATA, _MODELS = (Path(package.__path__[0]) for package in (ioulab.data, ioulab.models))
+BUNDLED = {"hyp": _DATA / "hyps", "model": _MODELS, "dataset": _DATA}
+
+
+def locate(path: Path, kind: Literal["hyp", "model", "dataset"]) -> Path:
+    """The path itself, or else the bundled file of that name."""
+    if path.exists():
+        return path
+    bundled = {file.name: file for file in sorted(BUNDLED[kind].glob("*.yaml"))}
+    # `data/hyps/x.yaml` and `models/x.yaml` are how a checkout spells them; any other folder is the user's own.
+    if path.name in bundled and path.parent.as_posix() in (".", "data", "data/hyps", "models", "models/hub"):
+        return bundled[path.name]
+    beside = [file.name for file in path.parent.glob("*.y*ml")]
+    listing = f" Bundled: {', '.join(bundled)}." if bundled else ""
+    raise IoULabError(f"{kind} file not found: {path}.{suggestion(path.name, [*beside, *bundled])}{listing}")
+
+
+def make_run_folder(project: Path, name: str, exist_ok: bool) -> Path:
+    """`project/name`, or `name2`, `name3`... Making the folder is what claims it, so two runs never share one."""
+    for number in itertools.count(1):
+        folder = project / (name if number == 1 else f"{name}{number}")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(exist_ok=exist_ok)
+            break
+    return folder
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("ioulab")
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` only when the block ends well."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        yield draft
+        draft.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def safe_name(text: str) -> str:
+    """A user's text as one file or folder name on any system."""
+    return re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$', "_", text[:60]) or "_"
+
+
+def unique_names(names: list[str]) -> list[str]:
+    """The same names, with `_2`, `_3`... after repeats. Case is ignored, as some file systems ignore it."""
+    taken, seen, unique = {name.casefold() for name in names}, dict[str, int](), []
+    for name in names:
+        key, candidate = name.casefold(), name
+        if key in seen:
+            while candidate.casefold() in taken:
+                seen[key] += 1
+                candidate = f"{name}_{seen[key]}"
+            taken.add(candidate.casefold())
+        seen.setdefault(key, 1)
+        unique.append(candidate)
+    return unique

@@ -1,0 +1,153 @@
+"""Hyp files: what a run trains, and how. A file holds only what differs from the defaults, and what it holds wins."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ioulab.errors import SettingError, suggestion
+from ioulab.files import locate
+from ioulab.schema import Settings, entries, pick, setting
+from ioulab.utils.loss_settings import FAMILY_DEFAULTS, LossSettings
+from ioulab.yaml_files import NOTHING, read_yaml
+
+OptimizerName = Literal["Muon", "SGD", "Adam", "AdamW"]
+
+
+@dataclass(frozen=True)
+class RecipeSettings(Settings):
+    """Optimiser and schedule. The defaults are `recipe: fast`."""
+
+    recipe: Literal["fast", "yolov5"] = setting("fast", "picks the defaults of the keys below")
+    optimizer: OptimizerName = setting("Muon", "Muon trains the kernels, and AdamW beside it trains the rest")
+    lr0: float = setting(0.02, "the optimiser's peak learning rate", above=0)
+    lrf: float = setting(0.0, "the final rate, as a share of lr0", least=0)
+    adamw_lr_ratio: float = setting(0.5, "the rate of the AdamW beside Muon, as a share of lr0", above=0)
+    lr_hold: float = setting(0.3, "share of the run before the rate starts to fall", least=0, below=1)
+    lr_every: Literal["step", "epoch"] = setting("step", "how often the falling rate changes")
+    cos_lr: bool = setting(False, "the rate falls along a cosine, not a line")
+    momentum: float = setting(0.9, "of Muon and SGD; Adam's beta1", above=0, below=1)
+    weight_decay: float = setting(0.0, "on kernels, never on biases and norms", least=0)
+    warmup_epochs: float | None = setting(None, "length of the warm-up; unset, a twentieth of the run", least=0)
+    warmup_steps: int = setting(0, "the warm-up lasts at least this many steps", least=0)
+    warmup_momentum: float | None = setting(None, "momentum at the start of the warm-up", above=0, below=1)
+    warmup_bias_lr: float = setting(0.0, "the biases' rate at the start of the warm-up", least=0)
+    nominal_batch: int = setting(0, "gradients are accumulated to this many images", least=0)
+    clip_norm: float = setting(0.0, "largest gradient norm; 0 is no limit", least=0)
+    ema_decay: float = setting(0.0, "decay of the weights' moving average; 0 keeps none", least=0, below=1)
+    bn_momentum: float = setting(0.1, "of BatchNorm's running statistics", above=0, most=1)
+    anchors: float | None = setting(None, "fit this many anchors per level, in place of the model's", least=1, most=32)
+
+
+@dataclass(frozen=True)
+class AugmentSettings(Settings):
+    hsv_h: float = setting(0.015, "hue gain, plus or minus", least=0, most=1)
+    hsv_s: float = setting(0.7, "saturation gain, plus or minus", least=0, most=1)
+    hsv_v: float = setting(0.4, "brightness gain, plus or minus", least=0, most=1)
+    degrees: float = setting(0.0, "rotation, plus or minus", least=0, most=360)
+    translate: float = setting(0.1, "shift as a share of the image, plus or minus", least=0, most=1)
+    scale: float = setting(0.5, "zoom gain, plus or minus", least=0, below=1)
+    shear: float = setting(0.0, "shear in degrees, plus or minus", least=0, below=90)
+    perspective: float = setting(0.0, "perspective per pixel, plus or minus", least=0, most=0.001)
+    flipud: float = setting(0.0, "chance of a flip top to bottom", least=0, most=1)
+    fliplr: float = setting(0.5, "chance of a flip left to right", least=0, most=1)
+    mosaic: float = setting(1.0, "chance of a four-image mosaic", least=0, most=1)
+    mixup: float = setting(0.0, "chance that a mosaic is blended with another", least=0, most=1)
+    plain_finish: float = setting(0.0, "share of the run, at its end, with no mosaic or mixup", least=0, most=1)
+
+
+YOLOV5_RECIPE = {
+    "optimizer": "SGD",
+    "lrf": 0.01,
+    "lr_hold": 0.0,
+    "lr_every": "epoch",
+    "momentum": 0.937,
+    "weight_decay": 0.0005,
+    "warmup_epochs": 3.0,
+    "warmup_steps": 100,
+    "warmup_momentum": 0.8,
+    "warmup_bias_lr": 0.1,
+    "nominal_batch": 64,
+    "clip_norm": 10.0,
+    "ema_decay": 0.9999,
+    "bn_momentum": 0.03,
+    "plain_finish": 0.0,
+    "obj_target": "score",
+}
+OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
+    "Muon": {},
+    # The v3 and v4 losses are sums, and unclipped SGD diverges on them in its first steps.
+    "SGD": {"lr0": 0.01, "clip_norm": 10.0},
+    "Adam": {"lr0": 0.002},
+    "AdamW": {"lr0": 0.002},
+}
+SECTIONS = (LossSettings, RecipeSettings, AugmentSettings)
+KEYS = [entry.key for section in SECTIONS for entry in entries(section)]
+
+
+@dataclass(frozen=True)
+class Hyp:
+    loss: LossSettings
+    recipe: RecipeSettings
+    augment: AugmentSettings
+    notes: tuple[str, ...] = ()  # to tell the user
+
+    def unread_keys(self) -> dict[str, str]:
+        """The keys that this run never reads, each with the reason."""
+        unread = self.loss.unread_keys()
+        if self.recipe.optimizer != "Muon":
+            unread["adamw_lr_ratio"] = f"applies to Muon, and the optimiser is {self.recipe.optimizer}"
+        return unread
+
+    def plain(self) -> dict[str, Any]:
+        """A complete hyp file that trains the same."""
+        values, unread = self.loss.plain() | self.recipe.plain() | self.augment.plain(), self.unread_keys()
+        return {"loss": values["loss"]} | {key: value for key, value in values.items() if key not in unread}
+
+
+def read_hyp(path: Path | None, flags: Mapping[str, Any]) -> Hyp:
+    """`flags` are hyp keys given on the command line, which win over the file's."""
+    if path is None:
+        return build_hyp(flags)
+    file = read_yaml(locate(path, "hyp"))
+    try:
+        return build_hyp({**file.values, **flags})
+    except SettingError as error:
+        if error.key in flags:
+            raise
+        raise file.error(error.key, error.problem) from None
+
+
+def build_hyp(written: Mapping[str, Any]) -> Hyp:
+    values, notes = _without_yolov5_leftovers(written)
+    for key in values:
+        if key not in KEYS:
+            raise SettingError(key, f"unknown hyp key.{suggestion(key, KEYS)} docs/settings.md lists them all.")
+    values = {key: None if value in NOTHING else value for key, value in values.items()}
+    defaults = YOLOV5_RECIPE if pick(RecipeSettings, values).recipe == "yolov5" else {}
+    optimizer = pick(RecipeSettings, defaults | values).optimizer
+    merged = defaults | OPTIMIZER_DEFAULTS[optimizer] | FAMILY_DEFAULTS[pick(LossSettings, values).loss] | values
+    hyp = Hyp(pick(LossSettings, merged), pick(RecipeSettings, merged), pick(AugmentSettings, merged), notes)
+    for key, reason in hyp.unread_keys().items():
+        if key in values:
+            raise SettingError(key, f"{reason}. Remove the line, or change the setting that it belongs to.")
+    return hyp
+
+
+@dataclass(frozen=True)
+class _Leftovers(Settings):
+    iou_t: float = setting(0.2, "never read, here or in YOLOv5; marks a file as one of its own")
+    copy_paste: float = setting(0.0, "acts on polygons only, so it is skipped", least=0, most=1)
+
+
+def _without_yolov5_leftovers(written: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    leftovers, notes = pick(_Leftovers, written), []
+    values = {key: value for key, value in written.items() if key not in leftovers.plain()}
+    if "iou_t" in written and "recipe" not in written:
+        values["recipe"] = "yolov5"
+        notes.append("The hyp file is one of YOLOv5's (it has iou_t), so it trains under 'recipe: yolov5'.")
+    if leftovers.copy_paste:
+        notes.append("copy_paste is skipped: it acts on polygons, and this detector trains on boxes.")
+    return values, tuple(notes)

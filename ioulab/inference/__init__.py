@@ -1,0 +1,1 @@
+"""The path from image to boxes, and the detection job."""

@@ -1,0 +1,48 @@
+"""Running a torch network for inference."""
+
+import logging
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ioulab.devices import half_type, network_input
+from ioulab.images import Pixels
+from ioulab.models.network import Network
+from ioulab.utils.boxes import Floats, Size
+from ioulab.utils.grid import grid_of
+
+log = logging.getLogger(__name__)
+
+
+class TorchBackend:
+    def __init__(self, network: Network, device: torch.device, half: bool = False) -> None:
+        self.device, self.dtype = device, half_type(device) if half else torch.float32
+        if half and self.dtype is torch.float32:
+            log.warning("--half: this CPU has no fast 16-bit type, so the network runs in float32.")
+        self.network = network.fused().to(device, self.dtype)
+        self.stride = network.stride
+
+    def batch_size(self, frame: Size) -> int:
+        """A CPU is fastest while a batch's features stay in its cache; a GPU wants many images at once."""
+        pixels = 640 * 640 * (2 if self.device.type == "cpu" else 32)
+        return max(1, min(32, pixels // (frame[0] * frame[1])))
+
+    @torch.inference_mode()
+    def forward(self, pixels: Pixels) -> Tensor:
+        """(batch, height, width, 3) uint8 to (batch, slots, 5 + classes) logits."""
+        raw: Tensor = self.network(network_input(pixels, self.device, self.dtype))
+        return raw
+
+    @torch.inference_mode()
+    def candidates(self, raw: Tensor, input_size: Size, confidence: float) -> list[Floats]:
+        """Per image, rows of cx, cy, w, h, objectness and class probabilities, for the slots that could pass."""
+        images, slots = (raw[..., 4].float().sigmoid() > confidence).nonzero(as_tuple=True)
+        chosen = raw[images, slots].float()
+        probabilities = chosen[:, 4:].sigmoid()
+        if self.network.head.classes == 1:
+            probabilities[:, 1] = 1
+        centre, size = grid_of(self.network.head.layout, input_size, raw.device).decode(chosen, slots)
+        rows = torch.cat((centre, size, probabilities), dim=1).cpu().numpy()
+        return [rows[start:end] for start, end in pairwise(np.searchsorted(images.cpu().numpy(), range(len(raw) + 1)))]

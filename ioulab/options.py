@@ -1,0 +1,114 @@
+"""The options of each job. The command line's flags are generated from them; None means automatic."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ioulab.errors import IoULabError, SettingError
+from ioulab.hyp import OptimizerName
+from ioulab.schema import Settings, setting
+
+IMAGE_SIZE = {"least": 32, "most": 8192, "aliases": ("--img", "--img-size")}
+BATCH = {"aliases": ("--batch",), "most": 65_536}
+CONFIDENCE = {"least": 0, "most": 1, "aliases": ("--conf",)}
+NMS_IOU = {"least": 0, "most": 1, "aliases": ("--iou",)}
+DEFAULT_MODEL = Path("yolov5n.yaml")
+TRAINING_RUNS = Path("runs/train")
+
+
+def _optional_path(written: object) -> Path | None:
+    return Path(str(written)).expanduser() if str(written).strip("'\"") else None  # cmd.exe passes '' as it is
+
+
+def _device(written: object) -> str | None:
+    name = str(written).strip().lower()
+    if not re.fullmatch(r"|cpu|mps|cuda|(cuda:)?\d{1,3}", name):
+        raise IoULabError(f"{written!r} is not one device. Use cpu, mps, or a CUDA device's number such as 0.")
+    return f"cuda:{name}" if name.isdigit() else name or None
+
+
+@dataclass(frozen=True)
+class JobOptions(Settings):
+    device: str | None = setting(None, "cpu, mps or a CUDA device's number; unset, the fastest here", parse=_device)
+    name: str = setting("exp", "the run's folder within --project")
+    exist_ok: bool = setting(False, "write into that folder even if it exists")
+
+
+@dataclass(frozen=True)
+class TrainOptions(JobOptions):
+    hyp: Path | None = setting(None, "hyp file: the loss, recipe and augmentation")
+    data: Path | None = setting(None, "dataset yaml; unset, a small dataset of drawn shapes")
+    cfg: Path | None = setting(None, f"model yaml; unset, that of --weights, or {DEFAULT_MODEL}", parse=_optional_path)
+    weights: Path | None = setting(None, "checkpoint to fine-tune; unset or '', from scratch", parse=_optional_path)
+    epochs: int | None = setting(None, "unset, 100 (fewer on the drawn shapes)", least=1, most=1_000_000)
+    imgsz: int | None = setting(None, "image size in pixels; unset, 640 (less on the drawn shapes)", **IMAGE_SIZE)
+    batch_size: int | None = setting(None, "unset, chosen by the recipe; -1 fits it to the GPU", least=-1, **BATCH)
+    seed: int = setting(0, "of the first weights, the data order and the augmentation", least=0, most=2**32)
+    optimizer: OptimizerName | None = setting(None, "replaces the hyp key")
+    cos_lr: bool = setting(False, "sets the hyp key: the rate falls along a cosine")
+    label_smoothing: float | None = setting(None, "replaces the hyp key", least=0, below=1)
+    precision: Literal["float32", "bfloat16", "float16"] | None = setting(None, "unset, the device's fastest")
+    workers: int | None = setting(None, "threads that prepare batches", least=0, most=256)
+    cache: Literal["ram", "disk", "none"] | None = setting(
+        None, "for resized images; unset, ram if it fits", bare="ram"
+    )
+    noautoanchor: bool = setting(False, "keep the model's anchors even when they fit badly")
+    noval: bool = setting(False, "validate after the last epoch only")
+    noplots: bool = setting(False, "draw no pictures")
+    project: Path = setting(TRAINING_RUNS, "folder of runs")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batch_size == 0:
+            raise SettingError("batch_size", "must be at least 1, or -1 to fit it to the GPU.")
+
+    def hyp_flags(self) -> dict[str, object]:
+        flags = {"optimizer": self.optimizer, "cos_lr": self.cos_lr or None, "label_smoothing": self.label_smoothing}
+        return {key: value for key, value in flags.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class ValOptions(JobOptions):
+    weights: tuple[Path, ...] = setting((), "one checkpoint or several; unset, the latest run's best.pt")
+    data: Path | None = setting(None, "dataset yaml; unset, the one that the checkpoint was trained on")
+    task: Literal["val", "test", "train"] = setting("val", "the split to score")
+    imgsz: int | None = setting(None, "image size in pixels; unset, the checkpoint's", **IMAGE_SIZE)
+    batch_size: int | None = setting(None, "unset, chosen for the device", least=1, **BATCH)
+    conf_thres: float = setting(0.001, "lowest score kept", **CONFIDENCE)
+    iou_thres: float = setting(0.6, "NMS threshold", **NMS_IOU)
+    max_det: int = setting(300, "most detections per image", least=1)
+    half: bool = setting(False, "run the network in the device's fast 16-bit type")
+    workers: int | None = setting(None, "threads that read images", least=0, most=256)
+    verbose: bool = setting(False, "print a row per class even with 50 classes or more")
+    save_json: bool = setting(False, "write predictions.json in COCO's format")
+    project: Path = setting(Path("runs/val"), "folder of runs")
+
+
+@dataclass(frozen=True)
+class DetectOptions(JobOptions):
+    weights: Path | None = setting(None, "checkpoint; unset, the latest run's best.pt")
+    source: tuple[str, ...] = setting((), "images, folders or globs; unset, the checkpoint's validation images")
+    imgsz: tuple[int, ...] = setting((), "one size, or height and width; unset, the checkpoint's", **IMAGE_SIZE)
+    conf_thres: float = setting(0.25, "lowest score kept", **CONFIDENCE)
+    iou_thres: float = setting(0.45, "NMS threshold", **NMS_IOU)
+    max_det: int = setting(1000, "most detections per image", least=1)
+    classes: tuple[str, ...] = setting((), "keep only these classes, by number or name")
+    agnostic_nms: bool = setting(False, "boxes suppress each other across classes")
+    half: bool = setting(False, "run the network in the device's fast 16-bit type")
+    save_txt: bool = setting(False, "write labels/<image>.txt")
+    save_conf: bool = setting(False, "write the labels with each box's score")
+    save_csv: bool = setting(False, "write predictions.csv")
+    save_crop: bool = setting(False, "write each box's pixels to crops/<class>/")
+    nosave: bool = setting(False, "write no annotated pictures")
+    line_thickness: int | None = setting(None, "of the boxes; unset, fitted to the image", least=1, most=100)
+    hide_labels: bool = setting(False, "draw boxes only")
+    hide_conf: bool = setting(False, "draw names without scores")
+    project: Path = setting(Path("runs/detect"), "folder of runs")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.imgsz) > 2:
+            raise SettingError("imgsz", "takes one size, or a height and a width.")

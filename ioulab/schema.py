@@ -1,0 +1,127 @@
+"""Frozen, typed settings that check themselves on creation. Values may arrive as text, from a flag or a yaml file."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import types
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from ioulab.errors import IoULabError, SettingError
+
+S = TypeVar("S", bound="Settings")
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a setting means, and what it accepts beyond its type."""
+
+    help: str
+    least: float = -math.inf
+    most: float = math.inf
+    above: float = -math.inf
+    below: float = math.inf
+    parse: Callable[[Any], Any] | None = None  # replaces conversion by type
+    aliases: tuple[str, ...] = ()  # other flags for it
+    bare: str | None = None  # what its flag means with no value
+
+
+class Entry(NamedTuple):
+    key: str
+    type: Any  # without its `| None`
+    optional: bool
+    default: Any
+    rule: Rule
+
+
+def setting(default: Any, help: str, **rule: Any) -> Any:
+    """A field of a `Settings` class; see `Rule` for the keywords."""
+    return dataclasses.field(default=default, metadata={"rule": Rule(help, **rule)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    def __post_init__(self) -> None:
+        for entry in entries(type(self)):
+            object.__setattr__(self, entry.key, checked(entry, getattr(self, entry.key)))
+
+    def plain(self) -> dict[str, Any]:
+        """The values as yaml and checkpoints hold them."""
+        return {entry.key: _plain(getattr(self, entry.key)) for entry in entries(type(self))}
+
+
+@functools.cache
+def entries(settings: type[Settings]) -> tuple[Entry, ...]:
+    hints = typing.get_type_hints(settings)
+
+    def describe() -> Iterator[Entry]:
+        for field in dataclasses.fields(settings):
+            hint = hints[field.name]
+            optional = typing.get_origin(hint) in (types.UnionType, typing.Union)
+            kind = typing.get_args(hint)[0] if optional else hint
+            yield Entry(field.name, kind, optional, field.default, field.metadata["rule"])
+
+    return tuple(describe())
+
+
+def pick(settings: type[S], values: typing.Mapping[str, Any]) -> S:
+    """Build `settings` from those of `values` that are its own."""
+    return settings(**{entry.key: values[entry.key] for entry in entries(settings) if entry.key in values})
+
+
+def checked(entry: Entry, value: Any) -> Any:
+    if value is None and entry.optional:
+        return None
+    try:
+        return entry.rule.parse(value) if entry.rule.parse else convert(value, entry.type, entry.rule)
+    except IoULabError as error:
+        raise SettingError(entry.key, str(error)) from None
+
+
+def convert(value: Any, kind: Any, rule: Rule) -> Any:
+    if typing.get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(convert(item, typing.get_args(kind)[0], rule) for item in items)
+    if typing.get_origin(kind) is Literal:
+        return _choice(value, {str(choice): choice for choice in typing.get_args(kind)})
+    if kind is bool:
+        return _choice(value, TRUTH, shown="true or false")
+    if kind in (int, float):
+        return _number(value, kind, rule)
+    if not isinstance(value, str | int | os.PathLike):
+        raise IoULabError(f"expected one piece of text, not {value!r}.")
+    return Path(str(value)).expanduser() if kind is Path else str(value)
+
+
+def _choice(value: Any, choices: dict[str, Any], shown: str = "") -> Any:
+    for name, choice in choices.items():
+        if str(value).strip().lower() == name.lower():
+            return choice
+    raise IoULabError(f"{value!r} is not known. Use {shown or 'one of ' + ', '.join(choices)}.")
+
+
+def _number(value: Any, kind: type, rule: Rule) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise IoULabError(f"expected {'a whole number' if kind is int else 'a number such as 0.5'}, not {value!r}.")
+    if not (rule.least <= number <= rule.most and rule.above < number < rule.below):
+        bounds = {"at least": rule.least, "above": rule.above, "at most": rule.most, "below": rule.below}
+        wanted = " and ".join(f"{word} {bound:.10g}" for word, bound in bounds.items() if math.isfinite(bound))
+        raise IoULabError(f"must be {wanted}, not {value}.")
+    return int(number) if kind is int else number
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,74 @@
+"""The recipe's optimisers, stepped together."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ioulab.hyp import RecipeSettings
+from ioulab.models.network import Network
+from ioulab.training.muon import Muon
+from ioulab.training.schedule import Pace
+
+
+class Optimiser:
+    def __init__(self, network: Network, recipe: RecipeSettings, decay_scale: float, dtype: torch.dtype) -> None:
+        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self.clip_norm = recipe.clip_norm
+        self.scaler = torch.amp.GradScaler(self.parameters[0].device.type, enabled=dtype is torch.float16)
+        kernels = _muon_kernels(network) if recipe.optimizer == "Muon" else []
+        decay = recipe.weight_decay * decay_scale
+        self.members = [_elementwise(_groups(network, set(kernels), decay), recipe)]
+        if kernels:
+            muon_type = dtype if dtype is torch.bfloat16 else torch.float32
+            self.members.append(Muon(kernels, recipe.lr0, recipe.momentum, decay, muon_type))
+        for group in self.groups():
+            group["peak_lr"] = group["lr"]
+
+    def groups(self) -> list[dict[str, Any]]:
+        """Biases, weights, norms, then Muon's kernels."""
+        return [group for member in self.members for group in member.param_groups]
+
+    def rates(self) -> tuple[float, float, float]:
+        """Of biases, kernels and norms, as results.csv has them."""
+        biases, weights, norms, *kernels = (group["lr"] for group in self.groups())
+        return biases, kernels[0] if kernels else weights, norms
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def step(self, pace: Pace) -> None:
+        for number, group in enumerate(self.groups()):
+            group["lr"] = group["peak_lr"] * (pace.rate if number else pace.bias_rate)
+            if "momentum" in group:
+                group["momentum"] = pace.momentum
+        for member in self.members:
+            self.scaler.unscale_(member)
+        if self.clip_norm:
+            nn.utils.clip_grad_norm_(self.parameters, self.clip_norm, foreach=True)
+        for member in self.members:
+            self.scaler.step(member)
+            member.zero_grad()
+        self.scaler.update()
+
+
+def _muon_kernels(network: Network) -> list[Tensor]:
+    """The head's rows are separate predictions, and a depthwise kernel's are separate filters: neither is a matrix."""
+    convolutions = (module for module in network.rows.modules() if isinstance(module, nn.Conv2d))
+    return [conv.weight for conv in convolutions if conv.groups == 1 and conv.weight.requires_grad]
+
+
+def _groups(network: Network, taken: set[Tensor], decay: float) -> list[dict[str, Any]]:
+    biases, weights, norms = list[Tensor](), list[Tensor](), list[Tensor]()
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad and parameter not in taken:
+            (biases if name.endswith("bias") else weights if parameter.ndim > 1 else norms).append(parameter)
+    return [{"params": biases}, {"params": weights, "weight_decay": decay}, {"params": norms}]
+
+
+def _elementwise(groups: list[dict[str, Any]], recipe: RecipeSettings) -> torch.optim.Optimizer:
+    if recipe.optimizer == "SGD":
+        return torch.optim.SGD(groups, recipe.lr0, recipe.momentum, nesterov=True, foreach=True)
+    rate = recipe.lr0 * (recipe.adamw_lr_ratio if recipe.optimizer == "Muon" else 1)
+    adam = torch.optim.Adam if recipe.optimizer == "Adam" else torch.optim.AdamW
+    return adam(groups, rate, (recipe.momentum, 0.999), weight_decay=0, fused=True)

@@ -1,0 +1,111 @@
+"""Augmentation as a plan: which images go where. Boxes follow from the plan alone, and a renderer paints the pixels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ioulab.datasets.records import Record
+from ioulab.hyp import AugmentSettings
+from ioulab.utils import boxes as box_ops
+from ioulab.utils.boxes import Floats, Ints, Size
+
+# What is left of a box must be this much to stay a target.
+LEAST_SIDE, LEAST_SHARE, MOST_ELONGATION = 2, 0.1, 100
+MIXUP_CONCENTRATION = 32  # of the beta distribution, so that a blend is near half and half
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Part of one image, and its place in the sample. Coordinates are continuous: a pixel's centre is at +0.5."""
+
+    image: int
+    crop: tuple[int, int, int, int]  # xyxy in the resized image
+    matrix: Floats  # 3 x 3, from the resized image to the sample
+
+
+@dataclass(frozen=True)
+class Plan:
+    size: Size
+    layers: tuple[tuple[Tile, ...], ...]  # two under mixup
+    blend: float  # the first layer's weight
+    colour_gains: tuple[float, float, float]  # hue, saturation, value
+
+
+class Planner:
+    def __init__(self, records: Sequence[Record], sizes: Sequence[Size], image_size: int, settings: AugmentSettings):
+        """`sizes` are the images' once resized to `image_size`."""
+        self.records, self.sizes, self.image_size, self.settings = records, sizes, image_size, settings
+
+    def plan(self, image: int, size: Size, zoom: float, mosaics: bool, random: np.random.Generator) -> Plan:
+        """A sample of `size`, in which everything is `zoom` times as large as at the run's image size."""
+        settings = self.settings
+        layouts, blend = [[self._alone(image)]], 1.0
+        if mosaics and random.random() < settings.mosaic:
+            layouts = [self._mosaic(image, random)]
+            if random.random() < settings.mixup:
+                layouts.append(self._mosaic(int(random.integers(len(self.sizes))), random))
+                blend = random.beta(MIXUP_CONCENTRATION, MIXUP_CONCENTRATION)
+        layers = []
+        for layout in layouts:
+            view = self._view(size, zoom, random)
+            layers.append(tuple(Tile(tile.image, tile.crop, view @ tile.matrix) for tile in layout))
+        hue, saturation, value = 1 + random.uniform(-1, 1, 3) * (settings.hsv_h, settings.hsv_s, settings.hsv_v)
+        return Plan(size, tuple(layers), blend, (hue, saturation, value))
+
+    def _alone(self, image: int) -> Tile:
+        width, height = self.sizes[image]
+        return Tile(image, (0, 0, width, height), shift(-(width // 2), -(height // 2)))
+
+    def _mosaic(self, image: int, random: np.random.Generator) -> list[Tile]:
+        """Four images that meet at a random point of a canvas twice the image size, which is centred on the origin."""
+        reach = self.image_size
+        meet_x, meet_y = random.integers(-reach // 2, reach // 2, 2).tolist()
+        tiles = []
+        for quadrant, one in enumerate(random.permutation([image, *random.integers(len(self.sizes), size=3)]).tolist()):
+            width, height = self.sizes[one]
+            left, top = meet_x - (0 if quadrant % 2 else width), meet_y - (0 if quadrant // 2 else height)
+            crop = max(-reach - left, 0), max(-reach - top, 0), min(reach - left, width), min(reach - top, height)
+            tiles.append(Tile(one, crop, shift(left, top)))
+        return tiles
+
+    def _view(self, size: Size, zoom: float, random: np.random.Generator) -> Floats:
+        """From a layout around the origin to the sample: perspective, turn and zoom, shear, flips, shift."""
+        settings = self.settings
+        tilt_x, tilt_y, turn, grow, shear_x, shear_y, move_x, move_y = random.uniform(-1, 1, 8).tolist()
+        tilt = np.array([[1, 0, 0], [0, 1, 0], [tilt_x, tilt_y, 1]])
+        # At most so steep that the horizon stays beyond the canvas's corners.
+        tilt[2, :2] *= min(settings.perspective, 0.4 / self.image_size)
+        angle, gain = math.radians(turn * settings.degrees), zoom * (1 + grow * settings.scale)
+        cosine, sine = gain * math.cos(angle), gain * math.sin(angle)
+        spin = np.array([[cosine, sine, 0], [-sine, cosine, 0], [0, 0, 1]])
+        slant_x, slant_y = (math.tan(math.radians(share * settings.shear)) for share in (shear_x, shear_y))
+        shear = np.array([[1, slant_x, 0], [slant_y, 1, 0], [0, 0, 1]])
+        flip = np.diag([*np.where(random.random(2) < (settings.fliplr, settings.flipud), -1, 1), 1])
+        move = shift((0.5 + move_x * settings.translate) * size[0], (0.5 + move_y * settings.translate) * size[1])
+        return np.asarray(move @ flip @ shear @ spin @ tilt)
+
+    def objects(self, plan: Plan) -> tuple[Floats, Ints]:
+        """The sample's (n, 4) boxes and (n,) classes."""
+        parts = [self._tile_objects(tile) for layer in plan.layers for tile in layer]
+        uncut, classes = np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+        boxes = box_ops.clip(uncut, plan.size)
+        shorter, longer = np.sort(box_ops.sizes(boxes), axis=1).T
+        kept = (shorter > LEAST_SIDE) & (longer < MOST_ELONGATION * shorter)
+        kept &= box_ops.areas(boxes) > LEAST_SHARE * box_ops.areas(uncut)
+        return boxes[kept], classes[kept]
+
+    def _tile_objects(self, tile: Tile) -> tuple[Floats, Ints]:
+        record = self.records[tile.image]
+        boxes, classes = record.objects()
+        boxes = boxes * np.divide(self.sizes[tile.image] * 2, record.size * 2)
+        cropped = np.minimum(np.maximum(boxes, tile.crop[:2] * 2), tile.crop[2:] * 2)
+        kept = box_ops.areas(cropped) > LEAST_SHARE * box_ops.areas(boxes)
+        return box_ops.transform(cropped[kept], tile.matrix), classes[kept]
+
+
+def shift(x: float, y: float) -> Floats:
+    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]], float)

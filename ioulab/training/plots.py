@@ -1,0 +1,60 @@
+"""A training run's pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from ioulab.charts import as_text, chart_colour, new_figure, save_figure
+from ioulab.datasets.store import ImageStore
+from ioulab.drawing import Marks, Panel, contact_sheet
+from ioulab.images import write_image
+from ioulab.training.anchors import training_box_sizes
+from ioulab.training.batches import Batch
+from ioulab.training.run_folder import SCORES, TRAIN_LOSSES, VAL_LOSSES, Row
+from ioulab.utils.boxes import to_cxcywh
+from ioulab.utils.grid import Anchors
+
+SHEET_IMAGES, NAMED_BARS = 16, 30
+
+
+def draw_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
+    images, classes, boxes = batch.targets
+    panels = [
+        Panel(pixels, Marks.of_objects(boxes[images == number], classes[images == number], names))
+        for number, pixels in enumerate(batch.pixels[:SHEET_IMAGES])
+    ]
+    write_image(path, contact_sheet(panels))
+
+
+def plot_labels(path: Path, images: ImageStore, names: Sequence[str], anchors: Anchors) -> None:
+    figure, (counts, centres, shapes) = new_figure(14, 4.6, columns=3)
+    instances = np.bincount(np.concatenate([record.objects()[1] for record in images.records]), minlength=len(names))
+    counts.bar(range(len(names)), instances, color=[chart_colour(number) for number in range(len(names))])
+    counts.set_title("Objects per class")
+    if len(names) <= NAMED_BARS:
+        counts.set_xticks(range(len(names)), map(as_text, names), rotation=45, ha="right", rotation_mode="anchor")
+    places = np.concatenate([to_cxcywh(record.objects()[0])[:, :2] / record.size for record in images.records])
+    centres.hist2d(*places.T, bins=40, range=((0, 1), (0, 1)), cmap="Blues")
+    centres.set(title="Centres, as shares of the image", xlabel="x", ylabel="y", ylim=(1, 0))
+    side = images.image_size
+    shapes.hist2d(*training_box_sizes(images).T, bins=60, range=((0, side), (0, side)), cmap="Blues", norm="log")
+    shapes.scatter(*np.reshape(anchors, (-1, 2)).T, marker="x", color=chart_colour(3), label="anchors")
+    shapes.set(title=f"Sizes at {side} px", xlabel="width", ylabel="height")
+    shapes.legend(frameon=False)
+    save_figure(figure, path)
+
+
+def plot_results(path: Path, history: Sequence[Row], title: str) -> None:
+    figure, panels = new_figure(14, 6, rows=2, columns=5)
+    for axes, column in zip(panels, (*TRAIN_LOSSES, *SCORES[:2], *VAL_LOSSES, *SCORES[2:]), strict=True):
+        rows = [row for row in history if column in row]
+        colour = chart_colour(2 if column in SCORES else 1 if column in VAL_LOSSES else 0)
+        axes.plot([row["epoch"] for row in rows], [row[column] for row in rows], ".-", color=colour)
+        axes.set_title(column, size=11)
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.grid(alpha=0.25)
+    figure.suptitle(as_text(title))
+    figure.supxlabel("epoch", size=10)
+    save_figure(figure, path)

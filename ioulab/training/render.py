@@ -1,0 +1,43 @@
+"""Painting an augmentation plan with OpenCV. Each image is warped straight into the sample, with no mosaic canvas."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from ioulab.datasets.store import ImageStore
+from ioulab.images import GREY, Pixels, size_of
+from ioulab.training.plan import Plan, Tile, shift
+from ioulab.utils.boxes import clip, transform
+
+HUE_RANGE = 180  # OpenCV's, in 8 bits
+LEVELS = np.arange(256)
+
+
+def render(plan: Plan, images: ImageStore, sample: Pixels) -> None:
+    """Paint into `sample`, which has the plan's size."""
+    _paint(plan.layers[0], images, sample)
+    for layer in plan.layers[1:]:
+        _paint(layer, images, other := np.empty_like(sample))
+        cv2.addWeighted(sample, plan.blend, other, 1 - plan.blend, 0, dst=sample)
+    if plan.colour_gains != (1, 1, 1):
+        table = LEVELS[:, None] * plan.colour_gains
+        table[:, 0] %= HUE_RANGE
+        hsv = cv2.LUT(cv2.cvtColor(sample, cv2.COLOR_RGB2HSV), table.clip(0, 255).astype(np.uint8)[None])
+        cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=sample)
+
+
+def _paint(tiles: Sequence[Tile], images: ImageStore, sample: Pixels) -> None:
+    sample[:] = GREY
+    for tile in tiles:
+        reach = clip(transform(np.array([tile.crop], float), tile.matrix), size_of(sample))[0]
+        left, top, right, bottom = (*np.floor(reach[:2]).astype(int), *np.ceil(reach[2:]).astype(int))
+        if right > left and bottom > top:
+            x1, y1, x2, y2 = tile.crop
+            # OpenCV puts a pixel's centre at whole coordinates.
+            matrix = shift(-left - 0.5, -top - 0.5) @ tile.matrix @ shift(x1 + 0.5, y1 + 0.5)
+            source, area = images[tile.image][y1:y2, x1:x2], sample[top:bottom, left:right]
+            if matrix[2, :2].any():
+                cv2.warpPerspective(source, matrix, size_of(area), area, borderMode=cv2.BORDER_TRANSPARENT)
+            else:
+                cv2.warpAffine(source, matrix[:2], size_of(area), area, borderMode=cv2.BORDER_TRANSPARENT)

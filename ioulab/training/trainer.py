@@ -1,0 +1,73 @@
+"""The training step and the epoch."""
+
+import torch
+from torch import Tensor, nn
+
+from ioulab.concurrency import progress
+from ioulab.devices import network_input
+from ioulab.errors import IoULabError
+from ioulab.hyp import Hyp
+from ioulab.models.network import Network, channels_last
+from ioulab.training.average import MovingAverage
+from ioulab.training.batches import Batch, Batches
+from ioulab.training.optimiser import Optimiser
+from ioulab.training.schedule import Schedule
+from ioulab.training.settings import RunSettings
+from ioulab.utils.loss import build_loss
+
+STEPS_PER_READING = 8  # reading the loss makes a GPU wait
+
+
+class DivergedError(IoULabError):
+    """The loss or the weights stopped being finite."""
+
+
+class Trainer:
+    def __init__(self, network: Network, batches: Batches, hyp: Hyp, run: RunSettings) -> None:
+        self.batches, self.hyp, self.run = batches, hyp, run
+        self.device, self.dtype = torch.device(run.device), getattr(torch, run.precision)
+        self.network = channels_last(network.to(self.device)).train()
+        for module in network.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.momentum = hyp.recipe.bn_momentum
+        self.loss = build_loss(hyp.loss, network.head.layout, run.imgsz)
+        self.schedule = Schedule(hyp.recipe, run.epochs, len(batches), run.batch_size)
+        # Decay acts once per optimiser step, so it follows the images that a step really holds.
+        images_per_step = run.batch_size * round(self.schedule.full_accumulation)
+        decay_scale = images_per_step / (hyp.recipe.nominal_batch or images_per_step)
+        self.optimiser = Optimiser(network, hyp.recipe, decay_scale, self.dtype)
+        self.average = MovingAverage(network, hyp.recipe.ema_decay)
+        self.accumulated = 0
+
+    def train_step(self, batch: Batch, step: int) -> Tensor:
+        """Returns the box, objectness and class terms."""
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not torch.float32):
+            raw = self.network(network_input(batch.pixels, self.device, self.dtype))
+        loss = self.loss(raw, batch.targets, batch.size)
+        self.optimiser.backward(loss.total)
+        self.accumulated += 1
+        pace = self.schedule.at(step)
+        if self.accumulated >= pace.accumulate:
+            self.optimiser.step(pace)
+            self.average.update()
+            self.accumulated = 0
+        return loss.terms
+
+    def train_epoch(self, epoch: int) -> list[float]:
+        """Returns the epoch's mean box, objectness and class terms."""
+        steps, total = len(self.batches), torch.zeros(3, device=self.device)
+        with progress(self.batches.of_epoch(epoch), f"Epoch {epoch + 1}/{self.run.epochs}", steps, "batch") as bar:
+            for done, batch in enumerate(bar, 1):
+                total += self.train_step(batch, epoch * steps + done - 1)
+                if done % STEPS_PER_READING == 0:
+                    self._check_finite([total], epoch)
+                    bar.set_postfix_str("box {:.4g}, obj {:.4g}, cls {:.4g}".format(*(total / done).tolist()), False)
+        self._check_finite([total, *self.network.state_dict().values()], epoch)
+        return [term / steps for term in total.tolist()]
+
+    def _check_finite(self, tensors: list[Tensor], epoch: int) -> None:
+        if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
+            raise DivergedError(
+                f"training diverged in epoch {epoch + 1}: the loss or the weights are no longer finite. Lower lr0 "
+                f"(now {self.hyp.recipe.lr0:g}) or the loss gains in the hyp file. Earlier epochs' weights are kept."
+            )

@@ -1,0 +1,33 @@
+"""The module names of a model yaml, and how each one's arguments are read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from ioulab.models import blocks
+
+
+@dataclass(frozen=True)
+class Block:
+    build: Callable[..., nn.Module]
+    takes_channels: bool = True  # is given its input's channel count before the row's arguments
+    has_width: bool = True  # the row's first argument is a channel count, scaled by width_multiple
+    repeats_inside: bool = False  # is given the row's number after that, and is not itself repeated
+
+
+def _as_written(build: Callable[..., nn.Module]) -> Block:
+    return Block(build, takes_channels=False, has_width=False)
+
+
+BLOCKS: dict[str, Block] = {
+    "Conv": Block(blocks.Conv),
+    "Bottleneck": Block(blocks.Bottleneck),
+    "C3": Block(blocks.C3, repeats_inside=True),
+    "SPP": Block(blocks.SPP),
+    "SPPF": Block(blocks.SPPF),
+    "Concat": _as_written(blocks.Concat),
+    "nn.Upsample": _as_written(nn.Upsample),
+    "nn.MaxPool2d": _as_written(nn.MaxPool2d),
+    "nn.ZeroPad2d": _as_written(nn.ZeroPad2d),
+}

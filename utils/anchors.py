@@ -1,0 +1,56 @@
+"""How well anchors fit a dataset's boxes, and fitting new ones. Sizes and anchors are (n, 2) in pixels."""
+
+import numpy as np
+
+from ioulab.utils.boxes import Floats
+
+ENOUGH_RECALL = 0.98
+SAMPLE_LIMIT = 20_000  # more boxes than this no longer move the anchors
+FITTING_ROUNDS = 50
+FITTING_STARTS = 8
+
+
+def shape_iou(sizes: Floats, anchors: Floats) -> Floats:
+    """(sizes, anchors) IoU when both share a centre."""
+    overlap = np.minimum(sizes[:, None], anchors).prod(axis=2)
+    return np.asarray(overlap / (sizes.prod(axis=1)[:, None] + anchors.prod(axis=1) - overlap))
+
+
+def side_ratio(sizes: Floats, anchors: Floats) -> Floats:
+    """(sizes, anchors) factor, 1 or more, by which the worse-matched side differs."""
+    with np.errstate(divide="ignore"):
+        ratio = np.maximum(sizes[:, None] / anchors, anchors / sizes[:, None])
+    return np.maximum(ratio[..., 0], ratio[..., 1])
+
+
+def best_possible_recall(sizes: Floats, anchors: Floats, anchor_t: float) -> float:
+    """The share of boxes that some anchor fits."""
+    return float((side_ratio(sizes, anchors).min(axis=1) < anchor_t).mean())
+
+
+def fit_anchors(sizes: Floats, count: int, anchor_t: float) -> Floats:
+    """`count` anchors by rising area: the best of several k-means runs on log sizes. The same for every seed."""
+    random = np.random.default_rng(0)
+    # Spread as scale augmentation spreads them, which also parts the centres when all boxes are alike.
+    sample = random.choice(sizes, min(SAMPLE_LIMIT, 20 * len(sizes) + count))
+    points = np.log(sample * random.uniform(0.75, 1.25, (len(sample), 1)))
+
+    def merit(anchors: Floats) -> tuple[float, float]:
+        recall = min(best_possible_recall(sample, anchors, anchor_t), (1 + ENOUGH_RECALL) / 2)
+        return recall, float(shape_iou(sample, anchors).max(axis=1).mean())
+
+    best = max((np.exp(_k_means(points, count, random)) for _ in range(FITTING_STARTS)), key=merit)
+    return np.asarray(best[best.prod(axis=1).argsort()].round(2))
+
+
+def _k_means(points: Floats, count: int, random: np.random.Generator) -> Floats:
+    centres = points[random.integers(len(points), size=1)]
+    while len(centres) < count:  # k-means++: far points are likelier starts, so that rare shapes get an anchor
+        distance2 = np.square(points[:, None] - centres).sum(axis=2).min(axis=1)
+        centres = np.vstack((centres, random.choice(points, p=distance2 / distance2.sum())))
+    for _ in range(FITTING_ROUNDS):
+        nearest = (np.square(centres).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
+        members = np.bincount(nearest, minlength=count)[:, None]
+        sums = np.column_stack([np.bincount(nearest, side, count) for side in points.T])
+        centres = np.where(members > 0, sums / np.maximum(members, 1), centres)
+    return centres

@@ -1,0 +1,65 @@
+"""Boxes in NumPy. A box is pixel `xyxy` unless its name says otherwise; a size is (width, height)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+Flags = NDArray[np.bool_]
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Detections:
+    """What was found in one image, best first."""
+
+    boxes: Floats  # (n, 4)
+    scores: Floats  # (n,)
+    classes: Ints  # (n,)
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, chosen: Ints | Flags) -> "Detections":
+        return Detections(self.boxes[chosen], self.scores[chosen], self.classes[chosen])
+
+
+def from_cxcywh(cxcywh: Floats) -> Floats:
+    centre, half = cxcywh[..., :2], cxcywh[..., 2:] / 2
+    return np.concatenate((centre - half, centre + half), axis=-1)
+
+
+def to_cxcywh(boxes: Floats) -> Floats:
+    return np.concatenate(((boxes[..., :2] + boxes[..., 2:]) / 2, sizes(boxes)), axis=-1)
+
+
+def from_xywh(xywh: Floats) -> Floats:
+    """From COCO's top-left corner and size."""
+    return np.concatenate((xywh[..., :2], xywh[..., :2] + xywh[..., 2:]), axis=-1)
+
+
+def to_xywh(boxes: Floats) -> Floats:
+    return np.concatenate((boxes[..., :2], sizes(boxes)), axis=-1)
+
+
+def sizes(boxes: Floats) -> Floats:
+    """(..., 4) to (..., 2) widths and heights."""
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def areas(boxes: Floats) -> Floats:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def clip(boxes: Floats, size: Size) -> Floats:
+    return np.minimum(np.maximum(boxes, 0), np.array(size * 2, boxes.dtype))
+
+
+def transform(boxes: Floats, matrix: Floats) -> Floats:
+    """The upright boxes around (n, 4) boxes after a 3 x 3 projective map."""
+    corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) @ matrix[:, :2].T + matrix[:, 2]
+    points = corners[..., :2] / corners[..., 2:]
+    return np.concatenate((points.min(axis=1), points.max(axis=1)), axis=1)
