@@ -7,9 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["IoULabError", "box_loss"]
+__all__ = ["IoULabError", "box_loss", "register_block", "register_box_loss"]
 
-_HOMES = {"IoULabError": "ioulab.errors", "box_loss": "ioulab.utils.box_loss"}
+_HOMES = {
+    "IoULabError": "ioulab.errors",
+    "box_loss": "ioulab.utils.box_loss",
+    "register_block": "ioulab.plugins",
+    "register_box_loss": "ioulab.plugins",
+}
 
 
 def _adopt_checkout_folders() -> None:
@@ -27,6 +32,7 @@ _adopt_checkout_folders()
 
 if TYPE_CHECKING:
     from ioulab.errors import IoULabError
+    from ioulab.plugins import register_block, register_box_loss
     from ioulab.utils.box_loss import box_loss
 else:
 

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import logging
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ioulab import __version__
+from ioulab import __version__, yolov5_checkpoint
+from ioulab.download import download
 from ioulab.errors import IoULabError, suggestion
 from ioulab.files import write_atomically
+from ioulab.models.catalogue import BLOCKS
 from ioulab.models.network import Network
 from ioulab.models.spec import parse_spec
 from ioulab.options import TRAINING_RUNS
 
 log = logging.getLogger(__name__)
 FORMAT_KEY, FORMAT_VERSION = "ioulab_format", 1
+RELEASES = "https://github.com/ultralytics/yolov5/releases/download/v7.0/"
+OFFICIAL_RELEASE = re.compile(r"yolov5[nsmlx]6?\.pt")
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,14 @@ class Model:
     data: Path | None  # the dataset, where it was during training
 
 
-def save_checkpoint(paths: list[Path], model: Model, run: dict[str, Any]) -> None:
+def save_checkpoint(path: Path, model: Model, run: dict[str, Any]) -> None:
     """`run` is the training run's own record: plain values and tensors."""
-    layout = model.network.head.layout
+    layout, modules = model.network.head.layout, [row.module for row in model.network.spec.rows[:-1]]
     content = {
         FORMAT_KEY: FORMAT_VERSION,
         "written_by": __version__,
         "yaml": model.network.spec.document,
+        "plugin_blocks": {name: BLOCKS[name].plugin for name in modules if BLOCKS[name].plugin},
         "tensors": model.network.state_dict(),
         "anchors": layout.anchors,
         "decode": layout.decode,
@@ -51,42 +56,53 @@ def save_checkpoint(paths: list[Path], model: Model, run: dict[str, Any]) -> Non
         "run": run,
     }
     torch.save(content, buffer := io.BytesIO())
-    for path in paths:
-        write_atomically(path, buffer.getvalue())
+    write_atomically(path, buffer.getvalue())
 
 
 def load_model(path: Path) -> Model:
+    """From a checkpoint of ours or of YOLOv5's."""
     return model_of(read_checkpoint(path), path)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.exists() and OFFICIAL_RELEASE.fullmatch(path.name):
+        log.info("Downloading YOLOv5's %s. Its makers' copyleft licence applies to it, and not IoULab's.", path.name)
+        download(RELEASES + path.name, path)
     if not path.is_file():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*.pt")])
         raise IoULabError(f"checkpoint not found: {path}.{near} Give a .pt file, such as a run's weights/best.pt.")
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = yolov5_checkpoint.load_inert(path)
+    except (IoULabError, PermissionError):
+        raise
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, IndexError, KeyError, OSError):
         content = None
-    if not isinstance(content, dict) or FORMAT_KEY not in content:
-        raise IoULabError(f"{path} is damaged, or is not an IoULab checkpoint. Give a run's weights/best.pt.")
-    if content[FORMAT_KEY] > FORMAT_VERSION:
+    if not yolov5_checkpoint.is_yolov5(content) and not (isinstance(content, dict) and FORMAT_KEY in content):
+        raise IoULabError(f"{path} is damaged, or is not a checkpoint of IoULab or YOLOv5. Copy or download it again.")
+    if content.get(FORMAT_KEY, 0) > FORMAT_VERSION:
         raise IoULabError(f"{path} was written by IoULab {content['written_by']}, a later release. Upgrade to open it.")
-    return content
+    return dict(content)
 
 
 def model_of(content: dict[str, Any], path: Path) -> Model:
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
+        if FORMAT_KEY not in content:
+            return Model(*yolov5_checkpoint.rebuild(content, path), loss="YOLOv5's", data=None)
+        for name, file in content["plugin_blocks"].items():
+            if name not in BLOCKS:
+                raise IoULabError(f"{path} needs the block {name}. If you trust {file}, add --plugin {file}.")
         network = Network(parse_spec(content["yaml"], str(path)), len(content["names"]), content["decode"])
-    network.head.layout = dataclasses.replace(network.head.layout, anchors=content["anchors"])
+    network.head.set_anchors(content["anchors"])
     network.load_state_dict(content["tensors"])
     data = Path(content["data"]) if content["data"] else None
     return Model(network, tuple(content["names"]), content["image_size"], content["loss"], data)
 
 
-def latest_weights(name: str = "best.pt") -> Path:
-    found = list(TRAINING_RUNS.glob(f"*/weights/{name}"))
+def latest_weights(name: str = "best.pt", project: Path = TRAINING_RUNS, runs: str = ".*") -> Path:
+    """The newest of that name among the runs whose folders match the pattern."""
+    found = [path for path in project.glob(f"*/weights/{name}") if re.fullmatch(runs, path.parent.parent.name)]
     if not found:
-        raise IoULabError(f"no run in {TRAINING_RUNS} has weights/{name}. Train a model first, or name a checkpoint.")
+        raise IoULabError(f"no run in {project} has weights/{name}. Train a model first, or name a checkpoint.")
     latest = max(found, key=lambda path: path.stat().st_mtime_ns)
     log.info("Using the latest run's %s", latest)
     return latest

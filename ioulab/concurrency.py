@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -12,9 +12,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, 8)
+    return min(cores(), 8)
 
 
 def prefetch(work: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
@@ -37,3 +40,7 @@ def prefetch(work: Callable[[T], R], items: Iterable[T], workers: int) -> Iterat
 def progress(items: Iterable[T], title: str, total: int | None = None, unit: str = "image") -> "tqdm[T]":
     """A progress bar on a terminal, gone when done. Logs and pipes get none."""
     return tqdm(items, title, total, leave=False, disable=None, unit=unit, dynamic_ncols=True)
+
+
+def byte_progress(title: str, total: int | None) -> "tqdm[NoReturn]":
+    return tqdm(None, title, total, leave=False, disable=None, unit="B", unit_scale=True, dynamic_ncols=True)

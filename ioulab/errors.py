@@ -1,7 +1,9 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class IoULabError(ValueError):
@@ -27,3 +29,16 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def memory_advice() -> Iterator[None]:
+    """Torch, NumPy and OpenCV each say in their own way that memory ran out."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|(can't|Failed to) allocate", str(error)):
+            raise IoULabError(
+                "out of memory. Lower --batch-size or --imgsz; in training, --cache none also helps."
+            ) from None
+        raise

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ import ioulab.data
 import ioulab.models
 from ioulab.errors import IoULabError, suggestion
 
+DRAFT_SUFFIX = ".part"
 _DATA, _MODELS = (Path(package.__path__[0]) for package in (ioulab.data, ioulab.models))
 BUNDLED = {"hyp": _DATA / "hyps", "model": _MODELS, "dataset": _DATA}
 
@@ -49,7 +51,7 @@ def cache_folder() -> Path:
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     with replacing(path) as draft, draft.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
 
@@ -57,7 +59,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` only when the block ends well."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    draft = _draft_of(path)
     try:
         yield draft
         draft.replace(path)
@@ -66,6 +68,24 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `folder` only when the block ends well. `folder` is absent or empty."""
+    draft = _draft_of(folder)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if folder.is_dir():
+            folder.rmdir()
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
 
 
 def safe_name(text: str) -> str:

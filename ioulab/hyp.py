@@ -32,13 +32,14 @@ class RecipeSettings(Settings):
     weight_decay: float = setting(0.0, "on kernels, never on biases and norms", least=0)
     warmup_epochs: float | None = setting(None, "length of the warm-up; unset, a twentieth of the run", least=0)
     warmup_steps: int = setting(0, "the warm-up lasts at least this many steps", least=0)
-    warmup_momentum: float | None = setting(None, "momentum at the start of the warm-up", above=0, below=1)
+    warmup_momentum: float | None = setting(None, "momentum at the start of the warm-up", least=0, below=1)
     warmup_bias_lr: float = setting(0.0, "the biases' rate at the start of the warm-up", least=0)
     nominal_batch: int = setting(0, "gradients are accumulated to this many images", least=0)
     clip_norm: float = setting(0.0, "largest gradient norm; 0 is no limit", least=0)
     ema_decay: float = setting(0.0, "decay of the weights' moving average; 0 keeps none", least=0, below=1)
     bn_momentum: float = setting(0.1, "of BatchNorm's running statistics", above=0, most=1)
-    anchors: float | None = setting(None, "fit this many anchors per level, in place of the model's", least=1, most=32)
+    head_priors: Literal["data", "fixed"] = setting("fixed", "where a new head's biases start; fixed is YOLOv5's")
+    anchors: float | None = setting(None, "fit this many anchors per level, in place of the model's", least=0, most=32)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class AugmentSettings(Settings):
     fliplr: float = setting(0.5, "chance of a flip left to right", least=0, most=1)
     mosaic: float = setting(1.0, "chance of a four-image mosaic", least=0, most=1)
     mixup: float = setting(0.0, "chance that a mosaic is blended with another", least=0, most=1)
+    start_size: float = setting(1.0, "share of --imgsz at which the run starts; it grows to 1", above=0, most=1)
     plain_finish: float = setting(0.0, "share of the run, at its end, with no mosaic or mixup", least=0, most=1)
 
 
@@ -73,6 +75,8 @@ YOLOV5_RECIPE = {
     "clip_norm": 10.0,
     "ema_decay": 0.9999,
     "bn_momentum": 0.03,
+    "head_priors": "fixed",
+    "start_size": 1.0,
     "plain_finish": 0.0,
     "obj_target": "score",
 }
@@ -118,6 +122,12 @@ def read_hyp(path: Path | None, flags: Mapping[str, Any]) -> Hyp:
         if error.key in flags:
             raise
         raise file.error(error.key, error.problem) from None
+
+
+def read_hyp_keys(path: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked values of the keys that the user wrote, with the loss and the recipe that a file implies."""
+    written = [*flags, *(["loss", "box_loss", "recipe", *read_yaml(locate(path, "hyp")).values] if path else [])]
+    return {key: value for key, value in read_hyp(path, flags).plain().items() if key in written}
 
 
 def build_hyp(written: Mapping[str, Any]) -> Hyp:

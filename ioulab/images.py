@@ -1,5 +1,6 @@
 """Reading, resizing and writing pictures. In memory they are (height, width, 3) uint8 RGB, upright."""
 
+import os
 from pathlib import Path
 from typing import cast
 
@@ -48,6 +49,13 @@ def read_size(path: Path) -> Size:
     if width * height > PIXEL_LIMIT:
         raise too_large
     return (height, width) if turned else (width, height)
+
+
+def ends_properly(path: Path) -> bool:
+    """Whether a JPEG or PNG has its end marker last, which one that was cut short has not."""
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 8, 0))
+        return file.read().endswith((b"\xff\xd9", b"IEND\xae\x42\x60\x82"))
 
 
 def read_image(path: Path) -> Pixels:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from ioulab.errors import IoULabError, SettingError
 from ioulab.hyp import OptimizerName
@@ -30,35 +30,66 @@ def _device(written: object) -> str | None:
     return f"cuda:{name}" if name.isdigit() else name or None
 
 
+DATA_HELP = "a data yaml, a dataset's folder, or a bundled name such as bccd.yaml"
+SKIP_BAD_HELP = "go on without images that have faults, and list them"
+LATEST = "latest"
+
+
 @dataclass(frozen=True)
-class JobOptions(Settings):
-    device: str | None = setting(None, "cpu, mps or a CUDA device's number; unset, the fastest here", parse=_device)
+class FolderOptions(Settings):
     name: str = setting("exp", "the run's folder within --project")
     exist_ok: bool = setting(False, "write into that folder even if it exists")
 
 
 @dataclass(frozen=True)
+class JobOptions(FolderOptions):
+    device: str | None = setting(None, "cpu, mps or a CUDA device's number; unset, the fastest here", parse=_device)
+    plugin: tuple[Path, ...] = setting((), "Python files that define your own box losses or blocks")
+
+
+@dataclass(frozen=True)
 class TrainOptions(JobOptions):
     hyp: Path | None = setting(None, "hyp file: the loss, recipe and augmentation")
-    data: Path | None = setting(None, "dataset yaml; unset, a small dataset of drawn shapes")
+    data: Path | None = setting(None, f"{DATA_HELP}; unset, a small dataset of drawn shapes")
     cfg: Path | None = setting(None, f"model yaml; unset, that of --weights, or {DEFAULT_MODEL}", parse=_optional_path)
     weights: Path | None = setting(None, "checkpoint to fine-tune; unset or '', from scratch", parse=_optional_path)
     epochs: int | None = setting(None, "unset, 100 (fewer on the drawn shapes)", least=1, most=1_000_000)
     imgsz: int | None = setting(None, "image size in pixels; unset, 640 (less on the drawn shapes)", **IMAGE_SIZE)
     batch_size: int | None = setting(None, "unset, chosen by the recipe; -1 fits it to the GPU", least=-1, **BATCH)
+    resume: str | None = setting(None, "continue a run from its folder or last.pt; alone, the latest run", bare=LATEST)
     seed: int = setting(0, "of the first weights, the data order and the augmentation", least=0, most=2**32)
     optimizer: OptimizerName | None = setting(None, "replaces the hyp key")
     cos_lr: bool = setting(False, "sets the hyp key: the rate falls along a cosine")
     label_smoothing: float | None = setting(None, "replaces the hyp key", least=0, below=1)
+    freeze: tuple[int, ...] = setting((), "one number N holds the first N rows still; several, those rows", least=0)
+    patience: int = setting(100, "stop after this many epochs with no better score; 0 never stops", least=0)
+    single_cls: bool = setting(False, "treat all objects as one class")
+    skip_bad: bool = setting(False, SKIP_BAD_HELP)
+    rect: bool = setting(False, "batch images of like shape, with little padding and no mosaic")
+    multi_scale: bool = setting(False, "vary each batch's size by up to a half")
+    noautoanchor: bool = setting(False, "keep the model's anchors even when they fit badly")
+    noval: bool = setting(False, "validate after the last epoch only")
+    nosave: bool = setting(False, "save weights after the last epoch only")
+    noplots: bool = setting(False, "draw no pictures")
+    save_period: int = setting(-1, "also keep weights/epoch<N>.pt every this many epochs", least=-1)
     precision: Literal["float32", "bfloat16", "float16"] | None = setting(None, "unset, the device's fastest")
     workers: int | None = setting(None, "threads that prepare batches", least=0, most=256)
     cache: Literal["ram", "disk", "none"] | None = setting(
         None, "for resized images; unset, ram if it fits", bare="ram"
     )
-    noautoanchor: bool = setting(False, "keep the model's anchors even when they fit badly")
-    noval: bool = setting(False, "validate after the last epoch only")
-    noplots: bool = setting(False, "draw no pictures")
     project: Path = setting(TRAINING_RUNS, "folder of runs")
+
+    REFUSED: ClassVar[dict[str, str]] = {
+        "--image-weights": "to see an image more often, name it more than once in a list file",
+        "--quad": "for larger inputs use --imgsz or --multi-scale",
+        "--bucket": "runs are written under --project; copy that folder to your bucket",
+        **dict.fromkeys(
+            ("--entity", "--upload_dataset", "--bbox_interval", "--artifact_alias"),
+            "nothing is uploaded; use the run folder's results.csv, pictures and TensorBoard events",
+        ),
+        "--evolve": "this release has no search; train one run per hyp file",
+        "--sync-bn": "this release trains on one device, whose BatchNorm sees the whole batch",
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,24 +104,41 @@ class TrainOptions(JobOptions):
 @dataclass(frozen=True)
 class ValOptions(JobOptions):
     weights: tuple[Path, ...] = setting((), "one checkpoint or several; unset, the latest run's best.pt")
-    data: Path | None = setting(None, "dataset yaml; unset, the one that the checkpoint was trained on")
-    task: Literal["val", "test", "train"] = setting("val", "the split to score")
+    data: Path | None = setting(None, f"{DATA_HELP}; unset, the checkpoint's own")
+    task: Literal["val", "test", "train", "speed"] = setting("val", "the split to score; speed times detection on val")
     imgsz: int | None = setting(None, "image size in pixels; unset, the checkpoint's", **IMAGE_SIZE)
     batch_size: int | None = setting(None, "unset, chosen for the device", least=1, **BATCH)
-    conf_thres: float = setting(0.001, "lowest score kept", **CONFIDENCE)
-    iou_thres: float = setting(0.6, "NMS threshold", **NMS_IOU)
+    conf_thres: float | None = setting(None, "lowest score kept; unset, 0.001 (detect's for speed)", **CONFIDENCE)
+    iou_thres: float | None = setting(None, "NMS threshold; unset, 0.6 (detect's for speed)", **NMS_IOU)
     max_det: int = setting(300, "most detections per image", least=1)
+    single_cls: bool = setting(False, "score boxes alone, whatever their classes")
+    skip_bad: bool = setting(False, SKIP_BAD_HELP)
     half: bool = setting(False, "run the network in the device's fast 16-bit type")
     workers: int | None = setting(None, "threads that read images", least=0, most=256)
     verbose: bool = setting(False, "print a row per class even with 50 classes or more")
+    save_txt: bool = setting(False, "write labels/<image>.txt")
+    save_conf: bool = setting(False, "write the labels with each box's score")
     save_json: bool = setting(False, "write predictions.json in COCO's format")
     project: Path = setting(Path("runs/val"), "folder of runs")
+
+    REFUSED: ClassVar[dict[str, str]] = {
+        "--save-hybrid": "it scores the labels as predictions; use --save-txt",
+        "--dnn": "leave it out: checkpoints run in torch",
+    }
+
+    def thresholds(self) -> tuple[float, float]:
+        """Of confidence and of NMS."""
+        usual = (DetectOptions.conf_thres, DetectOptions.iou_thres) if self.task == "speed" else (0.001, 0.6)
+        return usual[0] if self.conf_thres is None else self.conf_thres, usual[
+            1
+        ] if self.iou_thres is None else self.iou_thres
 
 
 @dataclass(frozen=True)
 class DetectOptions(JobOptions):
     weights: Path | None = setting(None, "checkpoint; unset, the latest run's best.pt")
-    source: tuple[str, ...] = setting((), "images, folders or globs; unset, the checkpoint's validation images")
+    source: tuple[str, ...] = setting((), "images, folders, globs or list files; unset, the dataset's val images")
+    data: Path | None = setting(None, "a dataset, to name the classes of a model that has no names for them")
     imgsz: tuple[int, ...] = setting((), "one size, or height and width; unset, the checkpoint's", **IMAGE_SIZE)
     conf_thres: float = setting(0.25, "lowest score kept", **CONFIDENCE)
     iou_thres: float = setting(0.45, "NMS threshold", **NMS_IOU)
@@ -108,7 +156,28 @@ class DetectOptions(JobOptions):
     hide_conf: bool = setting(False, "draw names without scores")
     project: Path = setting(Path("runs/detect"), "folder of runs")
 
+    REFUSED: ClassVar[dict[str, str]] = {
+        "--update": "a finished run's checkpoints hold no optimiser state, so there is nothing to strip",
+        "--dnn": ValOptions.REFUSED["--dnn"],
+    }
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if len(self.imgsz) > 2:
             raise SettingError("imgsz", "takes one size, or a height and a width.")
+
+
+@dataclass(frozen=True)
+class CheckOptions(FolderOptions):
+    data: Path = setting(None, DATA_HELP, positional=True)
+    imgsz: int = setting(640, "the training size, at which boxes are measured", **IMAGE_SIZE)
+    cfg: Path = setting(DEFAULT_MODEL, "the model yaml whose anchors are checked")
+    project: Path = setting(Path("runs/check"), "folder of runs")
+
+
+@dataclass(frozen=True)
+class ConvertOptions(Settings):
+    data: Path = setting(None, DATA_HELP, positional=True)
+    to: Literal["coco", "yolo"] = setting(None, "the format to write")
+    out: Path = setting(None, "a new or empty folder")
+    skip_bad: bool = setting(False, SKIP_BAD_HELP)

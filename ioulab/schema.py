@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from ioulab.errors import IoULabError, SettingError
 
@@ -31,6 +31,7 @@ class Rule:
     parse: Callable[[Any], Any] | None = None  # replaces conversion by type
     aliases: tuple[str, ...] = ()  # other flags for it
     bare: str | None = None  # what its flag means with no value
+    positional: bool = False  # may be given with no flag
 
 
 class Entry(NamedTuple):
@@ -48,6 +49,8 @@ def setting(default: Any, help: str, **rule: Any) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
+    REFUSED: ClassVar[dict[str, str]] = {}  # YOLOv5's flags that have no place here, with what to do instead
+
     def __post_init__(self) -> None:
         for entry in entries(type(self)):
             object.__setattr__(self, entry.key, checked(entry, getattr(self, entry.key)))
@@ -57,8 +60,12 @@ class Settings:
         return {entry.key: _plain(getattr(self, entry.key)) for entry in entries(type(self))}
 
 
-@functools.cache
 def entries(settings: type[Settings]) -> tuple[Entry, ...]:
+    return _entries(typing.cast(type, settings))
+
+
+@functools.cache
+def _entries(settings: type) -> tuple[Entry, ...]:
     hints = typing.get_type_hints(settings)
 
     def describe() -> Iterator[Entry]:
@@ -77,8 +84,10 @@ def pick(settings: type[S], values: typing.Mapping[str, Any]) -> S:
 
 
 def checked(entry: Entry, value: Any) -> Any:
-    if value is None and entry.optional:
-        return None
+    if value is None:
+        if entry.optional:
+            return None
+        raise SettingError(entry.key, f"needs a value: {entry.rule.help}.")
     try:
         return entry.rule.parse(value) if entry.rule.parse else convert(value, entry.type, entry.rule)
     except IoULabError as error:

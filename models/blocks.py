@@ -1,13 +1,14 @@
 """The blocks that a model yaml can name. Each takes its input's channel count, then the row's arguments."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
 Kernel = int | Sequence[int]
+NORM_EPSILON = 1e-3  # as in YOLOv5's checkpoints
 
 
 class Conv(nn.Module):
@@ -25,11 +26,13 @@ class Conv(nn.Module):
         activation: bool = True,
     ) -> None:
         super().__init__()
+        if not isinstance(activation, bool):
+            raise ValueError("a row's activation is True or False; the file's 'activation:' key says which one.")
         kernel = _pair(kernel)
         padding = _pair([dilation * (side - 1) // 2 for side in kernel] if padding is None else padding)
         self.conv = nn.Conv2d(channels_in, channels, kernel, stride, padding, dilation, groups, bias=False)
-        self.norm: nn.Module = nn.BatchNorm2d(channels, eps=1e-3)
-        self.activation: nn.Module = nn.SiLU(inplace=True) if activation else nn.Identity()
+        self.norm: nn.Module = nn.BatchNorm2d(channels, eps=NORM_EPSILON)
+        self.activation: nn.Module = nn.SiLU() if activation else nn.Identity()
 
     def forward(self, features: Tensor) -> Tensor:
         result: Tensor = self.activation(self.norm(self.conv(features)))
@@ -39,11 +42,22 @@ class Conv(nn.Module):
         """Fold the BatchNorm into the convolution, for inference."""
         if isinstance(self.norm, nn.BatchNorm2d):
             self.conv, self.norm = fuse_conv_bn_eval(self.conv, self.norm), nn.Identity()
+        if hasattr(self.activation, "inplace"):  # in training this would cost a copy for the backward pass
+            self.activation.inplace = True  # type: ignore[assignment]
 
 
 def _pair(kernel: Kernel) -> tuple[int, int]:
     height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
     return height, width
+
+
+def join(features: Sequence[Tensor]) -> Tensor:
+    """Side by side along the channels."""
+    for part in features:
+        if part.requires_grad and part.is_cpu:
+            # Its gradient arrives as a slice, on which the activation's backward pass is not vectorised.
+            part.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+    return torch.cat(tuple(features), dim=1)
 
 
 class Bottleneck(nn.Module):
@@ -76,7 +90,7 @@ class C3(nn.Module):
         super().__init__()
         hidden = int(channels * expansion)
         self.enter = Conv(channels_in, hidden)
-        self.bypass = Conv(channels_in, hidden)
+        self.bypass: nn.Module = Conv(channels_in, hidden)
         self.chain = self.make_chain(hidden, repeats, shortcut, groups)
         self.leave = Conv(2 * hidden, channels)
 
@@ -84,7 +98,7 @@ class C3(nn.Module):
         return nn.Sequential(*(Bottleneck(channels, channels, shortcut, groups, 1.0) for _ in range(repeats)))
 
     def forward(self, features: Tensor) -> Tensor:
-        result: Tensor = self.leave(torch.cat((self.chain(self.enter(features)), self.bypass(features)), dim=1))
+        result: Tensor = self.leave(join((self.chain(self.enter(features)), self.bypass(features))))
         return result
 
 
@@ -93,15 +107,15 @@ class SPP(nn.Module):
 
     def __init__(self, channels_in: int, channels: int, windows: Sequence[int] = (5, 9, 13)) -> None:
         super().__init__()
-        self.windows = tuple(windows)
         self.enter = Conv(channels_in, channels_in // 2)
-        self.leave = Conv(channels_in // 2 * (len(self.windows) + 1), channels)
+        self.pools = nn.ModuleList(nn.MaxPool2d(window, 1, window // 2) for window in windows)
+        self.leave = Conv(channels_in // 2 * (len(windows) + 1), channels)
 
     def pyramid(self, features: Tensor) -> list[Tensor]:
-        return [features, *(functional.max_pool2d(features, window, 1, window // 2) for window in self.windows)]
+        return [features, *(pool(features) for pool in self.pools)]
 
     def forward(self, features: Tensor) -> Tensor:
-        result: Tensor = self.leave(torch.cat(self.pyramid(self.enter(features)), dim=1))
+        result: Tensor = self.leave(join(self.pyramid(self.enter(features))))
         return result
 
 
@@ -113,15 +127,87 @@ class SPPF(SPP):
 
     def pyramid(self, features: Tensor) -> list[Tensor]:
         levels = [features]
-        for window in self.windows:
-            levels.append(functional.max_pool2d(levels[-1], window, 1, window // 2))
+        for pool in self.pools:
+            levels.append(pool(levels[-1]))
         return levels
 
 
 class Concat(nn.Module):
     def __init__(self, dimension: int = 1) -> None:
         super().__init__()
-        self.dimension = dimension
+        if dimension != 1:
+            raise ValueError("only channels can be joined: write Concat, [1].")
 
     def forward(self, features: list[Tensor]) -> Tensor:
-        return torch.cat(features, dim=self.dimension)
+        return join(features)
+
+
+class Chunk(nn.Module):
+    """One of several equal parts of the channels, as darknet's grouped route."""
+
+    def __init__(self, parts: int, index: int) -> None:
+        super().__init__()
+        self.parts, self.index = parts, index
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features.chunk(self.parts, dim=1)[self.index]
+
+
+class CSPStage(C3):
+    """A stage of YOLOv4's CSPDarknet53. With an expansion of 1 it is the first, whose bottlenecks narrow."""
+
+    def __init__(self, channels_in: int, channels: int, repeats: int = 1, expansion: float = 0.5) -> None:
+        super().__init__(channels_in, channels, 0, expansion=expansion)
+        hidden = int(channels * expansion)
+        residuals = (Bottleneck(hidden, hidden, expansion=channels / 2 / hidden) for _ in range(repeats))
+        self.chain = nn.Sequential(*residuals, Conv(hidden, hidden))
+
+
+class BottleneckCSP(C3):
+    """C3's forerunner: both paths end in a bare convolution, and share one BatchNorm."""
+
+    def __init__(
+        self,
+        channels_in: int,
+        channels: int,
+        repeats: int = 1,
+        shortcut: bool = True,
+        groups: int = 1,
+        expansion: float = 0.5,
+    ) -> None:
+        super().__init__(channels_in, channels, repeats, shortcut, groups, expansion)
+        hidden = int(channels * expansion)
+        self.bypass = nn.Conv2d(channels_in, hidden, 1, bias=False)
+        self.project = nn.Conv2d(hidden, hidden, 1, bias=False)
+        self.norm, self.activation = nn.BatchNorm2d(2 * hidden, eps=NORM_EPSILON), nn.SiLU()
+
+    def forward(self, features: Tensor) -> Tensor:
+        paths = self.project(self.chain(self.enter(features))), self.bypass(features)
+        result: Tensor = self.leave(self.activation(self.norm(join(paths))))
+        return result
+
+
+class Focus(nn.Module):
+    """Each 2 x 2 patch becomes one position with four times the channels, then a Conv."""
+
+    def __init__(self, channels_in: int, channels: int, kernel: int = 1, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = Conv(4 * channels_in, channels, kernel, stride)
+
+    def forward(self, features: Tensor) -> Tensor:
+        result: Tensor = self.conv(join([features[..., row::2, column::2] for column in (0, 1) for row in (0, 1)]))
+        return result
+
+
+class DWConv(Conv):
+    def __init__(
+        self,
+        channels_in: int,
+        channels: int,
+        kernel: int = 1,
+        stride: int = 1,
+        dilation: int = 1,
+        activation: bool = True,
+    ) -> None:
+        groups = math.gcd(channels_in, channels)
+        super().__init__(channels_in, channels, kernel, stride, None, groups, dilation, activation)

@@ -1,7 +1,8 @@
 """The detection head: one 1 x 1 convolution per level."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import numpy as np
@@ -27,6 +28,10 @@ class Detect(nn.Module):
         for bias, stride in zip(self.biases(), self.layout.strides, strict=True):
             bias[:, 4] += math.log(OBJECTS_PER_PIXEL * stride**2)
             bias[:, 5:] += math.log(0.6 / max(self.classes - 1, 1))
+
+    def set_anchors(self, anchors: Iterable[Iterable[Sequence[float]]]) -> None:
+        levels = tuple(tuple((width, height) for width, height in level) for level in anchors)
+        self.layout = dataclasses.replace(self.layout, anchors=levels)
 
     def biases(self) -> list[Tensor]:
         """Per level, an (anchors, 5 + classes) view."""

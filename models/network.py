@@ -18,6 +18,7 @@ from ioulab.models.spec import IMAGE, ModelSpec, Row, parse_activation
 from ioulab.utils.grid import Decode, Layout
 
 PROBE_SIZE = 128  # also the largest stride that a model can have
+CHANNEL_LIMIT = 16_384
 
 
 class Network(nn.Module):
@@ -37,7 +38,9 @@ class Network(nn.Module):
                     self.rows.append(module)
             except (TypeError, ValueError, RuntimeError, IndexError, AttributeError, AssertionError) as error:
                 inputs = ", ".join(_describe(spec, source, probes[source]) for source in row.sources)
-                raise IoULabError(f"{spec.origin}: {row}: {first_line(error)} It takes {inputs}.") from None
+                raise IoULabError(
+                    f"{spec.origin}: {row}: {first_line(error).rstrip('.')}. It takes {inputs}."
+                ) from None
         self.stride = max(_stride(probe) for probe in probes.values() if isinstance(probe, Tensor))
         self.last_reader = {source: row.number for row in spec.rows for source in row.sources}
         self.train()
@@ -66,8 +69,13 @@ class Network(nn.Module):
 
 
 def channels_last(network: Network) -> Network:
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(memory_format=torch.channels_last)
     return network
+
+
+def _check_join(row: Row, probe: Any) -> None:
+    if row.module == "Concat" and (not row.joins or len({one.shape[2:] for one in probe}) > 1):
+        raise IoULabError("it needs a list of rows with one stride. Check the row's 'from'.")
 
 
 def _input_of(row: Row, outputs: dict[int, Any]) -> Any:
@@ -88,27 +96,37 @@ def _describe(spec: ModelSpec, source: int, probe: Any) -> str:
 @torch.no_grad()
 def _build_row(spec: ModelSpec, row: Row, probe: Any) -> tuple[nn.Module, Any]:
     if row.module not in BLOCKS:
-        raise IoULabError(f"unknown module.{suggestion(row.module, BLOCKS)} Known: {', '.join(BLOCKS)}.")
+        raise IoULabError(
+            f"unknown module.{suggestion(row.module, BLOCKS)} Known: {', '.join(BLOCKS)}; or use --plugin."
+        )
+    _check_join(row, probe)
     block, args = BLOCKS[row.module], list(row.args)
     if block.has_width and args:
+        if not isinstance(args[0], int | float) or not 0 < args[0] <= CHANNEL_LIMIT:
+            raise IoULabError(f"the first argument is the channel count, from 1 to {CHANNEL_LIMIT:,}.")
         args[0] = math.ceil(args[0] * spec.header.width_multiple / 8) * 8
     if block.repeats_inside:
         args.insert(1, row.repeats)
     copies = []
     for _ in range(1 if block.repeats_inside else row.repeats):
-        channels = [one.shape[1] for one in probe] if isinstance(probe, list) else probe.shape[1]
-        module = block.build(channels, *args) if block.takes_channels else block.build(*args)
+        module = block.build(_channels(probe), *args) if block.takes_channels else block.build(*args)
         _set_activation(module, (row.in_head and spec.header.head_activation) or spec.header.activation)
         probe = module.eval()(probe)
         copies.append(module)
     return copies[0] if len(copies) == 1 else nn.Sequential(*copies), probe
 
 
+def _channels(probe: Any) -> Any:
+    if isinstance(probe, dict):
+        raise IoULabError("a Timm row gives several maps: pick one with a Feature row, as in [-1, 1, Feature, [32]].")
+    return [_channels(one) for one in probe] if isinstance(probe, list) else probe.shape[1]
+
+
 def _set_activation(block: nn.Module, written: str) -> None:
     name, args = parse_activation(written)
     for module in block.modules():
         if isinstance(module, Conv) and not isinstance(module.activation, nn.Identity):
-            module.activation = getattr(nn, name)(*args, **({} if name == "GELU" else {"inplace": True}))
+            module.activation = getattr(nn, name)(*args)
 
 
 def _build_head(spec: ModelSpec, probes: list[Tensor], classes: int, decode: Decode) -> Detect:

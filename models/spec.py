@@ -6,10 +6,13 @@ import ast
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ioulab.errors import IoULabError, suggestion
+from ioulab.files import locate
 from ioulab.schema import Rule, Settings, convert, entries, pick, setting
+from ioulab.yaml_files import read_yaml
 
 HEAD = "Detect"
 IMAGE = -1  # the first row's source
@@ -56,6 +59,9 @@ class Header(Settings):
     head_activation: str | None = setting(None, "of the head's rows, if another", parse=_checked_activation)
 
 
+SPEC_KEYS = ("backbone", "head", "anchors", *(entry.key for entry in entries(Header)))
+
+
 @dataclass(frozen=True)
 class Row:
     number: int
@@ -80,6 +86,10 @@ class ModelSpec:
     rows: tuple[Row, ...]
 
 
+def read_spec(cfg: Path) -> ModelSpec:
+    return parse_spec(read_yaml(locate(cfg, "model")).values, str(cfg))
+
+
 def parse_spec(document: Mapping[str, Any], origin: str) -> ModelSpec:
     try:
         _check_keys(document)
@@ -96,10 +106,9 @@ def _check_keys(document: Mapping[str, Any]) -> None:
     for section in ("backbone", "head"):
         if not isinstance(document.get(section), list) or not document[section]:
             raise IoULabError(f"a model yaml needs '{section}:' with rows of [from, number, module, args].")
-    known = ["backbone", "head", "anchors", *(entry.key for entry in entries(Header))]
     for key in document:
-        if key not in known:
-            raise IoULabError(f"unknown key '{key}'.{suggestion(key, known)} Known: {', '.join(known)}.")
+        if key not in SPEC_KEYS:
+            raise IoULabError(f"unknown key '{key}'.{suggestion(key, SPEC_KEYS)} Known: {', '.join(SPEC_KEYS)}.")
     if len(document["backbone"]) + len(document["head"]) > ROW_LIMIT:
         raise IoULabError(f"a model may have at most {ROW_LIMIT} rows.")
 

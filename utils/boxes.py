@@ -58,6 +58,11 @@ def clip(boxes: Floats, size: Size) -> Floats:
     return np.minimum(np.maximum(boxes, 0), np.array(size * 2, boxes.dtype))
 
 
+def whole_pixels(boxes: Floats) -> Ints:
+    """Every pixel that the boxes touch."""
+    return np.concatenate((np.floor(boxes[..., :2]), np.ceil(boxes[..., 2:])), axis=-1).astype(int)
+
+
 def transform(boxes: Floats, matrix: Floats) -> Floats:
     """The upright boxes around (n, 4) boxes after a 3 x 3 projective map."""
     corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) @ matrix[:, :2].T + matrix[:, 2]

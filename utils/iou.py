@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ioulab.errors import SettingError
 from ioulab.schema import Settings, setting
 
 if TYPE_CHECKING:
@@ -24,11 +25,39 @@ class Constants(Settings):
     """The constants in the formulas. Each is a hyp key."""
 
     focal_eiou_gamma: float = setting(0.5, "power of the IoU that weights each pair in focal_eiou", least=0)
+    wiou_alpha: float = setting(1.9, "base of wiou3's focusing curve", above=0)
+    wiou_delta: float = setting(3.0, "outlier degree at which wiou3's weight is 1", above=0)
+    shape_scale: float = setting(0.0, "how much shape_iou weighs the target's longer side", least=0, most=5)
+    piou_lambda: float = setting(1.3, "width of piou2's attention curve", above=0)
+    nwd_pixels: float = setting(12.8, "nwd's distance constant, in pixels", above=0)
+    inner_ratio: float = setting(0.7, "scale of the auxiliary boxes of inner_*", above=0)
+    focaler_low: float = setting(0.0, "IoU up to which focaler_* counts none", least=0, below=1)
+    focaler_high: float = setting(0.95, "IoU from which focaler_* counts all", above=0, most=1)
+    alpha_power: float = setting(3.0, "power of alpha_*", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.focaler_low >= self.focaler_high:
+            raise SettingError("focaler_low", f"must be below focaler_high, which is {self.focaler_high}.")
+
+
+@dataclass
+class Context:
+    """What a formula may read beside the boxes."""
+
+    constants: Constants
+    input_size: tuple[int, int] = (640, 640)
+    mean_iou_loss: Tensor | float = 1.0  # the running mean of 1 - IoU, which WIoU's weight goes by
 
 
 def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
     """Division in which 0/0 is 0. An added epsilon would bend small boxes' values and blow up their gradients."""
     return numerator / (denominator + (denominator < VANISHING))
+
+
+def power(base: Tensor, exponent: float) -> Tensor:
+    """With a gradient of 0 at 0, where a root's own is infinite."""
+    return base.clamp(min=VANISHING).pow(exponent) * (base >= VANISHING)
 
 
 def area(size: Tensor) -> Tensor:
@@ -38,8 +67,8 @@ def area(size: Tensor) -> Tensor:
 class Pairs:
     """Geometry of predictions and their targets, both (..., 4) pixel xyxy. Sizes and offsets are (..., 2)."""
 
-    def __init__(self, pred: Tensor, target: Tensor, constants: Constants) -> None:
-        self.pred, self.target, self.constants = pred, target, constants
+    def __init__(self, pred: Tensor, target: Tensor, context: Context) -> None:
+        self.pred, self.target, self.context, self.constants = pred, target, context, context.constants
         self.low, self.high = pred[..., :2], pred[..., 2:]
         self.target_low, self.target_high = target[..., :2], target[..., 2:]
         self.size, self.target_size = self.high - self.low, self.target_high - self.target_low
@@ -64,6 +93,11 @@ class Pairs:
     @cached_property
     def diagonal2(self) -> Tensor:
         return self.enclosing.square().sum(-1)
+
+    @cached_property
+    def size_gap(self) -> Tensor:
+        """The difference of widths and of heights, as a share of the larger."""
+        return ratio((self.size - self.target_size).abs(), self.size.maximum(self.target_size))
 
 
 Formula = Callable[[Pairs], "Tensor"]
@@ -115,6 +149,92 @@ def focal_weight(pairs: Pairs) -> Tensor:
     return pairs.iou.detach().pow(pairs.constants.focal_eiou_gamma)
 
 
+def siou(pairs: Pairs) -> Tensor:
+    angle = 2 - 2 * ratio(area(pairs.offset).abs(), pairs.distance2)
+    distance = (1 - (-angle[..., None] * ratio(pairs.offset, pairs.enclosing).square()).exp()).sum(-1)
+    shape = (1 - (-pairs.size_gap).exp()).pow(4).sum(-1)
+    return 1 - pairs.iou + (distance + shape) / 2
+
+
+def wiou1(pairs: Pairs) -> Tensor:
+    return ratio(pairs.distance2, pairs.diagonal2.detach()).exp() * (1 - pairs.iou)
+
+
+def _outlier_degree(pairs: Pairs) -> Tensor:
+    return (1 - pairs.iou.detach()).relu() / pairs.context.mean_iou_loss
+
+
+def wiou2_weight(pairs: Pairs) -> Tensor:
+    return _outlier_degree(pairs).sqrt()
+
+
+def wiou3_weight(pairs: Pairs) -> Tensor:
+    beta, alpha, delta = _outlier_degree(pairs), pairs.constants.wiou_alpha, pairs.constants.wiou_delta
+    return beta / delta * ((delta - beta) * math.log(alpha)).exp()
+
+
+def mpdiou(pairs: Pairs) -> Tensor:
+    width, height = pairs.context.input_size
+    return 1 - pairs.iou + (pairs.pred - pairs.target).square().sum(-1) / (width**2 + height**2)
+
+
+def shape_iou(pairs: Pairs) -> Tensor:
+    sides = pairs.target_size.clamp(min=math.sqrt(VANISHING)).pow(pairs.constants.shape_scale)
+    weights = 2 * (sides / sides.sum(-1, keepdim=True)).flip(-1)  # each axis is weighted by the other side
+    distance = ratio((weights * pairs.offset.square()).sum(-1), pairs.diagonal2)
+    return 1 - pairs.iou + distance + (1 - (-weights * pairs.size_gap).exp()).pow(4).sum(-1) / 2
+
+
+def _edge_gap(pairs: Pairs) -> Tensor:
+    gaps = (pairs.low - pairs.target_low).abs() + (pairs.high - pairs.target_high).abs()
+    return ratio(gaps, pairs.target_size).sum(-1) / 4
+
+
+def piou(pairs: Pairs) -> Tensor:
+    return 2 - pairs.iou - (-_edge_gap(pairs).square()).exp()
+
+
+def piou2_weight(pairs: Pairs) -> Tensor:
+    quality = pairs.constants.piou_lambda * (-_edge_gap(pairs)).exp()
+    return 3 * quality * (-quality.square()).exp()
+
+
+def nwd(pairs: Pairs) -> Tensor:
+    wasserstein2 = pairs.distance2 + (pairs.size - pairs.target_size).square().sum(-1) / 4
+    return 1 - (-power(wasserstein2, 0.5) / pairs.constants.nwd_pixels).exp()
+
+
+def inner(name: str) -> Formula:
+    """The loss with its IoU taken between both boxes scaled about their own centres."""
+
+    def formula(pairs: Pairs) -> Tensor:
+        share = (1 + pairs.constants.inner_ratio) / 2  # each edge is a blend of itself and the opposite one
+        pred, target = (boxes.roll(2, -1).lerp(boxes, share) for boxes in (pairs.pred, pairs.target))
+        return KINDS[name].formula(pairs) + pairs.iou - Pairs(pred, target, pairs.context).iou
+
+    return formula
+
+
+def focaler(name: str) -> Formula:
+    """The loss with its IoU stretched over an interval."""
+
+    def formula(pairs: Pairs) -> Tensor:
+        low, high = pairs.constants.focaler_low, pairs.constants.focaler_high
+        return KINDS[name].formula(pairs) + pairs.iou - ((pairs.iou - low) / (high - low)).clamp(0, 1)
+
+    return formula
+
+
+def alpha(name: str) -> Formula:
+    """One of the classic five, with the IoU and each term raised to a power."""
+
+    def formula(pairs: Pairs) -> Tensor:
+        exponent = pairs.constants.alpha_power
+        return sum((power(term(pairs), exponent) for term in PENALTIES[name]), start=1 - power(pairs.iou, exponent))
+
+    return formula
+
+
 @dataclass(frozen=True)
 class Kind:
     """A box loss: `formula`, times `focus` where it has one."""
@@ -123,9 +243,31 @@ class Kind:
     focus: Formula | None = None
     focus_averages_one: bool = False  # in training, over each level's positives
     constants: tuple[str, ...] = ()  # the `Constants` that it reads
+    plugin: str | None = None  # the name of the file that defines it
 
 
 KINDS: dict[str, Kind] = {
     **{name: Kind(classic(name)) for name in PENALTIES},
     "focal_eiou": Kind(classic("eiou"), focal_weight, focus_averages_one=True, constants=("focal_eiou_gamma",)),
+    "siou": Kind(siou),
+    "wiou1": Kind(wiou1),
+    "wiou2": Kind(wiou1, wiou2_weight),
+    "wiou3": Kind(wiou1, wiou3_weight, constants=("wiou_alpha", "wiou_delta")),
+    "mpdiou": Kind(mpdiou),
+    "shape_iou": Kind(shape_iou, constants=("shape_scale",)),
+    "piou": Kind(piou),
+    "piou2": Kind(piou, piou2_weight, constants=("piou_lambda",)),
+    "nwd": Kind(nwd, constants=("nwd_pixels",)),
+}
+_IOU_PLUS_PENALTY = (*PENALTIES, "siou", "mpdiou", "shape_iou", "piou")
+# Each modifier, its constants and the losses that it applies to.
+MODIFIERS = {
+    "inner": (inner, ("inner_ratio",), _IOU_PLUS_PENALTY),
+    "focaler": (focaler, ("focaler_low", "focaler_high"), _IOU_PLUS_PENALTY),
+    "alpha": (alpha, ("alpha_power",), tuple(PENALTIES)),
+}
+KINDS |= {
+    f"{prefix}_{name}": Kind(modify(name), constants=KINDS[name].constants + constants)
+    for prefix, (modify, constants, names) in MODIFIERS.items()
+    for name in names
 }

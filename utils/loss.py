@@ -12,7 +12,7 @@ from ioulab.utils.assign import Matches, Targets, assign_best_anchor, assign_by_
 from ioulab.utils.box_loss import BoxLoss, PairLosses
 from ioulab.utils.boxes import Size
 from ioulab.utils.grid import Decode, Grid, Layout, grid_of
-from ioulab.utils.iou import VANISHING, Pairs, area
+from ioulab.utils.iou import Pairs, area, power
 from ioulab.utils.loss_settings import Family, LossSettings
 
 DECODES: dict[Family, Decode] = {"v3": "v3", "v4": "v3", "v5": "v5"}
@@ -59,6 +59,13 @@ class DetectionLoss(ABC):
     @abstractmethod
     def compute(self, raw: Tensor, targets: Targets, grid: Grid) -> Loss: ...
 
+    def box_term(self, positives: Positives, grid: Grid) -> PairLosses:
+        predicted = grid.boxes(positives.raw, positives.slots)
+        pairs = self.box_loss(predicted, positives.boxes, grid.size, positives.levels)
+        if predicted.requires_grad:  # never in validation
+            self.box_loss.remember(pairs.iou)
+        return pairs
+
     def objectness_bce(self, raw: Tensor, positives: Positives, pairs: PairLosses) -> Tensor:
         """(batch, slots). Where objects share a slot, the largest target counts."""
         if self.settings.obj_target == "one":
@@ -82,7 +89,7 @@ class DetectionLoss(ABC):
             return loss
         wrong = target * (-logits).sigmoid() + (1 - target) * logits.sigmoid()  # 1 - p_t
         balance = target * FOCAL_ALPHA + (1 - target) * (1 - FOCAL_ALPHA)
-        return loss * balance * wrong.clamp(min=VANISHING).pow(self.settings.fl_gamma)
+        return loss * balance * power(wrong, self.settings.fl_gamma)
 
 
 class V5Loss(DetectionLoss):
@@ -92,7 +99,7 @@ class V5Loss(DetectionLoss):
         settings, levels, classes = self.settings, len(grid.strides), raw.shape[2] - 5
         positives = Positives.gather(raw, targets, assign_by_ratio(targets, grid, settings.anchor_t), grid)
         share = positives.levels @ positives.levels.sum(0).clamp(min=1).reciprocal()  # of its level's mean
-        pairs = self.box_loss(grid.boxes(positives.raw, positives.slots), positives.boxes, positives.levels)
+        pairs = self.box_term(positives, grid)
 
         box = (share * pairs.loss).sum()
         by_level = self.objectness_bce(raw, positives, pairs).split(grid.level_slots.tolist(), dim=1)
@@ -123,9 +130,6 @@ class V4Loss(DetectionLoss):
         terms = torch.stack((settings.box * box, settings.obj * obj, settings.cls * cls)) / len(raw)
         return Loss(terms.sum(), terms.detach())
 
-    def box_term(self, positives: Positives, grid: Grid) -> PairLosses:
-        return self.box_loss(grid.boxes(positives.raw, positives.slots), positives.boxes, positives.levels)
-
 
 class V3Loss(V4Loss):
     """As v4, with the box term on the raw outputs: BCE or MSE on xy, and MSE on wh."""
@@ -140,7 +144,7 @@ class V3Loss(V4Loss):
             xy = 0.5 * (raw_xy.sigmoid() - target_xy).square()
         wh = 0.5 * (positives.raw[:, 2:4] - ((high - low) / anchor).log()).square()
         loss = (xy + wh).sum(1)
-        iou = Pairs(grid.boxes(positives.raw.detach(), positives.slots), positives.boxes, self.settings).iou
+        iou = Pairs(grid.boxes(positives.raw.detach(), positives.slots), positives.boxes, self.box_loss.context).iou
         return PairLosses(loss, loss, iou)
 
 

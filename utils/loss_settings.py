@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from ioulab.errors import SettingError
 from ioulab.schema import entries, setting
-from ioulab.utils.box_loss import parse_box_loss
-from ioulab.utils.iou import KINDS, Constants
+from ioulab.utils.box_loss import constants_of, parse_box_loss
+from ioulab.utils.iou import Constants
 
 Family = Literal["v3", "v4", "v5"]
 
@@ -23,7 +23,7 @@ FAMILIES_READING = {
 @dataclass(frozen=True)
 class LossSettings(Constants):
     loss: Family = setting("v5", "picks assignment, decode and reduction together")
-    box_loss: str = setting("ciou", "the box term under v4 and v5", parse=parse_box_loss)
+    box_loss: str = setting("ciou", "the box term under v4 and v5: a name, or names with weights", parse=parse_box_loss)
     xy_loss: Literal["bce", "mse"] = setting("bce", "v3's centre term; mse is the paper's form")
     obj_target: Literal["iou", "score", "one"] = setting("iou", "a positive's objectness target")
     box: float = setting(0.05, "gain of the box term", least=0)
@@ -49,7 +49,7 @@ class LossSettings(Constants):
             for key, families in FAMILIES_READING.items()
             if self.loss not in families
         }
-        read = () if self.loss == "v3" else KINDS[self.box_loss].constants
+        read = set() if self.loss == "v3" else constants_of(self.box_loss)
         constants = [entry.key for entry in entries(Constants) if entry.key not in read]
         return unread | dict.fromkeys(constants, f"is not part of the {self.label} loss")
 

@@ -19,14 +19,19 @@ def flag_of(key: str) -> str:
 
 
 def parse_flags(options: type[S], arguments: Sequence[str], program: str, summary: str) -> S:
-    parser = _Parser(program, usage="%(prog)s [flags]", description=summary, allow_abbrev=False)
+    parser = _Parser(program, usage="%(prog)s [flags]", description=summary)
     own_first = sorted(entries(options), key=lambda entry: entry.key not in options.__annotations__)
     flags = {entry: (flag_of(entry.key), *entry.rule.aliases) for entry in own_first}
     for entry, names in flags.items():
         parser.add_argument(*names, dest=entry.key, default=argparse.SUPPRESS, help=_help(entry), **_shape(entry))
+        if entry.rule.positional:
+            parser.add_argument(entry.key, nargs="?", default=argparse.SUPPRESS, help=f"the same as {names[0]}")
+            parser.usage = f"%(prog)s {entry.key.upper()} [flags]"
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
         flag = unknown[0].partition("=")[0]
+        if flag in options.REFUSED:
+            raise IoULabError(f"{flag} is not supported: {options.REFUSED[flag]}.")
         known = [name for names in flags.values() for name in names]
         raise IoULabError(f"unknown flag {flag}.{suggestion(flag, known)} See {program} --help.")
     try:

@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,14 +14,16 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Invocation:
     prefix: tuple[str, ...]
+    arguments: tuple[str, ...]  # the command's own
     launchers: Path | None = None  # the folder of train.py, when started through one of those
 
     @classmethod
-    def of_process(cls, by_launcher: bool) -> Invocation:
+    def of_process(cls, arguments: Sequence[str], by_launcher: bool) -> Invocation:
         python, script = _as_typed(sys.orig_argv[0]), Path(sys.argv[0])
         if by_launcher:
-            return cls((python,), script.parent)
-        return cls((python, "-m", "ioulab") if script.name == "__main__.py" else (_as_typed(sys.argv[0]),))
+            return cls((python,), tuple(arguments), script.parent)
+        prefix = (python, "-m", "ioulab") if script.name == "__main__.py" else (_as_typed(sys.argv[0]),)
+        return cls(prefix, tuple(arguments))
 
     def command(self, name: str, *arguments: object) -> str:
         words = [*self.prefix, str(self.launchers / f"{name}.py") if self.launchers else name, *map(str, arguments)]

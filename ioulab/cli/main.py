@@ -7,47 +7,56 @@ import sys
 from collections.abc import Sequence
 
 from ioulab import __version__
+from ioulab.cli.allocator import keep_freed_memory
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
 from ioulab.cli.invocation import Invocation
-from ioulab.errors import IoULabError, first_line, suggestion
+from ioulab.errors import IoULabError, first_line, memory_advice, suggestion
 
 log = logging.getLogger("ioulab")
-FAILED, INTERRUPTED = 1, 130
 
 
 def main(arguments: Sequence[str] | None = None, command: str | None = None) -> int:
     """A launcher such as train.py gives its `command`; `ioulab` takes it from the arguments."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    invocation = Invocation.of_process(by_launcher=command is not None)
+    name = command or (arguments.pop(0) if arguments else "--help")
     _log_to_terminal()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    keep_freed_memory()
+    signal.signal(signal.SIGTERM, _terminate)
     try:
-        return _run(command or (arguments.pop(0) if arguments else "--help"), arguments, invocation)
+        _run(name, Invocation.of_process(arguments, by_launcher=command is not None))
     except IoULabError as error:
         log.error("%s", error)
     except BrokenPipeError:  # the reader, such as `head`, has what it wanted
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         log.error("%s", f"{error.filename}: {error.strerror}" if error.filename else first_line(error))
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
         log.error("interrupted.")
-        return INTERRUPTED
-    return FAILED
+        return 128 + int(interruption.args[0] if interruption.args else signal.SIGINT)
+    else:
+        return 0
+    return 1
 
 
-def _run(name: str, arguments: Sequence[str], invocation: Invocation) -> int:
+def _terminate(number: int, _frame: object) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def _run(name: str, invocation: Invocation) -> None:
     if name in ("-h", "--help"):
         rows = "".join(f"\n  {key:<10}{command.summary}" for key, command in COMMANDS.items())
         print(f"usage: {invocation.command('COMMAND')} [flags]\n{rows}\n\nEach command has its own --help.")
-        return 0
-    if name == "--version":
+    elif name == "--version":
         print(f"ioulab {__version__}")
-        return 0
-    if name not in COMMANDS:
+    elif command := COMMANDS.get(name):
+        with memory_advice():
+            command.run(
+                parse_flags(command.options, invocation.arguments, invocation.command(name), command.summary),
+                invocation,
+            )
+    else:
         raise IoULabError(f"unknown command '{name}'.{suggestion(name, COMMANDS)} Commands: {', '.join(COMMANDS)}.")
-    command = COMMANDS[name]
-    return command.run(parse_flags(command.options, arguments, invocation.command(name), command.summary), invocation)
 
 
 class _Terminal(logging.Handler):

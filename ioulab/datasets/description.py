@@ -2,74 +2,130 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from ioulab.datasets.paths import written_path
+from ioulab.datasets.named import fetch_if_missing, is_named
+from ioulab.datasets.paths import SPLIT_WORDS, numbered_lines, written_path
+from ioulab.datasets.records import CLASS_LIMIT
 from ioulab.errors import IoULabError, suggestion
 from ioulab.schema import Rule, convert
 from ioulab.yaml_files import NOTHING, YamlFile
 
-CLASS_LIMIT = 20_000
+log = logging.getLogger(__name__)
+Source = Path | list[Path]  # a folder, a list file or a COCO file; or the images themselves
+OTHER_KEYS = ("path", "names", "nc", "download", "roboflow", "archives")
 
 
 @dataclass(frozen=True)
 class Description:
     source: Path
     root: Path
-    names: tuple[str, ...]
-    splits: dict[str, list[Path]]  # folders of images, or files that list them
+    names: tuple[str, ...] | None  # None leaves them to the labels
+    splits: dict[str, list[Source]]
+    missing: dict[str, IoULabError]  # splits that are named and not there: an error only if they are needed
 
 
-def describe_yaml(file: YamlFile, splits: tuple[str, ...]) -> Description:
-    root = file.path.parent / written_path(_text(file, "path", file.values.get("path", "")))
-    return Description(file.path, root, _names(file), {split: _sources(file, split, root) for split in splits})
+def describe_yaml(file: YamlFile) -> Description:
+    root, splits, missing = _root(file), {}, {}
+    for key, written in file.values.items():
+        split = SPLIT_WORDS.get(key.lower()) if key != "trainval" else None
+        if split and written and written not in NOTHING:
+            if split in splits or split in missing:
+                raise file.error(key, f"the {split} split is given twice. Keep one.")
+            try:
+                splits[split] = [_source(file, key, one, root) for one in _listed(written)]
+            except IoULabError as error:
+                missing[split] = error
+        elif not split and key not in OTHER_KEYS:
+            near = suggestion(key, ("train", "val", "test", *OTHER_KEYS))
+            if near:
+                raise file.error(key, f"unknown key.{near}")
+            log.warning("%s", file.error(key, "this key is not read."))
+    if not splits and not missing:
+        raise IoULabError(f"{file.path} names no split. Add lines such as 'train: images/train' and 'val: images/val'.")
+    return Description(file.path, root, _names(file, root), splits, missing)
+
+
+def _listed(written: object) -> list[object]:
+    return written if isinstance(written, list) else [written]
 
 
 def _text(file: YamlFile, key: str, value: object) -> str:
     if not isinstance(value, str):
-        raise file.error(key, f"expected a path or a name, not {value!r}.")
+        raise file.error(key, f"expected a path or a name, not {str(value)[:60]}.")
     return value
 
 
-def _sources(file: YamlFile, split: str, root: Path) -> list[Path]:
-    written = file.values.get(split, "")
-    if not written or written in NOTHING:
-        near = suggestion(split, [key for key in file.values if key != split]).replace("Did you mean", "It has")
-        raise file.error(split, f"missing. Add a line such as '{split}: images/{split}'.{near.replace('?', '.')}")
-    sources = []
-    for text in written if isinstance(written, list) else [written]:
-        path = written_path(_text(file, split, text))
-        # Roboflow writes '../train/images' for a folder beside the yaml.
-        candidates = [root.joinpath(*path.parts[1:])] if path.parts[:1] == ("..",) else []
-        existing = next((one for one in (root / path, *candidates) if one.exists()), None)
-        if existing is None:
-            advice = "Paths count from 'path', and that from the yaml's own folder."
-            raise file.error(split, f"nothing at {(root / path).absolute()}. {advice}")
-        sources.append(existing)
-    return sources
+def _root(file: YamlFile) -> Path:
+    if is_named(file):
+        return fetch_if_missing(file)
+    written = file.values.get("path", "")
+    path, folder = written_path("" if written in NOTHING else _text(file, "path", written)), file.path.parent
+    if (folder / path).exists():
+        return folder / path
+    # YOLOv5 keeps its yamls in data/ and counts from the folder above; a moved dataset keeps its old `path`.
+    root = folder.parent / path if (folder.parent / path).exists() else folder
+    log.info(
+        "%s",
+        file.error("path", f"nothing at {os.path.normpath(folder / path)}, so looking in {os.path.normpath(root)}."),
+    )
+    return root
 
 
-def _names(file: YamlFile) -> tuple[str, ...]:
+def _source(file: YamlFile, key: str, written: object, root: Path) -> Source:
+    path = written_path(_text(file, key, written))
+    # Roboflow writes '../train/images' for a folder beside the yaml, and a folder above may be another dataset's.
+    beside = [root.joinpath(*path.parts[1:])] if path.parts[:1] == ("..",) and path.parts[-1] == "images" else []
+    for candidate in (*beside, root / path):
+        if candidate.exists():
+            return tidy(candidate)
+    script = " Its 'download' script is never run: fetch the data yourself." if "download" in file.values else ""
+    raise file.error(
+        key, f"nothing at {tidy(root / path)}. Paths count from 'path', and that from the yaml's folder.{script}"
+    )
+
+
+def tidy(path: Path) -> Path:
+    """Absolute and without '..', unless a link makes that another place."""
+    short = Path(os.path.abspath(path))  # noqa: PTH100, as resolve() would follow a link away from its labels
+    return short if os.path.realpath(short) == os.path.realpath(path) else path.absolute()
+
+
+def _names(file: YamlFile, root: Path) -> tuple[str, ...] | None:
     written, count = file.values.get("names"), None
     if "nc" in file.values:
         try:
             count = convert(file.values["nc"], int, Rule("", least=1, most=CLASS_LIMIT))
         except IoULabError as error:
             raise file.error("nc", str(error)) from None
-    if written is None and count is not None:
-        return tuple(f"class{number}" for number in range(count))
+    if written is None:
+        return numbered_names(count) if count else None
+    if isinstance(written, str) and (root / written_path(written)).is_file():
+        written = [line for _, line in numbered_lines(root / written_path(written))]
     if isinstance(written, dict):
         if set(written) != set(map(str, range(len(written)))):
             raise file.error("names", f"the class numbers must run from 0 to {len(written) - 1}, with no gap.")
         written = [written[str(number)] for number in range(len(written))]
-    if not isinstance(written, list) or not 0 < len(written) <= CLASS_LIMIT:
-        raise file.error("names", f"list the classes (at most {CLASS_LIMIT:,}), as in 'names: [cat, dog]'.")
+    if not isinstance(written, list):
+        raise file.error("names", "list the classes, as in 'names: [cat, dog]'.")
+    if count not in (None, len(written)):
+        raise file.error("nc", f"is {count}, but 'names' has {len(written)} classes. Correct one, or remove nc.")
     names = tuple(_text(file, "names", name).strip() for name in written)
-    if count not in (None, len(names)):
-        raise file.error("nc", f"is {count}, but 'names' has {len(names)} classes. Correct one, or remove nc.")
-    name, uses = Counter(names).most_common(1)[0]
-    if uses > 1 or "" in names:
-        raise file.error("names", f"'{name}' is listed twice. Rename one." if uses > 1 else "a class has no name.")
+    if problem := names_problem(names):
+        raise file.error("names", problem)
     return names
+
+
+def numbered_names(count: int) -> tuple[str, ...]:
+    return tuple(f"class{number}" for number in range(count))
+
+
+def names_problem(names: tuple[str, ...]) -> str:
+    if not 0 < len(names) <= CLASS_LIMIT or "" in names:
+        return f"there must be from 1 to {CLASS_LIMIT:,} classes, each with a name."
+    name, uses = Counter(names).most_common(1)[0]
+    return f"the class '{name}' is listed twice. Rename one." if uses > 1 else ""

@@ -1,32 +1,119 @@
-"""From what `--data` names to a checked dataset."""
+"""From what `--data` names to a checked dataset. Nothing here writes to it."""
 
+import dataclasses
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from ioulab.datasets.description import Description, describe_yaml
+from ioulab.datasets.classes import dataset_classes, renumbered
+from ioulab.datasets.description import Description, describe_yaml, tidy
+from ioulab.datasets.discovery import class_list, describe_folder
 from ioulab.datasets.findings import Findings
-from ioulab.datasets.paths import listed_pictures, pictures_under
-from ioulab.datasets.records import Dataset, Record
-from ioulab.datasets.yolo import read_yolo
+from ioulab.datasets.paths import walk
+from ioulab.datasets.records import SPLITS, Dataset, Part
+from ioulab.datasets.sources import NoLabelsError, SourceReader
+from ioulab.datasets.splits import hold_out, shared_images
 from ioulab.errors import IoULabError
 from ioulab.files import locate
+from ioulab.tables import counted, printable
 from ioulab.yaml_files import read_yaml
 
+log = logging.getLogger(__name__)
 
-def load_dataset(data: Path, splits: tuple[str, ...]) -> Dataset:
-    description, findings = describe_yaml(read_yaml(locate(data, "dataset").absolute()), splits), Findings()
-    records = {split: _read_split(description, split, findings) for split in splits}
-    findings.settle()
-    for split, of_split in records.items():
-        if not any(len(record.objects()[0]) for record in of_split):
+
+def describe(data: Path) -> Description:
+    path = tidy(locate(data, "dataset"))
+    if path.is_dir():
+        return describe_folder(path)
+    if path.suffix.lower() in (".json", ".txt"):
+        return Description(path, path.parent, class_list(dict(walk(path.parent, 1))), {"train": [path]}, {})
+    return describe_yaml(read_yaml(path))
+
+
+def load_dataset(data: Path, splits: Sequence[str], skip_bad: bool = False) -> Dataset:
+    """With those splits, each with boxes. A missing val split is held out of train."""
+    description, findings = describe(data), Findings()
+    present = description.splits.keys() | description.missing.keys()
+    needs_val = "val" not in present and "train" in present and "test" not in splits
+    dataset = read_dataset(description, ["train"] if needs_val else splits, findings)
+    dataset = settle(dataset, findings, skip_bad)
+    if needs_val:
+        dataset = with_held_out_val(dataset)
+    for split in splits:
+        if all(record.ignored.all() for record in dataset.splits[split]):
             raise IoULabError(f"{data}: the {split} split has no labels: none of its images has a box.")
-    return Dataset(description.source, description.names, records, tuple(range(len(description.names))))
+    if "train" in splits and "val" in splits:
+        note_shared_images(dataset, findings)
+    findings.log_repairs()
+    return dataset
 
 
-def _read_split(description: Description, split: str, findings: Findings) -> list[Record]:
-    images = []
-    for source in description.splits[split]:
-        found = pictures_under(source) if source.is_dir() else listed_pictures(source, description.root)
-        if not found:
-            raise IoULabError(f"{description.source}: {split}: no images in {source}.")
-        images += found
-    return read_yolo(images, len(description.names), findings)
+def load_whole(data: Path, findings: Findings) -> Dataset:
+    """Every split that the dataset has, and no other. Faults are left in `findings`."""
+    description = describe(data)
+    for split, error in description.missing.items():
+        if split != "test":
+            raise error
+        log.warning("The test split is left out: %s", error)
+    return read_dataset(description, [split for split in SPLITS if split in description.splits], findings)
+
+
+def read_dataset(description: Description, splits: Sequence[str], findings: Findings) -> Dataset:
+    reader, parts = SourceReader(description, findings), {}
+    for split in splits:
+        if split not in description.splits:
+            others = ", ".join(description.splits)
+            raise description.missing.get(split) or IoULabError(
+                f"{description.source} has no {split} split, only {others}."
+            )
+        try:
+            parts[split] = _read_split(reader, split)
+        except NoLabelsError as error:
+            if split != "test" or len(splits) == 1:
+                raise
+            log.warning("The test split is left out: %s", error)
+    names, category_ids = dataset_classes(description, [part for of_split in parts.values() for part in of_split])
+    records = {
+        split: [record for part in of_split for record in renumbered(part, names) if record.path not in findings.faults]
+        for split, of_split in parts.items()
+    }
+    return Dataset(description.source, names, records, category_ids)
+
+
+def _read_split(reader: SourceReader, split: str) -> list[Part]:
+    """A source with no labels is background, as long as another has some."""
+    parts, unlabelled = [], []
+    for source in reader.description.splits[split]:
+        try:
+            parts.append(reader.read(source))
+        except NoLabelsError as error:
+            unlabelled.append(error)
+    if not parts:
+        raise unlabelled[0]
+    return parts + [dataclasses.replace(reader.as_background(error.images), names=()) for error in unlabelled]
+
+
+def settle(dataset: Dataset, findings: Findings, skip_bad: bool) -> Dataset:
+    """Stop at a fault, or go on without the faulty images and list them."""
+    if not skip_bad:
+        findings.stop_at_faults()
+    if faults := findings.all_faults():
+        listing = "".join(f"\n  {printable(fault)}" for fault in faults)
+        log.warning("--skip-bad left out %s:%s", counted(len(findings.faults), "image"), listing)
+    return dataclasses.replace(dataset, skipped=tuple(faults))
+
+
+def with_held_out_val(dataset: Dataset) -> Dataset:
+    train, val = hold_out(dataset.splits["train"])
+    log.info("The dataset has no val split: %d of its %d images are held out as one.", len(val), len(train) + len(val))
+    return dataclasses.replace(
+        dataset,
+        splits={"train": train, "val": val} | {key: value for key, value in dataset.splits.items() if key != "train"},
+        held_out=True,
+    )
+
+
+def note_shared_images(dataset: Dataset, findings: Findings) -> None:
+    for image, twin in shared_images(dataset.splits["train"], dataset.splits["val"]):
+        place = image if image == twin else f"{image} = {twin}"
+        findings.note("Validation images are also training images, so scores will be too high", place)

@@ -1,10 +1,18 @@
 """Finding and reading a dataset's files."""
 
 import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ioulab.errors import IoULabError
 from ioulab.images import is_picture
+
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 def written_path(text: str) -> Path:
@@ -12,34 +20,63 @@ def written_path(text: str) -> Path:
     return Path(os.path.expanduser(text.strip().replace("\\", "/")))  # noqa: PTH111, which raises for '~name.jpg'
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, byte_limit: int = 1 << 30) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        if path.stat().st_size > byte_limit:
+            raise IoULabError(f"{path} is larger than the limit of {byte_limit:,} bytes for such a file.")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise IoULabError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        text = "\0"
+    except OSError as error:
+        raise IoULabError(f"cannot read {path}: {error.strerror}.") from None
+    if "\0" in text:
+        raise IoULabError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def numbered_lines(path: Path, byte_limit: int = 1 << 30) -> list[tuple[str, str]]:
+    """The place and text of each line that is neither blank nor a comment."""
+    lines = enumerate(map(str.strip, read_text(path, byte_limit).split("\n")), 1)
+    return [(f"{path}, line {number}", line) for number, line in lines if line and not line.startswith("#")]
+
+
+def split_named_by(parts: Iterable[str]) -> str | None:
+    """The split that the last of these folder or file names to mention one stands for, as 'obj_valid_data' does."""
+    words = [word for part in parts for word in re.findall("[a-z]+", part.lower()) if word in SPLIT_WORDS]
+    return SPLIT_WORDS[words[-1]] if words else None
+
+
+def walk(folder: Path, depth: int = 64) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder down to `depth` below, linked ones too, with its files. Hidden ones are not the user's."""
+    visited = set[str]()
+    for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
+        path, real = Path(parent), os.path.realpath(parent)
+        descend = real not in visited and len(path.parts) - len(folder.parts) < depth
+        folders[:] = sorted(name for name in folders if descend and not name.startswith((".", "__MACOSX")))
+        if real not in visited:
+            visited.add(real)
+            yield path, sorted(name for name in files if not name.startswith("."))
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 def pictures_under(folder: Path) -> list[Path]:
-    """In it and its subfolders, linked ones too; hidden files and folders are not the user's."""
-    found, visited = [], set[str]()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        found += filter(is_picture, map(Path(parent).joinpath, sorted(files)))
-    return found
+    return [path for parent, files in walk(folder) for path in map(parent.joinpath, files) if is_picture(path)]
 
 
-def listed_pictures(listing: Path, root: Path) -> list[Path]:
-    """The images of a text file with a path on each line, relative to that file or to the dataset's root."""
-    found = []
-    for number, line in enumerate(read_text(listing).splitlines(), 1):
-        if line.strip():
-            candidates = [base / written_path(line) for base in (listing.parent, root)]
-            existing = next((path for path in candidates if path.is_file()), None)
-            if existing is None:
-                raise IoULabError(f"{listing}, line {number}: no image at {candidates[0]}. Correct or remove the line.")
-            found.append(existing)
-    return found
+def child_folder(folder: Path, *names: str) -> Path | None:
+    """The first of the lower-case `names` that the folder holds, in any case."""
+    children = {entry.name.lower(): Path(entry) for entry in sorted(os.scandir(folder), key=str) if entry.is_dir()}
+    return next((children[name] for name in names if name in children), None)
+
+
+def find_image(written: str, bases: Sequence[Path], place: str) -> Path:
+    """Tools write paths of the machine that they ran on, so leading folders are dropped until the rest is found."""
+    path = written_path(written)
+    for dropped in range(len(path.parts)):
+        for base in bases:
+            if os.path.isfile(candidate := base.joinpath(*path.parts[dropped:])):  # noqa: PTH113, which can raise
+                return candidate
+    raise IoULabError(f"{place}: no image at {bases[0] / path}. Put it there, or remove its entry.")

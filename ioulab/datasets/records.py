@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ioulab.files import unique_names
 from ioulab.utils.boxes import Flags, Floats, Ints, Size
 
 SPLITS = ("train", "val", "test")
+CLASS_LIMIT = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +22,8 @@ class Record:
     size: Size  # upright
     boxes: Floats  # (n, 4) pixel xyxy
     classes: Ints  # (n,)
-    ignored: Flags  # (n,) neither trained on nor scored
+    ignored: Flags  # (n,) neither trained on nor scored: crowds, and VOC's `difficult`
+    crowds: Flags  # (n,) the ignored ones that hold many objects
     areas: Floats  # (n,) what COCO's size ranges go by
     id: int | str | None = None  # the dataset's own, where its format has one
 
@@ -33,3 +38,35 @@ class Dataset:
     names: tuple[str, ...]
     splits: dict[str, list[Record]]
     category_ids: tuple[int, ...]  # each class's id in COCO files
+    held_out: bool = False  # the val split is ours, as the dataset has none
+    skipped: tuple[str, ...] = ()  # the faults of the images that were left out
+
+
+@dataclass(frozen=True)
+class Part:
+    """The records of one folder or file, in its own numbering of the classes."""
+
+    records: list[Record]
+    origin: Path
+    names: tuple[str, ...] | None = None  # None where the labels hold only numbers
+    category_ids: tuple[int, ...] | None = None
+
+
+def image_ids(records: Sequence[Record]) -> list[int | str]:
+    """The dataset's own ids, or else the file names' stems: as numbers if all are, as COCO's are."""
+    own = [record.id for record in records if record.id is not None]
+    if len(set(own)) == len(records) and len(set(map(type, own))) == 1:
+        return own
+    stems = unique_names([record.path.stem for record in records])
+    numbers: list[int | str] = [int(stem) for stem in stems if stem.isdecimal()]
+    return numbers if len(set(numbers)) == len(stems) else list(stems)
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Changes with the images' names and sizes and with the labels, but not when the dataset is moved."""
+    digest = hashlib.sha256(repr(dataset.names).encode())
+    for split, records in dataset.splits.items():
+        for record in records:
+            digest.update(repr((split, record.path.name, record.size, record.path.stat().st_size)).encode())
+            digest.update(record.boxes.tobytes() + record.classes.astype("<i8").tobytes() + record.ignored.tobytes())
+    return digest.hexdigest()

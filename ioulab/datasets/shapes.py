@@ -1,17 +1,15 @@
 """The dataset that training draws for itself when given none: overlapping shapes on clutter."""
 
-import contextlib
-import shutil
-import tempfile
 from pathlib import Path
 from typing import cast
 
 import cv2
 import numpy as np
 
-from ioulab.files import cache_folder
+from ioulab.datasets.yolo import yolo_text
+from ioulab.files import building, cache_folder
 from ioulab.images import Pixels, write_image
-from ioulab.utils.boxes import Floats, Size, to_cxcywh
+from ioulab.utils.boxes import Floats, Size
 from ioulab.yaml_files import yaml_text
 
 NAMES = ("ellipse", "rectangle", "triangle")
@@ -26,14 +24,12 @@ def shapes_dataset() -> Path:
     """Its yaml, in the user's cache folder."""
     folder = cache_folder() / f"shapes-{VERSION}"
     if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
         try:
-            draw_dataset(draft, IMAGE_COUNTS)
-            with contextlib.suppress(OSError):  # another run drew it first
-                draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            with building(folder) as draft:
+                draw_dataset(draft, IMAGE_COUNTS)
+        except OSError:
+            if not folder.exists():  # or else another run drew it first
+                raise
     return folder / "shapes.yaml"
 
 
@@ -44,8 +40,9 @@ def draw_dataset(folder: Path, image_counts: dict[str, int]) -> Path:
         for number in range(count):
             pixels, classes, boxes = draw_scene(np.random.default_rng((split_number, number)))
             write_image(folder / "images" / split / f"{split}{number:04}.jpg", pixels)
-            rows = np.column_stack((classes, to_cxcywh(boxes) / (CANVAS * 2)))
-            np.savetxt(folder / "labels" / split / f"{split}{number:04}.txt", rows, "%d %.6f %.6f %.6f %.6f")
+            (folder / "labels" / split / f"{split}{number:04}.txt").write_text(
+                yolo_text(boxes, np.array(classes), CANVAS)
+            )
     description = {split: f"images/{split}" for split in image_counts} | {"names": list(NAMES)}
     (folder / "shapes.yaml").write_text(yaml_text(description), encoding="utf-8")
     return folder / "shapes.yaml"

@@ -11,6 +11,7 @@ from ioulab.concurrency import default_workers, prefetch, progress
 from ioulab.datasets.records import Record
 from ioulab.files import cache_folder, replacing
 from ioulab.images import Pixels, fitted_size, read_image, resize
+from ioulab.utils.boxes import Floats, sizes
 
 Cache = Literal["ram", "disk", "none"]
 MEMORY_SHARE = 0.5  # of what is free
@@ -40,6 +41,11 @@ class ImageStore:
             for _ in progress(prefetch(self.__getitem__, range(len(self)), default_workers()), "Caching", len(self)):
                 pass
 
+    def box_sizes(self) -> Floats:
+        """(n, 2) of all objects, once their images are resized."""
+        pairs = zip(self.records, self.sizes, strict=True)
+        return np.concatenate([sizes(record.objects()[0]) * np.divide(size, record.size) for record, size in pairs])
+
     def _decode(self, index: int) -> Pixels:
         return resize(read_image(self.records[index].path), self.sizes[index])
 
@@ -56,5 +62,5 @@ class ImageStore:
 
 
 def fits_in_memory(records: Sequence[Record], image_size: int) -> bool:
-    sizes = (fitted_size(record.size, (image_size, image_size)) for record in records)
-    return sum(3 * width * height for width, height in sizes) < MEMORY_SHARE * psutil.virtual_memory().available
+    resized = (fitted_size(record.size, (image_size, image_size)) for record in records)
+    return sum(3 * width * height for width, height in resized) < MEMORY_SHARE * psutil.virtual_memory().available

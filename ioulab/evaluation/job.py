@@ -8,21 +8,23 @@ import numpy as np
 
 from ioulab.checkpoint import Model, latest_weights, load_model
 from ioulab.concurrency import default_workers
+from ioulab.datasets.classes import SINGLE_CLASS, as_single_class, match_classes
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset
 from ioulab.datasets.store import ImageStore
 from ioulab.devices import choose_device
 from ioulab.errors import IoULabError
 from ioulab.evaluation import report
-from ioulab.evaluation.classes import match_classes
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import predict_split
 from ioulab.files import make_run_folder, safe_name, unique_names
 from ioulab.inference.backend import TorchBackend
 from ioulab.inference.letterbox import stride_multiple
+from ioulab.inference.outputs import write_labels
 from ioulab.inference.predictor import Predictor
 from ioulab.options import ValOptions
+from ioulab.plugins import load_plugins
 from ioulab.tables import format_table
 from ioulab.utils.boxes import Detections
 from ioulab.utils.nms import Selection
@@ -36,19 +38,35 @@ class Validation:
     loss: str
     image_size: int
     metrics: Metrics
+    milliseconds: dict[str, float]  # per image, by stage
     folder: Path
+
+    def plain(self) -> dict[str, object]:
+        about = {
+            "weights": str(self.weights),
+            "loss": self.loss,
+            "imgsz": self.image_size,
+            "ms_per_image": self.milliseconds,
+        }
+        return self.metrics.plain() | about
 
 
 def validation_selection(options: ValOptions, classes: tuple[int, ...] | None = None) -> Selection:
-    return Selection(options.conf_thres, options.iou_thres, options.max_det, every_class=True, classes=classes)
+    every_class = options.task != "speed" and not options.single_cls
+    return Selection(*options.thresholds(), options.max_det, every_class, options.single_cls, classes)
 
 
 def run_validation(options: ValOptions) -> list[Validation]:
     """One result per checkpoint."""
+    load_plugins(options.plugin)
     paths = options.weights or (latest_weights(),)
     models = [load_model(path) for path in paths]
-    dataset = load_dataset(options.data or _training_data(models), (options.task,))
-    matches = [match_classes(model.names, dataset.names) for model in models]
+    dataset = load_dataset(options.data or _training_data(models), (_split(options),), options.skip_bad)
+    if options.single_cls or all(model.names == SINGLE_CLASS for model in models):
+        dataset = as_single_class(dataset)
+        matches = [dict.fromkeys(range(len(model.names)), 0) for model in models]
+    else:
+        matches = [match_classes(model.names, dataset.names) for model in models]
     choose_device(options.device)
     folder = make_run_folder(options.project, options.name, options.exist_ok)
     subfolders = unique_names([_short_name(path) for path in paths]) if len(paths) > 1 else [""]
@@ -60,6 +78,10 @@ def run_validation(options: ValOptions) -> list[Validation]:
         _compare(results, folder)
     log.info("Results saved to %s", folder)
     return results
+
+
+def _split(options: ValOptions) -> str:
+    return "val" if options.task == "speed" else options.task
 
 
 def _training_data(models: list[Model]) -> Path:
@@ -80,39 +102,53 @@ def _validate(
     path: Path, model: Model, classes: dict[int, int], dataset: Dataset, options: ValOptions, folder: Path
 ) -> Validation:
     size = stride_multiple(options.imgsz or model.image_size, model.network.stride)
-    log.info("\n%s: loss %s, at %d px, on the %s split", path, model.loss, size, options.task)
+    log.info("\n%s: loss %s, at %d px, on the %s split", path, model.loss, size, _split(options))
     backend = TorchBackend(model.network, choose_device(options.device), options.half)
     predictor = Predictor(backend, (size, size), validation_selection(options, tuple(classes)))
-    images = ImageStore(dataset.splits[options.task], size)
+    images = ImageStore(dataset.splits[_split(options)], size)
     workers = default_workers() if options.workers is None else options.workers
+    batch_size = options.batch_size or (1 if options.task == "speed" else None)
     renumbered = np.array([classes.get(number, -1) for number in range(len(model.names))])
     found = [
         Detections(one.boxes, one.scores, renumbered[one.classes])
-        for one in predict_split(predictor, images, options.batch_size, workers)
+        for one in predict_split(predictor, images, batch_size, workers)
     ]
     matching = Matching(images.records, found, len(dataset.names))
-    metrics = measure(matching, dataset.names)
-    report.log_table(matching, metrics, options.verbose)
+    result = Validation(
+        path, model.loss, size, measure(matching, dataset.names), predictor.stopwatch.milliseconds_per_image(), folder
+    )
+    report.log_table(matching, result.metrics, options.verbose)
     log.info("%s", predictor.speed_line())
+    _save(result, matching, dataset, options)
+    return result
 
+
+def _save(result: Validation, matching: Matching, dataset: Dataset, options: ValOptions) -> None:
+    folder = result.folder
     folder.mkdir(exist_ok=True)
-    about = {
-        "weights": str(path),
-        "loss": model.loss,
-        "imgsz": size,
-        "data": str(dataset.source),
-        "split": options.task,
-    }
-    report.write_json(folder / "metrics.json", metrics.plain() | about)
+    report.write_json(folder / "metrics.json", result.plain() | {"data": str(dataset.source), "split": _split(options)})
     if options.save_json:
         report.write_json(folder / "predictions.json", report.coco_predictions(matching, dataset.category_ids), None)
-    report.draw_all(folder, matching, metrics)
-    return Validation(path, model.loss, size, metrics, folder)
+    if options.save_txt or options.save_conf:
+        stems = unique_names([record.path.stem for record in matching.records])
+        for stem, record, found in zip(stems, matching.records, matching.found, strict=True):
+            write_labels(folder, stem, found, record.size, options.save_conf)
+    if options.task != "speed":
+        report.draw_all(folder, matching, result.metrics)
 
 
 def _compare(results: list[Validation], folder: Path) -> None:
-    rows = [(one.weights, one.loss, one.image_size, *report.figures(one.metrics.overall)) for one in results]
-    log.info("\n%s", format_table([("Weights", "Loss", "Size", *report.FIGURE_HEADER), *rows], text_columns=2))
+    rows = [
+        (
+            one.weights,
+            one.loss,
+            one.image_size,
+            *report.figures(one.metrics.overall),
+            f"{sum(one.milliseconds.values()):.1f}",
+        )
+        for one in results
+    ]
+    log.info("\n%s", format_table([("Weights", "Loss", "Size", *report.FIGURE_HEADER, "ms"), *rows], text_columns=2))
     log.info("These are single runs: seeds alone move mAP50-95 by 0.01 to 0.02 on a small dataset.")
-    models = [{**one.metrics.plain(), "weights": str(one.weights), "loss": one.loss} for one in results]
+    models = [one.plain() for one in results]
     report.write_json(folder / "metrics.json", models[0] | {"models": models})

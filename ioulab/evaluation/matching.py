@@ -7,12 +7,14 @@ from functools import cached_property
 import hotcoco
 import numpy as np
 
-from ioulab.datasets.records import Record
+from ioulab.datasets.records import Record, image_ids
 from ioulab.utils.boxes import Detections, Flags, Floats, Ints, to_xywh
 
 COCO_KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 COCO_DETECTIONS = 100  # per image and class
 MATCH_IOU = 0.5  # of every figure that is not COCO's
+# COCO ignores an object outside the size range, and what matches it by plain IoU: VOC's rule for `difficult`.
+BEYOND_ALL_SIZES = 1e11
 
 
 @dataclass(frozen=True)
@@ -45,25 +47,25 @@ class Matching:
         self.objects, self.detections = Table.join(records), Table.join(found)
         self.ignored = np.concatenate([record.ignored for record in records])
         self.scores = np.concatenate([one.scores for one in found], dtype=np.float64)
-        self._coco = self._evaluate()
+        self._coco = self._pose(crowds=np.concatenate([record.crowds for record in records]))
+        self._coco.evaluate()
+        self._coco.accumulate()
+        self._coco.summary_lines()  # fills `stats` without printing
 
-    def _evaluate(self) -> hotcoco.COCOeval:
+    def _pose(self, crowds: Flags) -> hotcoco.COCOeval:
         objects, detections = self.objects, self.detections
+        rank = np.argsort(np.argsort(image_ids(self.records)))  # COCO orders equal scores by image id
         truth = hotcoco.COCO.from_arrays(
-            [{"id": number, "width": one.size[0], "height": one.size[1]} for number, one in enumerate(self.records)],
+            [{"id": number} for number in range(len(self.records))],
             [{"id": number, "name": str(number)} for number in range(self.class_count)],
-            objects.images,
+            rank[objects.images],
             objects.classes,
             to_xywh(objects.boxes),
-            area=np.concatenate([record.areas for record in self.records]),
-            iscrowd=self.ignored,
+            area=np.where(self.ignored, BEYOND_ALL_SIZES, np.concatenate([one.areas for one in self.records])),
+            iscrowd=crowds,
         )
-        rows = np.column_stack((detections.images, to_xywh(detections.boxes), self.scores, detections.classes))
-        evaluation = hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
-        evaluation.evaluate()
-        evaluation.accumulate()
-        evaluation.summary_lines()  # fills `stats` without printing
-        return evaluation
+        rows = np.column_stack((rank[detections.images], to_xywh(detections.boxes), self.scores, detections.classes))
+        return hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
 
     def coco_figures(self) -> dict[str, float]:
         """-1 where the split has no object of that size, as COCO writes it."""
@@ -85,4 +87,5 @@ class Matching:
 
     def confusion(self, confidence: float) -> Ints:
         """(true, predicted) counts, with the background last."""
-        return np.asarray(self._coco.confusion_matrix(MATCH_IOU, len(self.scores) + 1, confidence)["matrix"], int)
+        coco = self._pose(crowds=self.ignored)  # here only crowds are left out
+        return np.asarray(coco.confusion_matrix(MATCH_IOU, len(self.scores) + 1, confidence)["matrix"], int)

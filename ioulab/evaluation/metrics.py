@@ -51,11 +51,6 @@ class Metrics:
     background_images: int
     curves: Curves
 
-    @property
-    def fitness(self) -> float:
-        """What picks best.pt, as in YOLOv5."""
-        return 0.1 * self.coco["AP50"] + 0.9 * self.coco["AP"]
-
     def plain(self) -> dict[str, Any]:
         """As metrics.json holds them."""
         overall = {key: value for key, value in dataclasses.asdict(self.overall).items() if key != "name"}

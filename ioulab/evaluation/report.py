@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ioulab.datasets.records import Record
+from ioulab.datasets.records import image_ids
 from ioulab.evaluation.matching import COCO_DETECTIONS, Matching
 from ioulab.evaluation.metrics import ClassMetrics, Metrics
 from ioulab.evaluation.pictures import draw_samples, draw_worst
-from ioulab.files import unique_names, write_atomically
+from ioulab.files import write_atomically
 from ioulab.tables import format_table
 from ioulab.utils.boxes import to_xywh
 
@@ -47,7 +47,7 @@ def log_table(matching: Matching, metrics: Metrics, verbose: bool = False) -> No
     crowded = sum(np.bincount(record.objects()[1], minlength=1).max() > COCO_DETECTIONS for record in matching.records)
     if crowded:
         log.warning(
-            "%d images have over %d objects of one class. COCO's mAP counts that many detections, and the rest as missed.",
+            "%d images have over %d objects of one class. COCO's mAP scores only that many detections of it.",
             *(crowded, COCO_DETECTIONS),
         )
 
@@ -64,15 +64,6 @@ def draw_all(folder: Path, matching: Matching, metrics: Metrics) -> None:
     plot_confusion(folder / "confusion_matrix.png", matching, metrics)
     draw_samples(folder, matching, names)
     draw_worst(folder / "worst_misses.jpg", matching, names, metrics.overall.best_f1_threshold or 0)
-
-
-def image_ids(records: Sequence[Record]) -> list[int | str]:
-    """The dataset's own ids, or else the file names' stems: as numbers if all are, as COCO's are."""
-    if all(record.id is not None for record in records):
-        return [record.id for record in records if record.id is not None]
-    stems = unique_names([record.path.stem for record in records])
-    numbers: list[int | str] = [int(stem) for stem in stems if stem.isdecimal()]
-    return numbers if len(set(numbers)) == len(stems) else list(stems)
 
 
 def coco_predictions(matching: Matching, category_ids: Sequence[int]) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """detect.py: find objects in images, and save what was found."""
 
+import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from ioulab.checkpoint import Model, latest_weights, load_model
 from ioulab.concurrency import prefetch
-from ioulab.datasets.loading import load_dataset
+from ioulab.datasets.classes import is_numbered
+from ioulab.datasets.loading import describe, load_dataset
 from ioulab.devices import choose_device, describe_device
 from ioulab.errors import IoULabError, suggestion
 from ioulab.files import make_run_folder, unique_names
@@ -19,6 +21,7 @@ from ioulab.inference.outputs import CSV_HEADER, ImageWriter, csv_rows
 from ioulab.inference.predictor import Input, Predictor
 from ioulab.inference.sources import find_images
 from ioulab.options import DetectOptions
+from ioulab.plugins import load_plugins
 from ioulab.tables import counted, csv_text, printable
 from ioulab.utils.boxes import Detections
 from ioulab.utils.nms import Selection
@@ -37,8 +40,9 @@ class Picture:
 
 def run_detection(options: DetectOptions) -> Path:
     """Returns the run's folder. Unreadable files are passed over, and raise once the others are done."""
-    model = load_model(options.weights or latest_weights())
-    sources = find_images(options.source) if options.source else _validation_images(model)
+    load_plugins(options.plugin)
+    model = _with_names(load_model(options.weights or latest_weights()), options.data)
+    sources = find_images(options.source) if options.source else _validation_images(options.data or model.data)
     predictor = _build_predictor(model, options)
     folder = _claim_folder(options, sources)
     writer, table, done = ImageWriter(folder, model.names, options), folder / "predictions.csv", 0
@@ -62,11 +66,23 @@ def run_detection(options: DetectOptions) -> Path:
     return folder
 
 
-def _validation_images(model: Model) -> list[Path]:
-    if model.data is None or not model.data.exists():
+def _with_names(model: Model, data: Path | None) -> Model:
+    if data is None:
+        return model
+    if not is_numbered(model.names):
+        log.info("The checkpoint names its own classes, so --data does not.")
+        return model
+    names = describe(data).names or load_dataset(data, ("val",)).names
+    if len(names) != len(model.names):
+        raise IoULabError(f"--data {data} has {len(names)} classes, and the model {len(model.names)}.")
+    return dataclasses.replace(model, names=names)
+
+
+def _validation_images(data: Path | None) -> list[Path]:
+    if data is None:
         raise IoULabError("give --source: an image, a folder or a glob.")
-    log.info("No --source: using the validation images of %s", model.data)
-    return [record.path for record in load_dataset(model.data, ("val",)).splits["val"]]
+    log.info("No --source: using the validation images of %s", data)
+    return [record.path for record in load_dataset(data, ("val",), skip_bad=True).splits["val"]]
 
 
 def _build_predictor(model: Model, options: DetectOptions) -> Predictor:

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
-
+from ioulab.datasets.yolo import yolo_text
 from ioulab.drawing import Marks, annotate
 from ioulab.files import safe_name, unique_names
 from ioulab.images import Pixels, size_of, write_image
 from ioulab.options import DetectOptions
 from ioulab.tables import spreadsheet_text
-from ioulab.utils.boxes import Detections, Size, to_cxcywh
+from ioulab.utils.boxes import Detections, Size, whole_pixels
 
 CSV_HEADER = ("Image Name", "Prediction", "Confidence", "x1", "y1", "x2", "y2", "Source")
 
@@ -34,7 +33,7 @@ class ImageWriter:
             self._write_crops(name.stem, pixels, found)
 
     def _write_crops(self, stem: str, pixels: Pixels, found: Detections) -> None:
-        corners = np.hstack((np.floor(found.boxes[:, :2]), np.ceil(found.boxes[:, 2:]))).astype(int)
+        corners = whole_pixels(found.boxes)
         for number, ((left, top, right, bottom), kind) in enumerate(zip(corners, found.classes, strict=True), 1):
             self.crop_folders[kind].mkdir(parents=True, exist_ok=True)
             write_image(self.crop_folders[kind] / f"{stem}_{number}.jpg", pixels[top:bottom, left:right])
@@ -45,8 +44,7 @@ def write_labels(folder: Path, stem: str, found: Detections, size: Size, with_sc
     path = folder / "labels" / f"{stem}.txt"
     path.parent.mkdir(exist_ok=True)
     if len(found):
-        rows = np.column_stack((found.classes, to_cxcywh(found.boxes) / (size * 2), found.scores))
-        np.savetxt(path, rows if with_scores else rows[:, :5], "%.6g")
+        path.write_text(yolo_text(found.boxes, found.classes, size, found.scores if with_scores else None))
     else:
         path.unlink(missing_ok=True)  # an earlier run's, under --exist-ok
 

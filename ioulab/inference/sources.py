@@ -4,7 +4,7 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-from ioulab.datasets.paths import listed_pictures, pictures_under
+from ioulab.datasets.paths import find_image, numbered_lines, pictures_under
 from ioulab.errors import IoULabError
 from ioulab.images import SUFFIXES, is_picture
 
@@ -16,7 +16,7 @@ def find_images(sources: Sequence[str]) -> list[Path]:
 def _images_of(source: str) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_file() and path.suffix.lower() == ".txt":
-        found = listed_pictures(path, Path.cwd())
+        found = [find_image(line, (Path(), path.parent), place) for place, line in numbered_lines(path)]
     elif path.is_dir():
         found = pictures_under(path)
     elif path.exists():

@@ -1,6 +1,5 @@
 """Checking a model's anchors against the training boxes."""
 
-import dataclasses
 import logging
 
 import numpy as np
@@ -10,20 +9,13 @@ from ioulab.models.head import by_stride
 from ioulab.models.network import Network
 from ioulab.training.plan import LEAST_SIDE
 from ioulab.utils.anchors import ENOUGH_RECALL, best_possible_recall, fit_anchors
-from ioulab.utils.boxes import Floats, sizes
 
 log = logging.getLogger(__name__)
 
 
-def training_box_sizes(images: ImageStore) -> Floats:
-    """(n, 2) at the training size."""
-    pairs = zip(images.records, images.sizes, strict=True)
-    return np.concatenate([sizes(record.objects()[0]) * np.divide(size, record.size) for record, size in pairs])
-
-
 def check_anchors(network: Network, images: ImageStore, anchor_t: float, stand_ins: bool) -> None:
     """Refit them if they are `stand_ins`, or if they fit badly and new ones fit better."""
-    layout, box_sizes = network.head.layout, training_box_sizes(images)
+    layout, box_sizes = network.head.layout, images.box_sizes()
     usable = box_sizes[box_sizes.min(axis=1) > LEAST_SIDE]
     if len(usable) < len(box_sizes):
         log.warning(
@@ -36,9 +28,7 @@ def check_anchors(network: Network, images: ImageStore, anchor_t: float, stand_i
         fitted = fit_anchors(box_sizes, anchors.size // 2, anchor_t)
         new_recall = best_possible_recall(box_sizes, fitted, anchor_t)
         if stand_ins or new_recall > recall:
-            network.head.layout = dataclasses.replace(
-                layout, anchors=by_stride(fitted.reshape(anchors.shape), layout.strides)
-            )
+            network.head.set_anchors(by_stride(fitted.reshape(anchors.shape), layout.strides))
             shown = " ".join(f"{width:.0f}x{height:.0f}" for width, height in fitted)
             before = "" if stand_ins else f", up from {recall:.3f}"
             log.info("Anchors: refitted to the data (best possible recall %.3f%s): %s", new_recall, before, shown)

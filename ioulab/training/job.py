@@ -3,116 +3,181 @@
 import dataclasses
 import itertools
 import logging
-import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ioulab.checkpoint import load_model, save_checkpoint
+from ioulab.concurrency import cores
+from ioulab.datasets.records import fingerprint
 from ioulab.evaluation import report
 from ioulab.evaluation.metrics import Metrics
 from ioulab.files import make_run_folder
-from ioulab.hyp import Hyp
 from ioulab.options import TrainOptions
-from ioulab.training import plots
+from ioulab.plugins import load_plugins
 from ioulab.training.batches import Batches
-from ioulab.training.run_folder import AP75, RATES, SCORES, SECONDS, TRAIN_LOSSES, VAL_LOSSES, Row, RunFolder
+from ioulab.training.history import AP75, RATES, SCORES, SECONDS, TRAIN_LOSSES, VAL_LOSSES, History, Row
+from ioulab.training.resume import last_checkpoint, resume
+from ioulab.training.run_folder import RunFolder
 from ioulab.training.setup import Setup, set_up
 from ioulab.training.trainer import Trainer
 from ioulab.training.validator import Validator
 
 log = logging.getLogger(__name__)
 BATCH_PICTURES = 3
-PRINTED = dict(
-    zip(("box_loss", "obj_loss", "cls_loss", "P", "R", "mAP50", "mAP50-95"), TRAIN_LOSSES + SCORES, strict=True)
-)
 
 
 @dataclass(frozen=True)
 class TrainResult:
     folder: Path
     best: Path
+    last: Path
     metrics: Metrics  # of `best`
+    history: list[Row]  # results.csv's rows
     sample_source: Path  # a folder of validation images
 
 
-def run_training(options: TrainOptions, hyp: Hyp) -> TrainResult:
+def open_run(options: TrainOptions) -> "Run":
+    """A new run in a new folder, or a resumed one in its own."""
+    load_plugins(options.plugin)
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers are left alone
-        setup = set_up(options, hyp)
-        folder = RunFolder(make_run_folder(options.project, options.name, options.exist_ok))
-        with folder.events:
-            return Run(setup, folder).train()
+        last = last_checkpoint(options) if options.resume else None
+        setup, record = resume(options, last) if last else (set_up(options), None)
+    setup.train_images.fill()
+    setup.val_images.fill()
+    folder = last.parent.parent if last else make_run_folder(options.project, options.name, options.exist_ok)
+    return Run(setup, RunFolder(folder), record)
 
 
 class Run:
-    def __init__(self, setup: Setup, folder: RunFolder) -> None:
+    def __init__(self, setup: Setup, folder: RunFolder, record: dict[str, Any] | None) -> None:
         self.setup, self.settings, self.folder = setup, setup.run, folder
-        self.batches = Batches(setup.train_images, setup.hyp.augment, setup.run)
+        self.batches = Batches(setup.train_images, setup.hyp.augment, setup.run, setup.model.network.stride)
         self.trainer = Trainer(setup.model.network, self.batches, setup.hyp, setup.run)
         self.validate = Validator(setup.val_images, setup.model.names, self.trainer.loss, setup.run)
-        self.history: list[Row] = []
-        self.best_fitness, self.best_epoch = -math.inf, -1
+        self.history = History(record["history"] if record else [])
+        self.fingerprint = fingerprint(setup.dataset)
+        self.finished = record is not None and record["trainer"] is None
+        if record and record["trainer"]:
+            self.trainer.restore(record["trainer"])
 
-    def train(self) -> TrainResult:
-        self._begin()
-        log.info("\n%s", "".join(f"{title:>10}" for title in ("Epoch", *PRINTED, "Seconds")))
-        for epoch in range(self.settings.epochs):
-            self._record(self._run_epoch(epoch))
-        return self._finish()
+    def train(self, on_epoch: Callable[[Row], object] | None = None) -> TrainResult:
+        with torch.random.fork_rng(devices=[]), _using_threads(self.settings.threads):
+            self._begin()
+            while not self._is_over():
+                row = self._run_epoch(len(self.history.rows))
+                self._record(row)
+                if on_epoch:
+                    on_epoch(dict(row))
+            return self._finish()
 
     def _begin(self) -> None:
-        setup, folder = self.setup, self.folder.path
-        log.info("Saving to %s", folder)
-        self.folder.write_settings(setup.hyp, setup.run)
-        if not self.settings.noplots:
-            model = setup.model
-            plots.plot_labels(folder / "labels.jpg", setup.train_images, model.names, model.network.head.layout.anchors)
+        setup, folder, done = self.setup, self.folder, len(self.history.rows)
+        log.info("Saving to %s%s", folder.path, f", where {done} of {setup.run.epochs} epochs are done" if done else "")
+        folder.open(self.history.rows)
+        if not done:
+            self._save_last()
+        folder.write_settings(setup.hyp, setup.run)
+        folder.write_dataset_notes(setup.dataset)
+        if not done and not setup.run.noplots:
+            from ioulab.training import plots  # matplotlib is slow to import
+
+            plots.plot_labels(
+                folder.path / "labels.jpg",
+                setup.train_images,
+                setup.model.names,
+                setup.model.network.head.layout.anchors,
+            )
             for number, batch in enumerate(itertools.islice(self.batches.of_epoch(0), BATCH_PICTURES)):
-                plots.draw_batch(folder / f"train_batch{number}.jpg", batch, model.names)
+                plots.draw_batch(folder.path / f"train_batch{number}.jpg", batch, setup.model.names)
+        if not self._is_over():
+            log.info("\n%s", self.history.header())
+
+    def _is_over(self) -> bool:
+        out_of_patience = 0 < self.settings.patience <= self.history.epochs_since_best()
+        return self.finished or out_of_patience or len(self.history.rows) >= self.settings.epochs
 
     def _run_epoch(self, epoch: int) -> Row:
-        start, row = time.perf_counter(), {"epoch": float(epoch)}
-        row |= zip(TRAIN_LOSSES, self.trainer.train_epoch(epoch), strict=True)
-        row |= zip(RATES, self.trainer.optimiser.rates(), strict=True)
+        start, row = time.perf_counter(), dict[str, float](epoch=epoch)
+        row.update(zip(TRAIN_LOSSES, self.trainer.train_epoch(epoch), strict=True))
+        row.update(zip(RATES, self.trainer.optimiser.rates(), strict=True))
         if not self.settings.noval or epoch == self.settings.epochs - 1:
             validated = self.validate(self.trainer.average.network)
-            row |= zip(
-                (*SCORES, AP75), (value or 0.0 for value in report.figures(validated.metrics.overall)), strict=True
+            row.update(
+                zip((*SCORES, AP75), (value or 0.0 for value in report.figures(validated.metrics.overall)), strict=True)
             )
-            row |= zip(VAL_LOSSES, validated.loss_terms, strict=True)
-            if validated.metrics.fitness >= self.best_fitness:
-                self.best_fitness, self.best_epoch = validated.metrics.fitness, epoch
+            row.update(zip(VAL_LOSSES, validated.loss_terms, strict=True))
         return row | {SECONDS: time.perf_counter() - start}
 
     def _record(self, row: Row) -> None:
-        epoch = len(self.history)
-        self.history.append(row)
-        model = dataclasses.replace(self.setup.model, network=self.trainer.average.network)
-        paths = [self.folder.best, self.folder.last] if self.best_epoch == epoch else [self.folder.last]
-        save_checkpoint(paths, model, {"epoch": epoch, "hyp": self.setup.hyp.plain()})
-        self.folder.write_results(self.history)
+        """last.pt goes after the other weights and before the logs: whatever it says is done can be rebuilt from it."""
+        settings, epoch = self.settings, len(self.history.rows)
+        self.history.rows.append(row)
+        if settings.save_period > 0 and epoch % settings.save_period == 0:
+            self._save(self.folder.last.with_name(f"epoch{epoch}.pt"))
+        if not settings.nosave or self._is_over():
+            if settings.nosave or self.history.best_epoch() == epoch:
+                self._save(self.folder.best)
+            self._save_last()
+        self.folder.write_results(self.history.rows)
         self.folder.write_events(row)
-        cells = [
-            f"{row[column]:.4g}" if column in TRAIN_LOSSES else f"{row[column]:.3f}" if column in row else "-"
-            for column in PRINTED.values()
-        ]
-        log.info(
-            "%s",
-            "".join(f"{cell:>10}" for cell in (f"{epoch + 1}/{self.settings.epochs}", *cells, f"{row[SECONDS]:.1f}")),
+        log.info("%s", self.history.line(settings.epochs))
+
+    def _save(self, path: Path, **more: object) -> None:
+        model = dataclasses.replace(self.setup.model, network=self.trainer.average.network)
+        record = {
+            "epoch": len(self.history.rows) - 1,
+            "hyp": self.setup.hyp.plain(),
+            "settings": dataclasses.asdict(self.settings),
+        }
+        save_checkpoint(path, model, record | more)
+
+    def _save_last(self) -> None:
+        plugins = [kind.plugin for kind, _ in self.trainer.loss.box_loss.mix if kind.plugin]
+        state = None if self.finished else self.trainer.state()
+        self._save(
+            self.folder.last,
+            history=self.history.rows,
+            fingerprint=self.fingerprint,
+            loss_plugins=plugins,
+            trainer=state,
         )
 
     def _finish(self) -> TrainResult:
-        folder, model = self.folder, self.setup.model
-        log.info("\n%s, from epoch %d:", folder.best, self.best_epoch + 1)
+        folder, model, rows = self.folder, self.setup.model, self.history.rows
+        if len(rows) < self.settings.epochs:
+            log.info(
+                "Stopped early, after %d epochs with no better score (--patience).", self.history.epochs_since_best()
+            )
+        epoch = len(rows) - 1 if self.settings.nosave else self.history.best_epoch()
+        log.info("\n%s, from epoch %d:", folder.best, epoch + 1)
         best = self.validate(load_model(folder.best).network)
         report.log_table(best.matching, best.metrics)
-        report.write_json(
-            folder.path / "metrics.json", best.metrics.plain() | {"loss": model.loss, "epoch": self.best_epoch}
-        )
+        report.write_json(folder.path / "metrics.json", best.metrics.plain() | {"loss": model.loss, "epoch": epoch})
         if not self.settings.noplots:
-            plots.plot_results(folder.path / "results.png", self.history, f"Loss: {model.loss}")
+            from ioulab.training import plots
+
+            plots.plot_results(folder.path / "results.png", rows, f"Loss: {model.loss}")
             report.draw_all(folder.path, best.matching, best.metrics)
+        self.finished = True
+        self._save_last()
         log.info("Results saved to %s", folder.path)
-        return TrainResult(folder.path, folder.best, best.metrics, self.setup.val_images.records[0].path.parent)
+        return TrainResult(
+            folder.path, folder.best, folder.last, best.metrics, rows, self.setup.val_images.records[0].path.parent
+        )
+
+
+@contextmanager
+def _using_threads(count: int) -> Iterator[None]:
+    """Sums differ in their last bits with the number of threads, so a resumed run takes the number it began with."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(count, max(cores(), before)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

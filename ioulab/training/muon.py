@@ -50,7 +50,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """(n, rows, columns) with every singular value pushed towards 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT, dtype).mT
-    result = (matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)).to(dtype)
+    result: Tensor = (matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)).to(dtype)
     for _ in range(ITERATIONS):
         gram = result @ result.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)

@@ -34,6 +34,22 @@ class Optimiser:
         biases, weights, norms, *kernels = (group["lr"] for group in self.groups())
         return biases, kernels[0] if kernels else weights, norms
 
+    def state(self) -> dict[str, Any]:
+        members = [member.state_dict() for member in self.members]
+        return {
+            "members": members,
+            "scaler": self.scaler.state_dict(),
+            "gradients": [one.grad for one in self.parameters],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for member, saved in zip(self.members, state["members"], strict=True):
+            member.load_state_dict(saved)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        for parameter, gradient in zip(self.parameters, state["gradients"], strict=True):  # of an unfinished step
+            parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
+
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 

@@ -10,9 +10,8 @@ from ioulab.charts import as_text, chart_colour, new_figure, save_figure
 from ioulab.datasets.store import ImageStore
 from ioulab.drawing import Marks, Panel, contact_sheet
 from ioulab.images import write_image
-from ioulab.training.anchors import training_box_sizes
 from ioulab.training.batches import Batch
-from ioulab.training.run_folder import SCORES, TRAIN_LOSSES, VAL_LOSSES, Row
+from ioulab.training.history import SCORES, TRAIN_LOSSES, VAL_LOSSES, Row
 from ioulab.utils.boxes import to_cxcywh
 from ioulab.utils.grid import Anchors
 
@@ -36,10 +35,10 @@ def plot_labels(path: Path, images: ImageStore, names: Sequence[str], anchors: A
     if len(names) <= NAMED_BARS:
         counts.set_xticks(range(len(names)), map(as_text, names), rotation=45, ha="right", rotation_mode="anchor")
     places = np.concatenate([to_cxcywh(record.objects()[0])[:, :2] / record.size for record in images.records])
-    centres.hist2d(*places.T, bins=40, range=((0, 1), (0, 1)), cmap="Blues")
+    centres.hist2d(places[:, 0], places[:, 1], bins=40, range=((0, 1), (0, 1)), cmap="Blues")
     centres.set(title="Centres, as shares of the image", xlabel="x", ylabel="y", ylim=(1, 0))
-    side = images.image_size
-    shapes.hist2d(*training_box_sizes(images).T, bins=60, range=((0, side), (0, side)), cmap="Blues", norm="log")
+    side, (widths, heights) = images.image_size, images.box_sizes().T
+    shapes.hist2d(widths, heights, bins=60, range=((0, side), (0, side)), cmap="Blues", norm="log")
     shapes.scatter(*np.reshape(anchors, (-1, 2)).T, marker="x", color=chart_colour(3), label="anchors")
     shapes.set(title=f"Sizes at {side} px", xlabel="width", ylabel="height")
     shapes.legend(frameon=False)

@@ -8,7 +8,7 @@ import numpy as np
 from ioulab.datasets.store import ImageStore
 from ioulab.images import GREY, Pixels, size_of
 from ioulab.training.plan import Plan, Tile, shift
-from ioulab.utils.boxes import clip, transform
+from ioulab.utils.boxes import clip, transform, whole_pixels
 
 HUE_RANGE = 180  # OpenCV's, in 8 bits
 LEVELS = np.arange(256)
@@ -31,7 +31,7 @@ def _paint(tiles: Sequence[Tile], images: ImageStore, sample: Pixels) -> None:
     sample[:] = GREY
     for tile in tiles:
         reach = clip(transform(np.array([tile.crop], float), tile.matrix), size_of(sample))[0]
-        left, top, right, bottom = (*np.floor(reach[:2]).astype(int), *np.ceil(reach[2:]).astype(int))
+        left, top, right, bottom = whole_pixels(reach).tolist()
         if right > left and bottom > top:
             x1, y1, x2, y2 = tile.crop
             # OpenCV puts a pixel's centre at whole coordinates.

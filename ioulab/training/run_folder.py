@@ -2,27 +2,25 @@
 
 import dataclasses
 import platform
+import time
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
 import cv2
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ioulab import __version__
-from ioulab.files import write_atomically
+from ioulab.datasets.records import Dataset
+from ioulab.files import DRAFT_SUFFIX, write_atomically
 from ioulab.hyp import Hyp
 from ioulab.tables import csv_text
+from ioulab.training.history import COLUMNS, Row
 from ioulab.training.settings import RunSettings
 from ioulab.yaml_files import yaml_text
 
-Row = dict[str, float]
-TRAIN_LOSSES = ("train/box_loss", "train/obj_loss", "train/cls_loss")
-SCORES = ("metrics/precision", "metrics/recall", "metrics/mAP_0.5", "metrics/mAP_0.5:0.95")
-VAL_LOSSES = ("val/box_loss", "val/obj_loss", "val/cls_loss")
-RATES = ("x/lr0", "x/lr1", "x/lr2")
-AP75, SECONDS = "metrics/mAP_0.75", "time/epoch"
-COLUMNS = ("epoch", *TRAIN_LOSSES, *SCORES, *VAL_LOSSES, *RATES, AP75, SECONDS)
 LIBRARIES = ("torch", "numpy", "hotcoco", "pillow")
 
 
@@ -30,8 +28,21 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.best, self.last = path / "weights" / "best.pt", path / "weights" / "last.pt"
+        self.events = path / f"events.out.tfevents.{int(time.time())}.ioulab"
+
+    def open(self, history: Sequence[Row]) -> None:
+        """Make the logs agree with the epochs that are done, whatever a killed run left here."""
         self.best.parent.mkdir(exist_ok=True)
-        self.events = SummaryWriter(str(path))
+        for leftover in (*self.path.glob("events.out.tfevents.*.ioulab"), *self.path.rglob(f".*{DRAFT_SUFFIX}")):
+            leftover.unlink()
+        self.write_results(history)
+        self._append_events([Event(wall_time=time.time(), file_version="brain.Event:2"), *map(_event, history)])
+
+    def write_dataset_notes(self, dataset: Dataset) -> None:
+        if dataset.held_out:
+            write_atomically(self.path / "val_images.txt", "".join(f"{one.path}\n" for one in dataset.splits["val"]))
+        if dataset.skipped:
+            write_atomically(self.path / "skipped.txt", "".join(f"{fault}\n" for fault in dataset.skipped))
 
     def write_settings(self, hyp: Hyp, run: RunSettings) -> None:
         versions = {"ioulab": __version__, "python": platform.python_version(), "opencv": cv2.__version__}
@@ -45,7 +56,15 @@ class RunFolder:
         write_atomically(self.path / "results.csv", csv_text([COLUMNS, *rows]))
 
     def write_events(self, row: Row) -> None:
-        for column, value in row.items():
-            if column != "epoch":
-                self.events.add_scalar(column, value, int(row["epoch"]))
-        self.events.flush()
+        self._append_events([_event(row)])
+
+    def _append_events(self, events: Sequence[Event]) -> None:
+        # Not SummaryWriter, whose thread would report a full disk as a traceback.
+        with self.events.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
+
+
+def _event(row: Row) -> Event:
+    values = [Summary.Value(tag=column, simple_value=value) for column, value in row.items() if column != "epoch"]
+    return Event(wall_time=time.time(), step=int(row["epoch"]), summary=Summary(value=values))

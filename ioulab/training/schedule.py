@@ -32,7 +32,9 @@ class Schedule:
         return Pace(
             rate=warmed(0, rate),
             bias_rate=warmed(recipe.warmup_bias_lr / recipe.lr0, rate),
-            momentum=warmed(recipe.warmup_momentum or recipe.momentum, recipe.momentum),
+            momentum=warmed(
+                recipe.momentum if recipe.warmup_momentum is None else recipe.warmup_momentum, recipe.momentum
+            ),
             accumulate=round(warmed(1, self.full_accumulation)),
         )
 

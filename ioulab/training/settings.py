@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,16 +14,24 @@ from ioulab.datasets import shapes
 from ioulab.datasets.records import Dataset
 from ioulab.datasets.store import Cache, fits_in_memory
 from ioulab.devices import training_precision
+from ioulab.errors import IoULabError
 from ioulab.hyp import Hyp
 from ioulab.inference.letterbox import stride_multiple
 from ioulab.models.network import Network
 from ioulab.options import TrainOptions
+from ioulab.training.memory import largest_batch
 
+log = logging.getLogger(__name__)
 EPOCHS, IMAGE_SIZE, YOLOV5_BATCH = 100, 640, 16
+SMALLEST_BATCH, LARGEST_BATCH, FITTED_BATCH_LIMIT = 8, 64, 256
+ENOUGH_STEPS = 8000  # with fewer, more steps are worth more than larger ones
+MULTI_SCALE = (0.5, 1.5)
 
 
 @dataclass(frozen=True)
 class RunSettings:
+    """Each has the meaning of the option of its name."""
+
     data: str
     cfg: str
     weights: str
@@ -29,14 +39,22 @@ class RunSettings:
     imgsz: int
     batch_size: int
     seed: int
+    frozen_rows: list[int]
+    patience: int
+    single_cls: bool
+    skip_bad: bool
+    rect: bool
+    multi_scale: bool
+    noautoanchor: bool
+    noval: bool
+    nosave: bool
+    noplots: bool
+    save_period: int
     device: str
     precision: str
     threads: int
     workers: int
     cache: Cache
-    noautoanchor: bool
-    noval: bool
-    noplots: bool
 
 
 def resolve(options: TrainOptions, hyp: Hyp, dataset: Dataset, network: Network, device: torch.device) -> RunSettings:
@@ -46,18 +64,54 @@ def resolve(options: TrainOptions, hyp: Hyp, dataset: Dataset, network: Network,
     cache = options.cache or ("ram" if fits_in_memory(records, size) else "none")
     # From memory a CPU prepares a batch in a small part of a step, and threads would only fight the network for cores.
     workers = 0 if device.type == "cpu" and cache == "ram" else default_workers()
+    precision = options.precision or training_precision(device)
+    room = largest_batch(network, size * (MULTI_SCALE[1] if options.multi_scale else 1), device, precision)
+    batch_size = _batch_size(options.batch_size, hyp, len(dataset.splits["train"]), epochs, room, device)
+    if batch_size == 1 and size <= network.stride:
+        raise IoULabError("BatchNorm needs more than one value per channel. Raise --batch-size or --imgsz.")
     resolved = {
         "data": str(dataset.source),
         "cfg": network.spec.origin,
         "weights": str(options.weights or ""),
         "epochs": epochs,
         "imgsz": size,
-        "batch_size": options.batch_size or (YOLOV5_BATCH if hyp.recipe.recipe == "yolov5" else 8),
+        "batch_size": batch_size,
+        "frozen_rows": frozen_rows(options.freeze, network),
         "device": str(device),
-        "precision": options.precision or training_precision(device),
+        "precision": precision,
         "threads": torch.get_num_threads(),
         "workers": workers if options.workers is None else options.workers,
         "cache": cache,
     }
-    values = options.plain() | resolved
+    values: dict[str, Any] = options.plain() | resolved
     return RunSettings(**{field.name: values[field.name] for field in dataclasses.fields(RunSettings)})
+
+
+def _batch_size(given: int | None, hyp: Hyp, images: int, epochs: int, room: int, device: torch.device) -> int:
+    """`room` is the batch whose activations alone would fill the device."""
+    comfortable = max(room // 2, 1)
+    if given == -1 and device.type == "cuda":
+        return min(comfortable, FITTED_BATCH_LIMIT, images)
+    if given == -1:
+        log.info("--batch-size -1 fits the batch to a CUDA device. On %s the recipe chooses it.", device.type)
+    elif given:
+        if given > room:
+            raise IoULabError(
+                f"a batch of {given} would run out of memory. Lower --batch-size to {comfortable}, or --imgsz."
+            )
+        return given
+    if hyp.recipe.recipe == "yolov5":
+        return min(YOLOV5_BATCH, comfortable)
+    size, largest = SMALLEST_BATCH, 2 * SMALLEST_BATCH if device.type == "cpu" else LARGEST_BATCH
+    while size < largest and images * epochs >= 2 * size * ENOUGH_STEPS:
+        size *= 2
+    return min(size, comfortable)
+
+
+def frozen_rows(freeze: tuple[int, ...], network: Network) -> list[int]:
+    rows = range(freeze[0]) if len(freeze) == 1 else sorted(set(freeze))
+    if rows and rows[-1] >= len(network.rows):
+        raise IoULabError(
+            f"--freeze: the model has rows 0 to {len(network.rows) - 1} before its head, which must train."
+        )
+    return list(rows)

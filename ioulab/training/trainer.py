@@ -1,5 +1,7 @@
 """The training step and the epoch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -30,6 +32,8 @@ class Trainer:
         for module in network.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.momentum = hyp.recipe.bn_momentum
+        for row in run.frozen_rows:
+            network.rows[row].eval().requires_grad_(False)
         self.loss = build_loss(hyp.loss, network.head.layout, run.imgsz)
         self.schedule = Schedule(hyp.recipe, run.epochs, len(batches), run.batch_size)
         # Decay acts once per optimiser step, so it follows the images that a step really holds.
@@ -38,6 +42,23 @@ class Trainer:
         self.optimiser = Optimiser(network, hyp.recipe, decay_scale, self.dtype)
         self.average = MovingAverage(network, hyp.recipe.ema_decay)
         self.accumulated = 0
+
+    def state(self) -> dict[str, Any]:
+        """What resuming needs beside the averaged weights, which are the checkpoint's own."""
+        return {
+            "tensors": self.network.state_dict() if self.average.decay else None,
+            "optimiser": self.optimiser.state(),
+            "average_updates": self.average.updates,
+            "accumulated": self.accumulated,
+            "mean_iou_loss": self.loss.box_loss.context.mean_iou_loss,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state["tensors"]:
+            self.network.load_state_dict(state["tensors"])
+        self.optimiser.restore(state["optimiser"])
+        self.average.updates, self.accumulated = state["average_updates"], state["accumulated"]
+        self.loss.box_loss.context.mean_iou_loss = state["mean_iou_loss"]
 
     def train_step(self, batch: Batch, step: int) -> Tensor:
         """Returns the box, objectness and class terms."""
@@ -55,6 +76,7 @@ class Trainer:
 
     def train_epoch(self, epoch: int) -> list[float]:
         """Returns the epoch's mean box, objectness and class terms."""
+        torch.manual_seed(self.run.seed * 2**20 + epoch)  # for blocks with dropout, so that resuming needs no state
         steps, total = len(self.batches), torch.zeros(3, device=self.device)
         with progress(self.batches.of_epoch(epoch), f"Epoch {epoch + 1}/{self.run.epochs}", steps, "batch") as bar:
             for done, batch in enumerate(bar, 1):

@@ -1,0 +1,2 @@
+# YOLOv5's default settings.
+recipe: yolov5

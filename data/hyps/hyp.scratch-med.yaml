@@ -1,0 +1,7 @@
+# YOLOv5's settings for medium augmentation.
+recipe: yolov5
+lrf: 0.1
+cls: 0.3
+obj: 0.7
+scale: 0.9
+mixup: 0.1

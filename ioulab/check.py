@@ -1,0 +1,98 @@
+"""ioulab check: what a person needs to know about a dataset before training on it."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from ioulab.datasets.findings import Findings
+from ioulab.datasets.loading import load_whole, note_shared_images, with_held_out_val
+from ioulab.datasets.records import Dataset, Record
+from ioulab.datasets.store import ImageStore
+from ioulab.drawing import Marks, Panel, contact_sheet
+from ioulab.errors import IoULabError
+from ioulab.files import make_run_folder
+from ioulab.images import read_image, write_image
+from ioulab.models.spec import ModelSpec, read_spec
+from ioulab.options import CheckOptions
+from ioulab.tables import counted, format_table, printable
+from ioulab.utils.anchors import ENOUGH_RECALL, best_possible_recall
+from ioulab.utils.boxes import Floats
+from ioulab.utils.loss_settings import LossSettings
+
+log = logging.getLogger(__name__)
+SHEET_IMAGES = 16
+HARD_TO_SEE = 8  # pixels, the usual finest stride
+PERCENTILES = (0, 5, 50, 95, 100)
+
+
+def run_check(options: CheckOptions) -> None:
+    """Raises at the end if the dataset has faults."""
+    spec, findings = read_spec(options.cfg), Findings(decode_all=True)
+    dataset = load_whole(options.data, findings)
+    log.info("%s: %s", dataset.source, counted(len(dataset.names), "class", "classes"))
+    labelled = [record for records in dataset.splits.values() for record in records if not record.ignored.all()]
+    if len(labelled) > 1 and "train" in dataset.splits:
+        dataset = dataset if "val" in dataset.splits else with_held_out_val(dataset)
+        note_shared_images(dataset, findings)
+    _log_counts(dataset)
+    if labelled:
+        _log_sizes(ImageStore(labelled, options.imgsz).box_sizes(), options.imgsz, spec)
+        sheet = make_run_folder(options.project, options.name, options.exist_ok) / "samples.jpg"
+        _draw_sheet(sheet, labelled, dataset.names)
+        log.info("Pictures with their boxes: %s", sheet)
+    findings.log_repairs(limit=None)
+    if faults := findings.all_faults():
+        log.info("\nFaults:%s", "".join(f"\n  {printable(fault)}" for fault in faults))
+        raise IoULabError(f"{counted(len(faults), 'fault')}. Mend them, or train with --skip-bad.")
+    if not labelled:
+        raise IoULabError("no labels: none of the images has a box.")
+    log.info("No faults.")
+
+
+def _log_counts(dataset: Dataset) -> None:
+    splits = dataset.splits.values()
+    counts = [
+        np.bincount([kind for one in records for kind in one.objects()[1]], minlength=len(dataset.names))
+        for records in splits
+    ]
+    rows = [
+        ("", *dataset.splits),
+        ("Images", *map(len, splits)),
+        ("  with no boxes", *(sum(not len(one.boxes) for one in records) for records in splits)),
+        ("Crowd or difficult boxes", *(sum(int(one.ignored.sum()) for one in records) for records in splits)),
+        ("Objects", *(int(of_split.sum()) for of_split in counts)),
+        *((f"  {name}", *row) for name, row in zip(dataset.names, np.transpose(counts).tolist(), strict=True)),
+    ]
+    log.info("\n%s", format_table(rows))
+    for split, of_split in zip(dataset.splits, counts, strict=True):
+        if absent := [name for name, count in zip(dataset.names, of_split, strict=True) if not count]:
+            log.warning("The %s split has no object of: %s.", split, printable(", ".join(absent)))
+
+
+def _log_sizes(sizes: Floats, image_size: int, spec: ModelSpec) -> None:
+    widths, heights = np.percentile(sizes, PERCENTILES, axis=0).round().astype(int).T.tolist()
+    rows = [
+        (f"Boxes at {image_size} px", "least", "5%", "median", "95%", "most"),
+        ("Width", *widths),
+        ("Height", *heights),
+    ]
+    log.info("\n%s\n", format_table(rows))
+    if small := (sizes.min(axis=1) < HARD_TO_SEE).mean():
+        log.info(
+            "%.1f%% of the boxes are under %d pixels on a side. A larger --imgsz helps those.", 100 * small, HARD_TO_SEE
+        )
+    if isinstance(spec.anchors, int):
+        log.info("Anchors: %s has none of its own, so training fits them.", spec.origin)
+    else:
+        recall = best_possible_recall(sizes, np.reshape(spec.anchors, (-1, 2)), LossSettings().anchor_t)
+        verdict = "they fit" if recall >= ENOUGH_RECALL else "training will refit them"
+        log.info("Anchors of %s: best possible recall %.3f, so %s.", spec.origin, recall, verdict)
+
+
+def _draw_sheet(path: Path, records: list[Record], names: tuple[str, ...]) -> None:
+    spread = [records[index] for index in np.unique(np.linspace(0, len(records) - 1, SHEET_IMAGES).astype(int))]
+    panels = [
+        Panel.shrunk(read_image(one.path), Marks.of_objects(*one.objects(), names), one.path.name) for one in spread
+    ]
+    write_image(path, contact_sheet(panels))

@@ -1,0 +1,88 @@
+"""ioulab convert: write a dataset again as COCO or YOLO."""
+
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ioulab.concurrency import progress
+from ioulab.datasets.findings import Findings
+from ioulab.datasets.loading import load_whole, settle
+from ioulab.datasets.records import Dataset, Record, image_ids
+from ioulab.datasets.yolo import yolo_text
+from ioulab.errors import IoULabError
+from ioulab.files import building, unique_names
+from ioulab.options import ConvertOptions
+from ioulab.utils.boxes import to_xywh
+from ioulab.yaml_files import yaml_text
+
+log = logging.getLogger(__name__)
+
+
+def run_conversion(options: ConvertOptions) -> None:
+    out, findings = options.out.resolve(), Findings()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise IoULabError(
+            f"--out {options.out} exists and is not an empty folder. Nothing is overwritten: choose another."
+        )
+    dataset = settle(load_whole(options.data, findings), findings, options.skip_bad)
+    if dataset.source.is_dir() and out.is_relative_to(dataset.source.resolve()):
+        raise IoULabError(
+            f"--out {options.out} is inside the dataset, which is never written to. Choose another place."
+        )
+    with building(out) as folder:
+        for split, records in dataset.splits.items():
+            names = _copy_images(
+                records, folder / split if options.to == "coco" else folder / "images" / split, findings
+            )
+            if options.to == "coco":
+                _write_coco(folder / "annotations" / f"instances_{split}.json", records, names, dataset)
+            else:
+                _write_yolo(folder / "labels" / split, records, names, findings)
+        if options.to == "yolo":
+            description = {split: f"images/{split}" for split in dataset.splits} | {
+                "names": dict(enumerate(dataset.names))
+            }
+            (folder / "data.yaml").write_text(yaml_text(description), encoding="utf-8")
+    findings.log_repairs()
+    counts = ", ".join(f"{len(records):,} {split}" for split, records in dataset.splits.items())
+    log.info("Wrote %s images to %s", counts, options.out)
+
+
+def _copy_images(records: Sequence[Record], folder: Path, findings: Findings) -> list[Path]:
+    """Returns their new names."""
+    folder.mkdir(parents=True)
+    stems = unique_names([record.path.stem for record in records])
+    names = [Path(stem + record.path.suffix) for stem, record in zip(stems, records, strict=True)]
+    for record, name in progress(zip(records, names, strict=True), "Copying", len(names)):
+        shutil.copyfile(record.path, folder / name)
+        if name.name != record.path.name:
+            findings.note("Images that share a name were renamed", f"{record.path} to {name}")
+    return names
+
+
+def _write_coco(path: Path, records: Sequence[Record], names: Sequence[Path], dataset: Dataset) -> None:
+    images, annotations = [], list[dict[str, Any]]()
+    for record, name, image_id in zip(records, names, image_ids(records), strict=True):
+        images.append({"id": image_id, "file_name": name.name, "width": record.size[0], "height": record.size[1]})
+        columns = to_xywh(record.boxes).round(4), record.classes, record.areas.round(4), record.crowds, record.ignored
+        for box, kind, area, crowd, ignored in zip(*(column.tolist() for column in columns), strict=True):
+            keys = {"id": len(annotations) + 1, "image_id": image_id, "category_id": dataset.category_ids[kind]}
+            flags = {"iscrowd": int(crowd)} | ({"ignore": 1} if ignored and not crowd else {})
+            annotations.append(keys | {"bbox": box, "area": area} | flags)
+    categories = [
+        {"id": number, "name": name} for number, name in zip(dataset.category_ids, dataset.names, strict=True)
+    ]
+    path.parent.mkdir(exist_ok=True)
+    document = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    path.write_text(json.dumps(document), encoding="ascii")
+
+
+def _write_yolo(folder: Path, records: Sequence[Record], names: Sequence[Path], findings: Findings) -> None:
+    folder.mkdir(parents=True)
+    for record, name in zip(records, names, strict=True):
+        (folder / f"{name.stem}.txt").write_text(yolo_text(*record.objects(), record.size), encoding="ascii")
+        for _ in range(record.ignored.sum()):
+            findings.note("Crowd and difficult boxes were left out, as YOLO labels cannot mark them", record.path)

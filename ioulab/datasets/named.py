@@ -1,0 +1,94 @@
+"""The bundled datasets, which are downloaded when they are first named."""
+
+import hashlib
+import logging
+import os
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import IO
+
+import platformdirs
+
+from ioulab.concurrency import progress
+from ioulab.download import download
+from ioulab.errors import IoULabError, first_line
+from ioulab.files import BUNDLED, building
+from ioulab.yaml_files import YamlFile
+
+log = logging.getLogger(__name__)
+FOLDER_VARIABLE = "IOULAB_DATASETS"
+UNPACKED_LIMIT, FILE_LIMIT = 64 * 10**9, 1_000_000  # per archive
+
+
+def is_named(file: YamlFile) -> bool:
+    """Only our own yamls can ask for a download."""
+    return "archives" in file.values and file.path.resolve().parent == BUNDLED["dataset"].resolve()
+
+
+def fetch_if_missing(file: YamlFile) -> Path:
+    """The dataset's root. Its folder appears whole or not at all; whole archives are kept until it does."""
+    home = Path(os.environ.get(FOLDER_VARIABLE) or platformdirs.user_data_path("ioulab") / "datasets").absolute()
+    folder, archives = home / file.path.stem, []
+    if not folder.exists():
+        log.info("Downloading the dataset %s to %s", file.path.stem, folder)
+        for entry in file.values["archives"]:
+            archives.append(home / entry["address"].rpartition("/")[2])
+            if not archives[-1].exists():
+                download(entry["address"], archives[-1])
+            _verify(archives[-1], entry.get("md5"))
+        with building(folder) as draft:
+            for archive in archives:
+                unpack(archive, draft)
+        for archive in archives:
+            archive.unlink()
+    return folder / str(file.values.get("path", ""))
+
+
+def _verify(archive: Path, md5: str | None) -> None:
+    if md5:
+        digest = hashlib.md5(usedforsecurity=False)
+        with archive.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+        if digest.hexdigest() != md5:
+            raise IoULabError(f"{archive} does not have its published checksum. Delete it and try again.")
+
+
+def unpack(archive: Path, folder: Path) -> None:
+    """Plain files only, and only within `folder`."""
+    try:
+        for name, content in _members(archive):
+            parts = PureWindowsPath(name).parts  # which knows both separators, and drives
+            if PureWindowsPath(name).anchor or ".." in parts:
+                raise IoULabError(f"{archive} was not unpacked: '{name}' would land outside its folder.")
+            (path := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
+            with content, path.open("wb") as file:
+                shutil.copyfileobj(content, file)
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error) as error:
+        raise IoULabError(f"{archive} is damaged ({first_line(error)}). Delete it and try again.") from None
+
+
+def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as bundle:
+            entries = [entry for entry in bundle.infolist() if not entry.is_dir()]
+            _check_size(archive, [entry.file_size for entry in entries])
+            yield from ((entry.filename, bundle.open(entry)) for entry in progress(entries, "Unpacking", unit="file"))
+    else:
+        with tarfile.open(archive, "r:") as tar:
+            members = [member for member in tar if member.isfile()]
+            _check_size(archive, [member.size for member in members])
+            for member in progress(members, "Unpacking", unit="file"):
+                if content := tar.extractfile(member):
+                    yield member.name, content
+
+
+def _check_size(archive: Path, sizes: list[int]) -> None:
+    if sum(sizes) > UNPACKED_LIMIT or len(sizes) > FILE_LIMIT:
+        raise IoULabError(
+            f"{archive} unpacks to more than the limits of {UNPACKED_LIMIT:,} bytes and {FILE_LIMIT:,} files."
+        )

@@ -1,0 +1,99 @@
+"""A user's own box losses and blocks. A plugin runs only when its user names it, never because a checkpoint does."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ioulab.errors import IoULabError, first_line
+from ioulab.utils.iou import KINDS, Kind
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+SAMPLE_PAIRS = {
+    "overlapping": ([100, 100, 210, 210], [150, 150, 230, 220]),
+    "disjoint": ([0, 0, 40, 20], [60, 30, 80, 90]),
+    "nested": ([40, 45, 60, 55], [20, 35, 80, 65]),
+    "identical": ([10, 10, 50, 90], [10, 10, 50, 90]),
+    "tiny": ([5, 5, 5.01, 5.01], [4, 4, 9, 8]),
+}
+
+
+def register_box_loss(loss: Any = None, *, name: str | None = None) -> Any:
+    """Decorates a function, or a class whose instances are one, from two (n, 4) pixel xyxy tensors to (n,) losses.
+
+    Its name, in lower case, becomes a `box_loss` of hyp files.
+    """
+    if loss is None:
+        return partial(register_box_loss, name=name)
+    name = (name or loss.__name__).lower()
+    if not name.isidentifier() or (name in KINDS and not KINDS[name].plugin):
+        raise IoULabError(f"a box loss cannot be called '{name}': choose one word that no built-in loss has.")
+    function: Any = loss() if inspect.isclass(loss) else loss
+    _check_on_samples(function, name)
+    KINDS[name] = Kind(lambda pairs: function(pairs.pred, pairs.target), plugin=_defining_file(loss))
+    return loss
+
+
+def register_block(block: Any = None, *, has_width: bool = False, repeats_inside: bool = False) -> Any:
+    """Decorates an nn.Module class, whose name becomes a module of model yamls.
+
+    It is built with its input's channel count and the row's arguments. With `has_width`, the first of those is scaled
+    by width_multiple. With `repeats_inside`, the row's number follows it, and the block is built once.
+    """
+    if block is None:
+        return partial(register_block, has_width=has_width, repeats_inside=repeats_inside)
+    from ioulab.models.catalogue import BLOCKS, Block
+
+    name = block.__name__
+    if name == "Detect" or (name in BLOCKS and not BLOCKS[name].plugin):
+        raise IoULabError(f"a block cannot be called {name}, as a built-in one is. Rename the class.")
+    BLOCKS[name] = Block(block, has_width=has_width, repeats_inside=repeats_inside, plugin=_defining_file(block))
+    return block
+
+
+def _defining_file(definition: Any) -> str:
+    return Path(getattr(inspect.getmodule(definition), "__file__", None) or "your program").name
+
+
+def _check_on_samples(function: Callable[[Tensor, Tensor], Tensor], name: str) -> None:
+    import torch
+
+    pred, target = torch.tensor(list(SAMPLE_PAIRS.values()), dtype=torch.float32).unbind(1)
+    with torch.enable_grad():
+        loss = function(pred.requires_grad_(), target)
+        if not isinstance(loss, torch.Tensor) or loss.shape != pred.shape[:1]:
+            given = tuple(loss.shape) if isinstance(loss, torch.Tensor) else type(loss).__name__
+            raise IoULabError(f"'{name}' must return one loss per pair, of shape ({len(pred)},) here, not {given}.")
+        if not loss.requires_grad:
+            raise IoULabError(f"'{name}' has no gradient. Compute it from the prediction with torch operations.")
+        (gradient,) = torch.autograd.grad(loss.sum(), pred)
+    for case, value, slopes in zip(SAMPLE_PAIRS, loss, gradient, strict=True):
+        if not (value.isfinite() and slopes.isfinite().all()):
+            part = "gradient" if value.isfinite() else "value"
+            raise IoULabError(f"the {part} of '{name}' is not finite for {case} boxes. Guard its divisions and roots.")
+
+
+def load_plugins(paths: Iterable[Path]) -> None:
+    for path in paths:
+        spec = importlib.util.spec_from_file_location(f"ioulab_plugin_{path.stem}", path)
+        if spec is None or spec.loader is None or not path.is_file():
+            raise IoULabError(f"--plugin {path}: no such Python file.")
+        if getattr(sys.modules.get(spec.name), "__file__", None) == spec.origin:
+            continue
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:  # noqa: BLE001, a plugin can raise anything
+            del sys.modules[spec.name]
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+            line = frames[-1].lineno if frames else getattr(error, "lineno", 1)
+            kind = "" if isinstance(error, IoULabError) else f"{type(error).__name__}: "
+            raise IoULabError(f"{path}, line {line}: {kind}{first_line(error)}") from None

@@ -1,0 +1,80 @@
+"""The network that a new run starts from, and a report of what in it is pretrained."""
+
+import logging
+from collections.abc import Sequence
+
+from ioulab.checkpoint import Model
+from ioulab.datasets.classes import same_classes
+from ioulab.hyp import Hyp
+from ioulab.models.backbone import Timm
+from ioulab.models.network import Network
+from ioulab.models.spec import ModelSpec, parse_spec, read_spec
+from ioulab.models.transfer import Transfer, transfer_weights
+from ioulab.options import DEFAULT_MODEL, TrainOptions
+from ioulab.utils.loss import DECODES
+
+log = logging.getLogger(__name__)
+
+
+def choose_spec(options: TrainOptions, hyp: Hyp, source: Model | None) -> ModelSpec:
+    if source and not options.cfg:
+        spec = source.network.spec
+        changes = {
+            "anchors": [[side for anchor in level for side in anchor] for level in source.network.head.layout.anchors]
+        }
+    else:
+        spec, changes = read_spec(options.cfg or DEFAULT_MODEL), {}
+    count = {"anchors": max(hyp.recipe.anchors, 1)} if hyp.recipe.anchors else {}
+    return parse_spec(spec.document | changes | count, spec.origin)
+
+
+def first_network(
+    spec: ModelSpec, hyp: Hyp, names: Sequence[str], source: Model | None
+) -> tuple[Network, Transfer | None]:
+    network, transfer = Network(spec, len(names), DECODES[hyp.loss.loss]), None
+    if source:
+        classes = same_classes(names, source.names)
+        transfer = transfer_weights(source.network, network, classes)
+        _report(transfer, network, source, len(classes))
+    for number, row in enumerate(network.rows):
+        if (
+            isinstance(row, Timm)
+            and row.pretrained
+            and not (transfer and transfer.loaded[number] == transfer.totals[number])
+        ):
+            row.load_pretrained()
+            log.info("Weights: timm's pretrained %s", row.name)
+    return network, transfer
+
+
+def has_pretrained_backbone(spec: ModelSpec) -> bool:
+    return any(row.module == "Timm" and row.args[1:2] != (False,) for row in spec.rows)
+
+
+def _report(transfer: Transfer, network: Network, source: Model, known_classes: int) -> None:
+    loaded, total, head = sum(transfer.loaded.values()), sum(transfer.totals.values()), network.head
+    log.log(
+        logging.INFO if 2 * loaded >= total else logging.WARNING,
+        "Weights: %d of the %d tensors before the head come from %s",
+        *(loaded, total, source.network.spec.origin),
+    )
+    for title, wholly in (("Not loaded", True), ("Partly loaded", False)):
+        rows = [
+            row for row, count in transfer.loaded.items() if count < transfer.totals[row] and (count == 0) == wholly
+        ]
+        if rows:
+            log.info("  %s: %s", title, ", ".join(str(network.spec.rows[row]) for row in rows))
+    if transfer.head_strides:
+        strides = ", ".join(map(str, transfer.head_strides))
+        log.info(
+            "  Head: box and objectness at strides %s, and %d of %d classes, by name",
+            strides,
+            known_classes,
+            head.classes,
+        )
+    else:
+        log.info("  Head: not loaded, as its inputs or its number of anchors differ")
+    if source.network.head.layout.decode != head.layout.decode:
+        log.info(
+            "  Boxes decode as %s does now, and no longer as %s", head.layout.decode, source.network.head.layout.decode
+        )

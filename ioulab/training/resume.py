@@ -1,0 +1,90 @@
+"""Setting a run up again from its last.pt."""
+
+import dataclasses
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from ioulab.checkpoint import Model, latest_weights, model_of, read_checkpoint
+from ioulab.datasets.records import fingerprint
+from ioulab.devices import choose_device, training_precision
+from ioulab.errors import IoULabError, SettingError
+from ioulab.hyp import Hyp, build_hyp, read_hyp_keys
+from ioulab.inference.letterbox import round_up
+from ioulab.models.spec import read_spec
+from ioulab.options import LATEST, TrainOptions
+from ioulab.training.settings import RunSettings, frozen_rows
+from ioulab.training.setup import Setup, announce, training_dataset
+
+log = logging.getLogger(__name__)
+MAY_CHANGE = ("data", "device", "precision", "workers", "cache", "noplots", "nosave", "save_period", "patience")
+
+
+def last_checkpoint(options: TrainOptions) -> Path:
+    if options.resume == LATEST:
+        runs = ".*" if options.name == TrainOptions.name else re.escape(options.name) + r"\d*"
+        return latest_weights("last.pt", options.project, runs)
+    path = Path(options.resume or "").expanduser()
+    return path / "weights" / "last.pt" if path.is_dir() else path
+
+
+def resume(options: TrainOptions, last: Path) -> tuple[Setup, dict[str, Any]]:
+    """The setup, and the run's saved record. The first command's options may be given again, but not changed."""
+    content = read_checkpoint(last)
+    record = content.get("run", {})
+    if "history" not in record or last.parent.name != "weights":
+        raise IoULabError(f"{last} is not the weights/last.pt of an IoULab run. To start a run from it, use --weights.")
+    hyp, model, saved = _saved_hyp(record, last), model_of(content, last), RunSettings(**record["settings"])
+    defaults = TrainOptions().plain()
+    given = {key: value for key, value in options.plain().items() if value != defaults[key]}
+    for key in _changed(options, given, hyp, model, saved):
+        raise IoULabError(
+            f"--resume keeps the run's settings, and this command changes '{key}'. "
+            f"Leave that out, or start a new run with --weights {last}."
+        )
+    run = dataclasses.replace(saved, **{key: given[key] for key in MAY_CHANGE if key in given})
+    device = choose_device(run.device)
+    if device.type != saved.device.partition(":")[0] and not options.precision:
+        run = dataclasses.replace(run, precision=training_precision(device))
+    announce(hyp, device)
+    if not options.data and not Path(run.data).exists():
+        raise IoULabError(f"the run's dataset is no longer at {run.data}. Give its new place with --data.")
+    dataset = training_dataset(Path(run.data), run.skip_bad, run.single_cls)
+    if fingerprint(dataset) != record["fingerprint"]:
+        raise IoULabError(
+            f"{run.data} has other images or labels than the run began with. "
+            f"Restore them, or start a new run with --weights {last}."
+        )
+    run = dataclasses.replace(run, data=str(dataset.source), device=str(device))
+    setup = Setup(hyp, run, dataclasses.replace(model, data=dataset.source), dataset, pretrained=bool(run.weights))
+    setup.describe()
+    return setup, record
+
+
+def _saved_hyp(record: dict[str, Any], last: Path) -> Hyp:
+    try:
+        return build_hyp(record["hyp"])
+    except SettingError:
+        if not record["loss_plugins"]:
+            raise
+        files = " ".join(record["loss_plugins"])
+        raise IoULabError(f"{last} trains with a loss from {files}. If you trust it, add --plugin {files}.") from None
+
+
+def _changed(options: TrainOptions, given: dict[str, Any], hyp: Hyp, model: Model, run: RunSettings) -> list[str]:
+    """The keys to which the command gives other values than the run has."""
+    has = dataclasses.asdict(run) | hyp.plain()
+    wants = {key: value for key, value in given.items() if key in has and key not in (*MAY_CHANGE, "cfg", "weights")}
+    wants |= read_hyp_keys(options.hyp, options.hyp_flags())
+    if options.imgsz:
+        wants["imgsz"] = round_up(options.imgsz, model.network.stride)
+    if options.freeze:
+        wants["frozen_rows"] = frozen_rows(options.freeze, model.network)
+    if options.batch_size == -1:
+        del wants["batch_size"]
+    if options.cfg and read_spec(options.cfg).rows != model.network.spec.rows:
+        wants["cfg"] = None
+    if options.weights and options.weights.name not in (Path(run.weights).name, "last.pt"):
+        wants["weights"] = None
+    return [key for key, value in wants.items() if value != has.get(key)]

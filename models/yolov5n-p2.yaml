@@ -1,0 +1,48 @@
+# With a fourth level at stride 4, for small objects.
+nc: 80  # training uses the dataset's count
+depth_multiple: 0.33
+width_multiple: 0.25
+anchors: 3  # per level, fitted to the dataset
+
+# [from, number, module, args], then a name if a later row refers to it
+backbone:
+  - [-1, 1, Conv, [64, 6, 2, 2]]
+  - [-1, 1, Conv, [128, 3, 2]]
+  - [-1, 3, C3, [128], features4]
+  - [-1, 1, Conv, [256, 3, 2]]
+  - [-1, 6, C3, [256], features8]
+  - [-1, 1, Conv, [512, 3, 2]]
+  - [-1, 9, C3, [512], features16]
+  - [-1, 1, Conv, [1024, 3, 2]]
+  - [-1, 3, C3, [1024]]
+  - [-1, 1, SPPF, [1024, 5]]
+
+head:
+  - [-1, 1, Conv, [512, 1, 1], lateral32]
+  - [-1, 1, nn.Upsample, [None, 2, nearest]]
+  - [[-1, features16], 1, Concat, [1]]
+  - [-1, 3, C3, [512, False]]
+
+  - [-1, 1, Conv, [256, 1, 1], lateral16]
+  - [-1, 1, nn.Upsample, [None, 2, nearest]]
+  - [[-1, features8], 1, Concat, [1]]
+  - [-1, 3, C3, [256, False]]
+
+  - [-1, 1, Conv, [128, 1, 1], lateral8]
+  - [-1, 1, nn.Upsample, [None, 2, nearest]]
+  - [[-1, features4], 1, Concat, [1]]
+  - [-1, 3, C3, [128, False], out4]
+
+  - [-1, 1, Conv, [128, 3, 2]]
+  - [[-1, lateral8], 1, Concat, [1]]
+  - [-1, 3, C3, [256, False], out8]
+
+  - [-1, 1, Conv, [256, 3, 2]]
+  - [[-1, lateral16], 1, Concat, [1]]
+  - [-1, 3, C3, [512, False], out16]
+
+  - [-1, 1, Conv, [512, 3, 2]]
+  - [[-1, lateral32], 1, Concat, [1]]
+  - [-1, 3, C3, [1024, False], out32]
+
+  - [[out4, out8, out16, out32], 1, Detect, [nc, anchors]]

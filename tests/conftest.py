@@ -1,0 +1,145 @@
+import contextlib
+import http.server
+import logging
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from ioulab.cli.main import main
+from ioulab.datasets.shapes import draw_dataset
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def run_main(*arguments):
+    """`main`, with the process-wide settings that it makes undone."""
+    log, on_term = logging.getLogger("ioulab"), signal.getsignal(signal.SIGTERM)
+    try:
+        return main([str(argument) for argument in arguments])
+    finally:
+        log.handlers, log.propagate = [], True
+        signal.signal(signal.SIGTERM, on_term)
+
+
+def tensors_of(checkpoint):
+    """Comparable bit for bit."""
+    return {
+        key: tensor.numpy().tobytes() for key, tensor in torch.load(checkpoint, weights_only=True)["tensors"].items()
+    }
+
+
+def snapshot(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+    }
+
+
+@contextlib.contextmanager
+def serve(files, cut_short=()):
+    """Yields the address of a loopback server of those files."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.lstrip("/")
+            self.send_response(200 if name in files else 404)
+            self.send_header("Content-Length", str(len(files.get(name, b"")) + (name in cut_short)))
+            self.end_headers()
+            self.wfile.write(files.get(name, b""))
+
+        def log_message(self, *_arguments):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["no_proxy"] = "127.0.0.1"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the shared datasets beside the checkout")
+    return SHARED
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs a command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return Outcome(run_main(*arguments), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command that must fail with one error holding all the words, and must leave no run behind."""
+
+    def run(arguments, *words):
+        before = set(Path().glob("runs/*/*"))
+        outcome = cli(*arguments)
+        errors = [line for line in outcome.err.splitlines() if line.startswith("error: ")]
+        assert (outcome.code, len(errors)) == (1, 1), outcome
+        for word in words:
+            assert word in errors[0]
+        assert set(Path().glob("runs/*/*")) == before
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory):
+    return draw_dataset(tmp_path_factory.mktemp("tiny"), {"train": 16, "val": 4})
+
+
+@pytest.fixture
+def own_data(tmp_path):
+    """A dataset that a test may damage."""
+    return draw_dataset(tmp_path / "own", {"train": 4, "val": 2})
+
+
+@pytest.fixture
+def quick(tiny_data):
+    """The arguments of a training run that takes a second."""
+    return ["train", "--data", tiny_data, "--img", 64, "--epochs", 1, "--noplots", "--device", "cpu"]
+
+
+@pytest.fixture(scope="session")
+def demo_run(tmp_path_factory):
+    """The README's first command."""
+    project = tmp_path_factory.mktemp("demo")
+    assert run_main("train", "--hyp", "hyp.eiou.yaml", "--project", project) == 0
+    return project / "exp"
+
+
+@pytest.fixture(scope="session")
+def demo_weights(demo_run):
+    return demo_run / "weights" / "best.pt"
+
+
+@pytest.fixture(scope="session")
+def val_images(tiny_data):
+    return tiny_data.parent / "images" / "val"

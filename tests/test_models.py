@@ -1,0 +1,141 @@
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT
+
+from ioulab import IoULabError
+from ioulab.hyp import build_hyp
+from ioulab.models.network import Network
+from ioulab.models.spec import parse_spec, read_spec
+from ioulab.models.transfer import transfer_weights
+from ioulab.training.optimiser import Optimiser
+from ioulab.training.schedule import Pace
+from ioulab.utils.assign import Targets
+from ioulab.utils.grid import Layout, grid_of
+from ioulab.utils.loss import DECODES, build_loss
+
+PARAMETERS = {
+    "yolov5n": 1_872_157,
+    "yolov5s": 7_235_389,
+    "yolov5m": 21_190_557,
+    "yolov5l": 46_563_709,
+    "yolov5x": 86_749_405,
+    "yolov5n6": 3_246_940,
+    "yolov3": 61_949_149,
+    "yolov3-spp": 62_998_749,
+    "yolov3-tiny": 8_852_366,
+}
+NANO = read_spec(Path("yolov5n.yaml"))
+
+
+def numbered_nano():
+    """As YOLOv5 writes it, with no names."""
+    document = copy.deepcopy(NANO.document)
+    for row, written in zip(NANO.rows, document["backbone"] + document["head"], strict=True):
+        sources = [-1 if source == row.number - 1 and row.module != "Detect" else source for source in row.sources]
+        written[0], written[4:] = sources if row.joins else sources[0], []
+    return document
+
+
+def build(document, classes=3):
+    return Network(parse_spec(document, "mine.yaml"), classes, "v5")
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").glob("*.yaml")))
+def test_every_shipped_model_has_its_size_and_trains_a_step_under_each_family(name):
+    network = Network(read_spec(Path(f"{name}.yaml")), 80, "v5")
+    assert network.parameter_count() == PARAMETERS.get(name, network.parameter_count())
+    targets = Targets(np.array([0, 1]), np.array([0, 7]), np.array([[5, 5, 40, 50], [20, 30, 100, 60]], np.float32))
+    optimiser = Optimiser(network, build_hyp({"optimizer": "SGD"}).recipe, 1, torch.float32)
+    for family, decode in DECODES.items():
+        layout = Layout(network.head.layout.strides, network.head.layout.anchors, decode)
+        before = next(network.parameters()).clone()
+        loss = build_loss(build_hyp({"loss": family}).loss, layout, 128)(
+            network(torch.rand(2, 3, 64, 128)), targets, (128, 64)
+        )
+        optimiser.backward(loss.total)
+        optimiser.step(Pace(1, 1, 0.9, 1))
+        assert loss.total.isfinite()
+        assert not torch.equal(before, next(network.parameters()))
+
+
+def test_slots_lie_where_the_grid_says():
+    head = build(NANO.document).head
+    features = [
+        torch.zeros(1, level.in_channels, 64 // stride, 96 // stride)
+        for level, stride in zip(head.levels, (8, 16, 32), strict=True)
+    ]
+    blank = head(features)
+    features[1][0, :, 2, 5] = 1
+    slots = (head(features) != blank).any(2)[0].nonzero()[:, 0]
+    expected = [[5, 2, 16, *anchor] for anchor in head.layout.anchors[1]]
+    assert grid_of(head.layout, (96, 64), torch.device("cpu")).table[slots].tolist() == expected
+
+
+@pytest.mark.parametrize("module", ["C3", "BottleneckCSP", "C3Ghost", "C3TR", "CSPStage", "GhostConv", "DWConv"])
+def test_fusing_changes_no_output(module):
+    document = copy.deepcopy(NANO.document)
+    document["backbone"][0][2:4], document["backbone"][8][2] = ("Focus", [64, 3]), module
+    network, images = build(document), torch.rand(2, 3, 64, 64)
+    network(images)  # moves the running statistics
+    torch.testing.assert_close(network.fused()(images), network.eval()(images), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3_small_050", "test_vit"])
+def test_a_timm_backbone_takes_any_size(name):
+    rows = [[-1, 1, "Timm", [name, False]], [-1, 1, "Feature", [16]]]
+    network = build({"anchors": 2, "backbone": rows, "head": [[[-1], 1, "Detect", ["nc", "anchors"]]]})
+    assert network(torch.rand(1, 3, 64, 96)).shape == (1, 4 * 6 * 2, 8)
+
+
+@pytest.mark.parametrize(
+    ("section", "row", "written", "message"),
+    [
+        ("backbone", 2, [-1, 3, "C4", [128]], r"row 2 \(C4\): unknown module"),
+        ("backbone", 2, [7, 3, "C3", [128]], "row 2.*not an earlier row"),
+        ("backbone", 2, ["stem", 3, "C3", [128]], "row 2.*no earlier row is named 'stem'"),
+        ("backbone", 2, [-1, 3, "C3"], r"row 2.*\[from, number, module"),
+        ("backbone", 2, [-1, 3, "C3", []], r"row 2 \(C3\)"),
+        ("backbone", 2, [-1, 1, "Conv", ["__import__('os')"]], "row 2.*channel count"),
+        ("backbone", 2, [-1, 1, "SE", [64]], "row 2.*keeps its input's 32 channels"),
+        ("head", 2, [[-1, 4], 1, "Concat", [1]], r"row 12 \(Concat\).*stride 16.*stride 8"),
+        ("head", 14, [[17, 23], 1, "Detect", ["nc", "anchors"]], "takes 2 rows, but 'anchors' has 3"),
+        ("head", 14, [[17, 19, 23], 1, "Conv", [8]], "last row"),
+    ],
+)
+def test_a_miswired_yaml_names_the_row(section, row, written, message):
+    document = numbered_nano()
+    document[section][row] = written
+    with pytest.raises(IoULabError, match=r"mine\.yaml.*" + message):
+        build(document)
+
+
+def test_forgetting_to_renumber_is_an_error():
+    document = numbered_nano()
+    document["backbone"].append([-1, 1, "SE", [1024]])
+    with pytest.raises(IoULabError, match=r"no row takes the output of row 24 \(C3\).*renumber"):
+        build(document)
+
+
+@pytest.mark.parametrize("named_source", [False, True])
+@pytest.mark.parametrize("place", [3, 5, 10])
+def test_an_inserted_block_keeps_every_other_rows_weights(place, named_source):
+    document = copy.deepcopy(NANO.document)
+    document["backbone"].insert(place, [-1, 1, "CBAM", []])
+    source, target = build(NANO.document if named_source else numbered_nano()), build(document)
+    transfer = transfer_weights(source, target, {0: 2})
+    assert [row for row in transfer.totals if transfer.loaded[row] < transfer.totals[row]] == [place]
+    del target.rows[place]
+    assert all(map(torch.equal, source.rows.parameters(), target.rows.parameters()))
+    old, new = (network.head.levels[0].weight.view(3, 8, -1) for network in (source, target))
+    assert torch.equal(new[:, :6], old[:, [0, 1, 2, 3, 4, 7]])
+    assert not torch.equal(new[:, 6], old[:, 6])
+
+
+def test_a_deeper_model_takes_what_fits():
+    transfer = transfer_weights(build(numbered_nano()), build(NANO.document | {"depth_multiple": 0.67}), {})
+    assert 0 < transfer.loaded[2] < transfer.totals[2]
+    assert transfer.loaded[3] == transfer.totals[3]

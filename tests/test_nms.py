@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+
+from ioulab.inference.letterbox import Letterbox
+from ioulab.utils.boxes import from_cxcywh
+from ioulab.utils.nms import Selection, select
+
+
+@pytest.mark.parametrize("limit", [5, 300])
+@pytest.mark.parametrize("agnostic", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_equals_torchvision(seed, agnostic, limit):
+    ops, random = pytest.importorskip("torchvision.ops"), np.random.default_rng(seed)
+    rows = np.column_stack(
+        (random.uniform(-20, 60, (900, 2)), random.uniform(40, 90, (900, 2)), random.random((900, 4)))
+    )
+    scores, classes = torch.tensor(rows[:, 4:5] * rows[:, 5:]).max(dim=1)
+    boxes = torch.tensor(from_cxcywh(rows[:, :4])) + 1000 * (classes * (not agnostic))[:, None]
+    kept = ops.nms(boxes, scores, 0.3)
+    kept = kept[scores[kept] > 0.1][:limit]
+    result = select(rows, Selection(0.1, 0.3, limit, agnostic=agnostic))
+    assert result.scores.tolist() == scores[kept].tolist()
+    assert result.classes.tolist() == classes[kept].tolist()
+
+
+def test_validation_keeps_every_class_and_detection_the_best():
+    rows = np.array([[50, 50, 20, 20, 1, 0.9, 0.4, 0.1]])
+    assert select(rows, Selection(0.25, 0.5, 10, every_class=True)).classes.tolist() == [0, 1]
+    assert select(rows, Selection(0.25, 0.5, 10)).classes.tolist() == [0]
+    assert not select(rows, Selection(0.25, 0.5, 10, classes=(1,)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_letterboxed_boxes_follow_their_pixels_and_map_back(seed):
+    width, height = np.random.default_rng(seed).integers(60, 900, 2).tolist()
+    box = np.array([[width // 4, height // 3, width // 2, height - 9]], float)
+    image = np.zeros((height, width, 3), np.uint8)
+    image[height // 3 : height - 9, width // 4 : width // 2] = 255
+    letterbox = Letterbox.fit((width, height), (320, 320), 32)
+    rows, columns = np.nonzero(letterbox.apply(image)[..., 0] > 127)
+    assert max(letterbox.padded) == 320
+    assert min(letterbox.padded) - min(letterbox.resized) < 32
+    assert letterbox.to_input(box)[0] == pytest.approx(
+        [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=0.6
+    )
+    assert letterbox.to_source(letterbox.to_input(box)) == pytest.approx(box)

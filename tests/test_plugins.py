@@ -1,0 +1,67 @@
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, tensors_of
+
+from ioulab.models.catalogue import BLOCKS
+from ioulab.utils.iou import KINDS
+
+LOSS = "import ioulab\n\n@ioulab.register_box_loss\ndef mine(pred, target):\n    return {}\n"
+BLOCK = """
+import torch, ioulab
+
+@ioulab.register_block(has_width=True)
+class Mixer(torch.nn.Conv2d):
+    def __init__(self, channels_in, channels):
+        super().__init__(channels_in, channels, 1)
+"""
+
+
+def forget_plugins():
+    for table in (KINDS, BLOCKS):
+        for name in [name for name, entry in table.items() if entry.plugin]:
+            del table[name]
+    for name in [name for name in sys.modules if name.startswith("ioulab_plugin_")]:
+        del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def _forget_plugins():
+    yield
+    forget_plugins()
+
+
+def test_a_plugin_loss_trains_exactly_as_a_built_in_one(cli, refused, quick):
+    Path("my_loss.py").write_text(LOSS.format("ioulab.box_loss(pred, target, 'giou')"))
+    Path("hyp.yaml").write_text("box_loss: mine")
+    assert "box_loss mine" in cli(*quick, "--hyp", "hyp.yaml", "--plugin", "my_loss.py").out
+    cli(*quick, "--hyp", "hyp.giou.yaml")
+    assert tensors_of("runs/train/exp/weights/last.pt") == tensors_of("runs/train/exp2/weights/last.pt")
+    forget_plugins()
+    refused(["train", "--resume", "runs/train/exp"], "--plugin my_loss.py")
+    assert cli("val", "--weights", "runs/train/exp/weights/best.pt").code == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("(pred - target).abs().mean()", "one loss per pair"),
+        ("(pred - target).square().sum(1).sqrt()", "gradient of 'mine' is not finite for identical boxes"),
+        ("(pred - target).sum(1).detach()", "no gradient"),
+        ("oops", "line 5: NameError"),
+        ("(", "line 5: SyntaxError"),
+    ],
+)
+def test_a_faulty_plugin_is_refused(refused, quick, body, message):
+    Path("my_loss.py").write_text(LOSS.format(body))
+    refused([*quick, "--plugin", "my_loss.py"], "my_loss.py", message)
+
+
+def test_a_checkpoint_names_the_block_that_it_needs_and_never_runs_it(cli, refused, quick):
+    Path("my_block.py").write_text(BLOCK)
+    Path("model.yaml").write_text((ROOT / "models/yolov5n-se.yaml").read_text().replace("SE, []", "Mixer, [512]"))
+    assert cli(*quick, "--cfg", "model.yaml", "--plugin", "my_block.py").code == 0
+    forget_plugins()
+    refused(["detect"], "Mixer", "--plugin my_block.py")
+    assert cli("detect", "--plugin", "my_block.py").code == 0
