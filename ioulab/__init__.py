@@ -7,14 +7,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["IoULabError", "box_loss", "register_block", "register_box_loss"]
-
 _HOMES = {
-    "IoULabError": "ioulab.errors",
-    "box_loss": "ioulab.utils.box_loss",
-    "register_block": "ioulab.plugins",
-    "register_box_loss": "ioulab.plugins",
+    "Detector": "inference.detector",
+    "IoULabError": "errors",
+    "Result": "inference.result",
+    "box_loss": "utils.box_loss",
+    "load": "api",
+    "register_block": "plugins",
+    "register_box_loss": "plugins",
+    "train": "api",
+    "val": "api",
 }
+__all__ = [
+    "Detector",
+    "IoULabError",
+    "Result",
+    "box_loss",
+    "load",
+    "register_block",
+    "register_box_loss",
+    "train",
+    "val",
+]
 
 
 def _adopt_checkout_folders() -> None:
@@ -31,7 +45,10 @@ def _adopt_checkout_folders() -> None:
 _adopt_checkout_folders()
 
 if TYPE_CHECKING:
+    from ioulab.api import load, train, val
     from ioulab.errors import IoULabError
+    from ioulab.inference.detector import Detector
+    from ioulab.inference.result import Result
     from ioulab.plugins import register_block, register_box_loss
     from ioulab.utils.box_loss import box_loss
 else:
@@ -39,4 +56,4 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -4,8 +4,11 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.text import Text
 
 from ioulab.drawing import class_colour
+from ioulab.fonts import legible
 
 INK, FAINT = "#1f2937", "#c4c9d1"
 LEGEND_LIMIT = 20  # classes
@@ -20,6 +23,9 @@ def new_figure(width: float, height: float, rows: int = 1, columns: int = 1) -> 
 
 
 def save_figure(figure: Figure, path: Path) -> None:
+    for text in figure.findobj(Text):
+        if not text.get_text().isascii():
+            text.set_fontproperties(FontProperties(fname=legible(text.get_text())[1], size=text.get_fontsize()))
     figure.savefig(path)
 
 
@@ -29,5 +35,5 @@ def chart_colour(number: int) -> str:
 
 def as_text(name: str) -> str:
     """A user's name that matplotlib will neither set as maths nor leave out of a legend."""
-    shown = name if len(name) <= 30 else name[:29] + "…"
+    shown = legible(" ".join(name.split()) if len(name) <= 40 else name[:37] + "...")[0]
     return (" " if shown.startswith("_") else "") + shown.replace("$", r"\$")

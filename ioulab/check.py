@@ -12,17 +12,17 @@ from ioulab.datasets.store import ImageStore
 from ioulab.drawing import Marks, Panel, contact_sheet
 from ioulab.errors import IoULabError
 from ioulab.files import make_run_folder
+from ioulab.framing import Framing
 from ioulab.images import read_image, write_image
 from ioulab.models.spec import ModelSpec, read_spec
 from ioulab.options import CheckOptions
 from ioulab.tables import counted, format_table, printable
-from ioulab.utils.anchors import ENOUGH_RECALL, best_possible_recall
+from ioulab.utils.anchors import ENOUGH_RECALL, HARD_TO_SEE, best_possible_recall
 from ioulab.utils.boxes import Floats
 from ioulab.utils.loss_settings import LossSettings
 
 log = logging.getLogger(__name__)
 SHEET_IMAGES = 16
-HARD_TO_SEE = 8  # pixels, the usual finest stride
 PERCENTILES = (0, 5, 50, 95, 100)
 
 
@@ -37,7 +37,7 @@ def run_check(options: CheckOptions) -> None:
         note_shared_images(dataset, findings)
     _log_counts(dataset)
     if labelled:
-        _log_sizes(ImageStore(labelled, options.imgsz).box_sizes(), options.imgsz, spec)
+        _log_sizes(ImageStore(labelled, Framing.square(options.imgsz)).box_sizes(), options.imgsz, spec)
         sheet = make_run_folder(options.project, options.name, options.exist_ok) / "samples.jpg"
         _draw_sheet(sheet, labelled, dataset.names)
         log.info("Pictures with their boxes: %s", sheet)
@@ -80,7 +80,9 @@ def _log_sizes(sizes: Floats, image_size: int, spec: ModelSpec) -> None:
     log.info("\n%s\n", format_table(rows))
     if small := (sizes.min(axis=1) < HARD_TO_SEE).mean():
         log.info(
-            "%.1f%% of the boxes are under %d pixels on a side. A larger --imgsz helps those.", 100 * small, HARD_TO_SEE
+            "%.1f%% of the boxes are under %d pixels on a side. A larger --imgsz or --tile helps those.",
+            100 * small,
+            HARD_TO_SEE,
         )
     if isinstance(spec.anchors, int):
         log.info("Anchors: %s has none of its own, so training fits them.", spec.origin)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ioulab import __version__, yolov5_checkpoint
-from ioulab.download import download
+from ioulab.download import download, mirrored
 from ioulab.errors import IoULabError, suggestion
 from ioulab.files import write_atomically
 from ioulab.models.catalogue import BLOCKS
@@ -36,6 +36,7 @@ class Model:
     image_size: int
     loss: str  # its label, such as "v5 eiou"
     data: Path | None  # the dataset, where it was during training
+    tile: int = 0
 
 
 def save_checkpoint(path: Path, model: Model, run: dict[str, Any]) -> None:
@@ -51,6 +52,7 @@ def save_checkpoint(path: Path, model: Model, run: dict[str, Any]) -> None:
         "decode": layout.decode,
         "names": list(model.names),
         "image_size": model.image_size,
+        "tile": model.tile,
         "loss": model.loss,
         "data": str(model.data) if model.data else None,
         "run": run,
@@ -67,7 +69,7 @@ def load_model(path: Path) -> Model:
 def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.exists() and OFFICIAL_RELEASE.fullmatch(path.name):
         log.info("Downloading YOLOv5's %s. Its makers' copyleft licence applies to it, and not IoULab's.", path.name)
-        download(RELEASES + path.name, path)
+        download(mirrored(RELEASES + path.name), path)
     if not path.is_file():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*.pt")])
         raise IoULabError(f"checkpoint not found: {path}.{near} Give a .pt file, such as a run's weights/best.pt.")
@@ -95,7 +97,7 @@ def model_of(content: dict[str, Any], path: Path) -> Model:
     network.head.set_anchors(content["anchors"])
     network.load_state_dict(content["tensors"])
     data = Path(content["data"]) if content["data"] else None
-    return Model(network, tuple(content["names"]), content["image_size"], content["loss"], data)
+    return Model(network, tuple(content["names"]), content["image_size"], content["loss"], data, content["tile"])
 
 
 def latest_weights(name: str = "best.pt", project: Path = TRAINING_RUNS, runs: str = ".*") -> Path:

@@ -16,10 +16,24 @@ TIMEOUT_SECONDS = 30
 BYTE_LIMIT = 64 * 10**9
 
 
+def mirrored(address: str) -> str:
+    """With a mirror set, the file of the same name there."""
+    mirror = os.environ.get(MIRROR_VARIABLE)
+    return f"{mirror.rstrip('/')}/{address.rpartition('/')[2]}" if mirror else address
+
+
+def without_secrets(address: str) -> str:
+    """The scheme, the host and any file name. Cameras take passwords before the host, in the path and in the query."""
+    scheme, _, rest = address.partition(":")
+    host = r"/*((?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d+)?)"
+    if "@" in rest and re.match(host + "[/?#]", rest):  # which part is the host is anyone's guess
+        return f"{scheme}://..."
+    match = re.match(host + r"(?:[^?#]*(/[\w.-]+\.\w{2,4})(?:[?#]|$))?", rest.rpartition("@")[2])
+    return f"{scheme}://{match[1]}{match[2] or ''}" if match else f"{scheme}://..."
+
+
 def download(address: str, path: Path) -> None:
-    """`path` appears whole or not at all. With a mirror set, the file of the same name is taken from there."""
-    if mirror := os.environ.get(MIRROR_VARIABLE):
-        address = f"{mirror.rstrip('/')}/{address.rpartition('/')[2]}"
+    """`path` appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, draft.open("wb") as file:
         for chunk in _chunks(address, path):
@@ -40,5 +54,10 @@ def _chunks(address: str, path: Path) -> Iterator[bytes]:
             if promised not in (None, received):
                 raise OSError("the connection closed early")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        shown = re.sub(r"//[^/]*@", "//", address)
-        raise IoULabError(f"cannot download {shown}: {first_line(error)}. Try again, or save it as {path}.") from None
+        # These two quote the address, password and all.
+        reason = (
+            "it is not a valid address" if isinstance(error, ValueError | http.client.InvalidURL) else first_line(error)
+        )
+        raise IoULabError(
+            f"cannot download {without_secrets(address)}: {reason}. Try again, or save it as {path}."
+        ) from None

@@ -8,7 +8,9 @@ from functools import lru_cache
 
 import cv2
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
+from ioulab.fonts import legible
 from ioulab.images import Pixels, fitted_size, resize, size_of
 from ioulab.utils.boxes import Detections, Floats, Ints
 
@@ -26,7 +28,6 @@ PALETTE: tuple[Colour, ...] = (
     (150, 95, 60),
 )
 WHITE, BLACK, CHARCOAL = (255, 255, 255), (0, 0, 0), (36, 36, 40)
-FONT_WEIGHT = 500
 SHEET_SIDE, PANEL_SIDE, TITLE_HEIGHT, GUTTER = 1920, 640, 22, 4
 
 
@@ -103,14 +104,17 @@ def _tag_place(box: list[int], outset: int, tag: Pixels, canvas: Pixels, placed:
     return np.concatenate((start, start + size))
 
 
+_font = lru_cache(maxsize=32)(ImageFont.truetype)
+
+
 @lru_cache(maxsize=1024)
 def _tag(text: str, background: Colour, font_size: int) -> Pixels:
-    font, margin, text = cv2.FontFace("sans"), max(2, font_size // 4), " ".join(text.split())[:100]
-    width = cv2.getTextSize((0, 0), text, (0, 0), font, font_size, FONT_WEIGHT)[2]
-    tag = np.full((round(font_size * 1.3), width + 2 * margin, 3), background, np.uint8)
+    text, font_file = legible(" ".join(text.split())[:100])
+    font, margin = _font(font_file, font_size), max(2, font_size // 4)
+    tag = Image.new("RGB", (math.ceil(font.getlength(text)) + 2 * margin, round(font_size * 1.3)), background)
     ink = BLACK if np.dot(background, (0.299, 0.587, 0.114)) > 145 else WHITE
-    cv2.putText(tag, text, (margin, font_size), ink, font, font_size, FONT_WEIGHT)
-    return tag
+    ImageDraw.Draw(tag).text((margin, font_size), text, ink, font, anchor="ls")
+    return np.asarray(tag)
 
 
 def contact_sheet(panels: Sequence[Panel]) -> Pixels:

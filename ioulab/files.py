@@ -94,14 +94,14 @@ def safe_name(text: str) -> str:
 
 
 def unique_names(names: list[str]) -> list[str]:
-    """The same names, with `_2`, `_3`... after repeats. Case is ignored, as some file systems ignore it."""
+    """The same names, with `-2`, `-3`... after repeats. Case is ignored, as some file systems ignore it."""
     taken, seen, unique = {name.casefold() for name in names}, dict[str, int](), []
     for name in names:
         key, candidate = name.casefold(), name
         if key in seen:
             while candidate.casefold() in taken:
                 seen[key] += 1
-                candidate = f"{name}_{seen[key]}"
+                candidate = f"{name}-{seen[key]}"
             taken.add(candidate.casefold())
         seen.setdefault(key, 1)
         unique.append(candidate)

@@ -111,10 +111,10 @@ class Hyp:
         return {"loss": values["loss"]} | {key: value for key, value in values.items() if key not in unread}
 
 
-def read_hyp(path: Path | None, flags: Mapping[str, Any]) -> Hyp:
+def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> Hyp:
     """`flags` are hyp keys given on the command line, which win over the file's."""
-    if path is None:
-        return build_hyp(flags)
+    if not isinstance(path, Path):  # from Python, the keys themselves
+        return build_hyp({**(path or {}), **flags})
     file = read_yaml(locate(path, "hyp"))
     try:
         return build_hyp({**file.values, **flags})
@@ -124,9 +124,10 @@ def read_hyp(path: Path | None, flags: Mapping[str, Any]) -> Hyp:
         raise file.error(error.key, error.problem) from None
 
 
-def read_hyp_keys(path: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+def read_hyp_keys(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The checked values of the keys that the user wrote, with the loss and the recipe that a file implies."""
-    written = [*flags, *(["loss", "box_loss", "recipe", *read_yaml(locate(path, "hyp")).values] if path else [])]
+    keys = read_yaml(locate(path, "hyp")).values if isinstance(path, Path) else path
+    written = [*flags, *([] if keys is None else ["loss", "box_loss", "recipe", *keys])]
     return {key: value for key, value in read_hyp(path, flags).plain().items() if key in written}
 
 

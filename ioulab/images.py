@@ -1,8 +1,10 @@
 """Reading, resizing and writing pictures. In memory they are (height, width, 3) uint8 RGB, upright."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import cv2
 import numpy as np
@@ -13,15 +15,18 @@ from ioulab.errors import IoULabError
 from ioulab.utils.boxes import Size
 
 Pixels = NDArray[np.uint8]
-SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
-UNREADABLE_SUFFIXES = frozenset({".avif", ".dcm", ".dng", ".gif", ".heic", ".heif", ".jxl", ".pfm"})
+SUFFIXES = frozenset({".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
+UNREADABLE_SUFFIXES = frozenset({".dcm", ".dng", ".gif", ".heic", ".heif", ".jxl", ".pfm"})
 PIXEL_LIMIT = 175_000_000  # just under where Pillow refuses to open a file
 GREY = 114  # of padding
 ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations
+FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's flip code for an orientation, after any transposing
+WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF")  # whatever a file's suffix says
 
 
 class UnreadableImageError(IoULabError):
-    def __init__(self, path: Path, reason: str = "it is damaged or is not an image") -> None:
+    def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"cannot read {path}: {reason}. Replace or remove the file.")
 
 
@@ -31,24 +36,28 @@ def is_picture(path: Path) -> bool:
     return (suffix in SUFFIXES or suffix in UNREADABLE_SUFFIXES) and not path.name.startswith(".")
 
 
-def read_size(path: Path) -> Size:
-    """The upright size, from the header alone."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     if path.suffix.lower() in UNREADABLE_SUFFIXES:
         raise UnreadableImageError(path, f"{path.suffix} is not supported; JPEG, PNG, TIFF, WebP and BMP are")
-    too_large = UnreadableImageError(path, f"it has more than the limit of {PIXEL_LIMIT:,} pixels")
     try:
-        with Image.open(path) as image:
-            width, height = image.size
-            # Pillow's size of a TIFF is upright already, and its PNG reader would decode the file to look for EXIF.
-            turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in ON_ITS_SIDE
+        with Image.open(path, formats=FORMATS) as image:
+            if image.width * image.height > PIXEL_LIMIT:
+                raise Image.DecompressionBombError
+            yield image
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise UnreadableImageError(path, f"it has more than the limit of {PIXEL_LIMIT:,} pixels") from None
     except (OSError, ValueError, SyntaxError) as error:
-        reason = getattr(error, "strerror", None)
-        raise (UnreadableImageError(path, reason.lower()) if reason else UnreadableImageError(path)) from None
-    if width * height > PIXEL_LIMIT:
-        raise too_large
-    return (height, width) if turned else (width, height)
+        reason = getattr(error, "strerror", None) or "it is damaged or is not an image"
+        raise UnreadableImageError(path, reason.lower()) from None
+
+
+def read_size(path: Path) -> Size:
+    """The upright size, from the header alone."""
+    with _opened(path) as image:
+        # Pillow's size of a TIFF is upright already, and its PNG reader would decode the file to look for EXIF.
+        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in ON_ITS_SIDE
+        return (image.height, image.width) if turned else image.size
 
 
 def ends_properly(path: Path) -> bool:
@@ -59,15 +68,47 @@ def ends_properly(path: Path) -> bool:
 
 
 def read_image(path: Path) -> Pixels:
-    size = read_size(path)
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)  # imread fails on some Windows paths
-    if pixels is None or size_of(cast(Pixels, pixels)) != size:
-        raise UnreadableImageError(path)
-    return cast(Pixels, pixels)
+    with _opened(path) as image:
+        if image.format not in ("JPEG", "MPO") or image.mode != "RGB":
+            return from_pil(image)
+        # The commonest case, to which OpenCV gives the same pixels sooner. Its imread fails on some Windows paths.
+        pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
+        return from_pil(image) if pixels is None else _upright(cast(Pixels, pixels), image)
+
+
+def from_pil(image: Image.Image) -> Pixels:
+    had_exif = "exif" in image.info  # as `read_size` saw it
+    keeps_mode = image.mode in ("RGB", "L", "F") or image.mode.startswith("I")
+    pixels = from_array(np.asarray(image if keeps_mode else image.convert("RGBA")))
+    return _upright(pixels, image) if had_exif else pixels
+
+
+def from_array(array: NDArray[Any]) -> Pixels:
+    """From grey, RGB or RGBA of any depth. Alpha is dropped."""
+    array = array[..., None] if array.ndim == 2 else array
+    if array.ndim != 3 or array.shape[2] > 4 or not array.size or array.dtype.kind not in "buif":
+        raise IoULabError(
+            f"an image array is (height, width) or (height, width, channels), not {array.shape} {array.dtype}."
+        )
+    array = array[..., :3] if array.shape[2] >= 3 else array[..., :1]
+    if array.dtype != np.uint8:
+        # Cameras keep 10 to 14 bits in a 16-bit file, which would be near black at full scale.
+        array = np.nan_to_num(array.astype(np.float32), posinf=0).clip(0)
+        peak = float(array.max())
+        white = next((white for white in WHITES if peak <= white), peak)
+        array = (array * np.float32(255 / white)).round().astype(np.uint8)
+    return np.ascontiguousarray(array if array.shape[2] == 3 else array.repeat(3, axis=2))
+
+
+def _upright(pixels: Pixels, image: Image.Image) -> Pixels:
+    orientation = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else None
+    if orientation in ON_ITS_SIDE:
+        pixels = cast(Pixels, cv2.transpose(pixels))
+    return cast(Pixels, cv2.flip(pixels, FLIPS[orientation])) if orientation in FLIPS else pixels
 
 
 def write_image(path: Path, pixels: Pixels) -> None:
-    """In the format of the path's suffix; .jfif and .mpo are JPEG."""
+    """In the format of the path's suffix; JPEG where OpenCV has no such writer."""
     suffix = path.suffix if cv2.haveImageWriter(path.suffix) else ".jpg"
     written, encoded = cv2.imencode(suffix, cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
     if not written:

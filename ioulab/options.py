@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ioulab.errors import IoULabError, SettingError
 from ioulab.hyp import OptimizerName
-from ioulab.schema import Settings, setting
+from ioulab.schema import Rule, Settings, convert, setting
+
+if TYPE_CHECKING:
+    from ioulab.utils.nms import Selection
 
 IMAGE_SIZE = {"least": 32, "most": 8192, "aliases": ("--img", "--img-size")}
 BATCH = {"aliases": ("--batch",), "most": 65_536}
@@ -23,6 +27,17 @@ def _optional_path(written: object) -> Path | None:
     return Path(str(written)).expanduser() if str(written).strip("'\"") else None  # cmd.exe passes '' as it is
 
 
+def _hyp(written: object) -> Path | dict[str, Any]:
+    return dict(written) if isinstance(written, Mapping) else Path(str(written)).expanduser()
+
+
+def _tile(written: object) -> int:
+    size = int(convert(written, int, Rule("", least=0, most=8192)))
+    if 0 < size < 64:
+        raise IoULabError("must be at least 64, or 0 for no tiles.")
+    return size
+
+
 def _device(written: object) -> str | None:
     name = str(written).strip().lower()
     if not re.fullmatch(r"|cpu|mps|cuda|(cuda:)?\d{1,3}", name):
@@ -33,6 +48,7 @@ def _device(written: object) -> str | None:
 DATA_HELP = "a data yaml, a dataset's folder, or a bundled name such as bccd.yaml"
 SKIP_BAD_HELP = "go on without images that have faults, and list them"
 LATEST = "latest"
+TO_DETECT, TO_SCORE = (0.25, 0.45, 1000), (0.001, 0.6, 300)  # confidence, NMS threshold and most detections
 
 
 @dataclass(frozen=True)
@@ -42,19 +58,20 @@ class FolderOptions(Settings):
 
 
 @dataclass(frozen=True)
-class JobOptions(FolderOptions):
+class ModelOptions(Settings):
     device: str | None = setting(None, "cpu, mps or a CUDA device's number; unset, the fastest here", parse=_device)
     plugin: tuple[Path, ...] = setting((), "Python files that define your own box losses or blocks")
 
 
 @dataclass(frozen=True)
-class TrainOptions(JobOptions):
-    hyp: Path | None = setting(None, "hyp file: the loss, recipe and augmentation")
+class TrainOptions(FolderOptions, ModelOptions):
+    hyp: Path | dict[str, Any] | None = setting(None, "hyp file: the loss, recipe and augmentation", parse=_hyp)
     data: Path | None = setting(None, f"{DATA_HELP}; unset, a small dataset of drawn shapes")
     cfg: Path | None = setting(None, f"model yaml; unset, that of --weights, or {DEFAULT_MODEL}", parse=_optional_path)
     weights: Path | None = setting(None, "checkpoint to fine-tune; unset or '', from scratch", parse=_optional_path)
     epochs: int | None = setting(None, "unset, 100 (fewer on the drawn shapes)", least=1, most=1_000_000)
     imgsz: int | None = setting(None, "image size in pixels; unset, 640 (less on the drawn shapes)", **IMAGE_SIZE)
+    tile: int | None = setting(None, "train on crops of this size, at full resolution", parse=_tile)
     batch_size: int | None = setting(None, "unset, chosen by the recipe; -1 fits it to the GPU", least=-1, **BATCH)
     resume: str | None = setting(None, "continue a run from its folder or last.pt; alone, the latest run", bare=LATEST)
     seed: int = setting(0, "of the first weights, the data order and the augmentation", least=0, most=2**32)
@@ -102,18 +119,39 @@ class TrainOptions(JobOptions):
 
 
 @dataclass(frozen=True)
-class ValOptions(JobOptions):
+class InferenceOptions(ModelOptions):
+    conf_thres: float | None = setting(
+        None, "lowest score kept; unset, 0.25 to detect and 0.001 to score", **CONFIDENCE
+    )
+    iou_thres: float | None = setting(None, "NMS threshold; unset, 0.45 to detect and 0.6 to score", **NMS_IOU)
+    max_det: int | None = setting(None, "per image; unset, 1000 to detect and 300 to score, per tile", least=1)
+    nms: Literal["standard", "diou", "soft"] = setting("standard", "how overlapping boxes are thinned")
+    augment: bool = setting(False, "also look at each image flipped and at other scales")
+    tile: int | None = setting(None, "run overlapping tiles of this size; 0 for none; unset, as trained", parse=_tile)
+    half: bool = setting(False, "run the network in the device's fast 16-bit type")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nms == "soft" and self.iou_thres is not None:
+            raise SettingError("iou_thres", "Soft-NMS has no threshold. Leave it out.")
+
+    def _selection(self, usual: tuple[float, float, int], **rest: Any) -> Selection:
+        from ioulab.utils.nms import Selection  # which imports OpenCV
+
+        confidence = usual[0] if self.conf_thres is None else self.conf_thres
+        iou = usual[1] if self.iou_thres is None else self.iou_thres
+        return Selection(confidence, iou, self.max_det or usual[2], method=self.nms, **rest)
+
+
+@dataclass(frozen=True)
+class ValOptions(FolderOptions, InferenceOptions):
     weights: tuple[Path, ...] = setting((), "one checkpoint or several; unset, the latest run's best.pt")
     data: Path | None = setting(None, f"{DATA_HELP}; unset, the checkpoint's own")
     task: Literal["val", "test", "train", "speed"] = setting("val", "the split to score; speed times detection on val")
     imgsz: int | None = setting(None, "image size in pixels; unset, the checkpoint's", **IMAGE_SIZE)
     batch_size: int | None = setting(None, "unset, chosen for the device", least=1, **BATCH)
-    conf_thres: float | None = setting(None, "lowest score kept; unset, 0.001 (detect's for speed)", **CONFIDENCE)
-    iou_thres: float | None = setting(None, "NMS threshold; unset, 0.6 (detect's for speed)", **NMS_IOU)
-    max_det: int = setting(300, "most detections per image", least=1)
     single_cls: bool = setting(False, "score boxes alone, whatever their classes")
     skip_bad: bool = setting(False, SKIP_BAD_HELP)
-    half: bool = setting(False, "run the network in the device's fast 16-bit type")
     workers: int | None = setting(None, "threads that read images", least=0, most=256)
     verbose: bool = setting(False, "print a row per class even with 50 classes or more")
     save_txt: bool = setting(False, "write labels/<image>.txt")
@@ -126,31 +164,40 @@ class ValOptions(JobOptions):
         "--dnn": "leave it out: checkpoints run in torch",
     }
 
-    def thresholds(self) -> tuple[float, float]:
-        """Of confidence and of NMS."""
-        usual = (DetectOptions.conf_thres, DetectOptions.iou_thres) if self.task == "speed" else (0.001, 0.6)
-        return usual[0] if self.conf_thres is None else self.conf_thres, usual[
-            1
-        ] if self.iou_thres is None else self.iou_thres
+    def selection(self, classes: tuple[int, ...] | None = None) -> Selection:
+        usual, every_class = (TO_DETECT, False) if self.task == "speed" else (TO_SCORE, not self.single_cls)
+        return self._selection(usual, every_class=every_class, agnostic=self.single_cls, classes=classes)
 
 
 @dataclass(frozen=True)
-class DetectOptions(JobOptions):
+class DetectorOptions(InferenceOptions):
+    """What `ioulab.load` takes."""
+
     weights: Path | None = setting(None, "checkpoint; unset, the latest run's best.pt")
-    source: tuple[str, ...] = setting((), "images, folders, globs or list files; unset, the dataset's val images")
-    data: Path | None = setting(None, "a dataset, to name the classes of a model that has no names for them")
     imgsz: tuple[int, ...] = setting((), "one size, or height and width; unset, the checkpoint's", **IMAGE_SIZE)
-    conf_thres: float = setting(0.25, "lowest score kept", **CONFIDENCE)
-    iou_thres: float = setting(0.45, "NMS threshold", **NMS_IOU)
-    max_det: int = setting(1000, "most detections per image", least=1)
     classes: tuple[str, ...] = setting((), "keep only these classes, by number or name")
     agnostic_nms: bool = setting(False, "boxes suppress each other across classes")
-    half: bool = setting(False, "run the network in the device's fast 16-bit type")
+    data: Path | None = setting(None, "a dataset, to name the classes of a model that has no names for them")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.imgsz) > 2:
+            raise SettingError("imgsz", "takes one size, or a height and a width.")
+
+    def selection(self, classes: tuple[int, ...] | None) -> Selection:
+        return self._selection(TO_DETECT, agnostic=self.agnostic_nms, classes=classes)
+
+
+@dataclass(frozen=True)
+class DetectOptions(FolderOptions, DetectorOptions):
+    source: tuple[str, ...] = setting((), "images, videos, folders, globs, list files, cameras or stream addresses")
+    vid_stride: int = setting(1, "look at every Nth frame of a video", least=1)
+    view_img: bool = setting(False, "show the results in a window")
     save_txt: bool = setting(False, "write labels/<image>.txt")
     save_conf: bool = setting(False, "write the labels with each box's score")
     save_csv: bool = setting(False, "write predictions.csv")
     save_crop: bool = setting(False, "write each box's pixels to crops/<class>/")
-    nosave: bool = setting(False, "write no annotated pictures")
+    nosave: bool = setting(False, "write no annotated pictures or videos")
     line_thickness: int | None = setting(None, "of the boxes; unset, fitted to the image", least=1, most=100)
     hide_labels: bool = setting(False, "draw boxes only")
     hide_conf: bool = setting(False, "draw names without scores")
@@ -160,11 +207,6 @@ class DetectOptions(JobOptions):
         "--update": "a finished run's checkpoints hold no optimiser state, so there is nothing to strip",
         "--dnn": ValOptions.REFUSED["--dnn"],
     }
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if len(self.imgsz) > 2:
-            raise SettingError("imgsz", "takes one size, or a height and a width.")
 
 
 @dataclass(frozen=True)

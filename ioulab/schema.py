@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import math
 import os
 import types
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from ioulab.errors import IoULabError, SettingError
+from ioulab.errors import IoULabError, SettingError, suggestion
 
 S = TypeVar("S", bound="Settings")
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -76,6 +77,24 @@ def _entries(settings: type) -> tuple[Entry, ...]:
             yield Entry(field.name, kind, optional, field.default, field.metadata["rule"])
 
     return tuple(describe())
+
+
+def own_first(settings: type[Settings]) -> list[Entry]:
+    """The order in which to show them: a class's own before those that it shares with others."""
+    keys = [key for base in settings.__mro__ for key in inspect.get_annotations(base)]
+    return sorted(entries(settings), key=lambda entry: keys.index(entry.key))
+
+
+def from_keywords(settings: type[S], keywords: typing.Mapping[str, Any]) -> S:
+    """For calls from Python, where a flag's short forms work too."""
+    names = {
+        name.lstrip("-").replace("-", "_"): entry.key
+        for entry in entries(settings)
+        for name in (entry.key, *entry.rule.aliases)
+    }
+    for word in keywords.keys() - names.keys():
+        raise SettingError(word, f"unknown option.{suggestion(word, names)}")
+    return settings(**{names[word]: value for word, value in keywords.items() if value is not None})
 
 
 def pick(settings: type[S], values: typing.Mapping[str, Any]) -> S:

@@ -25,11 +25,16 @@ class Outcome(NamedTuple):
 
 def run_main(*arguments):
     """`main`, with the process-wide settings that it makes undone."""
-    log, on_term = logging.getLogger("ioulab"), signal.getsignal(signal.SIGTERM)
+    log, level, on_term = (
+        logging.getLogger("ioulab"),
+        logging.getLogger("ioulab").level,
+        signal.getsignal(signal.SIGTERM),
+    )
     try:
         return main([str(argument) for argument in arguments])
     finally:
         log.handlers, log.propagate = [], True
+        log.setLevel(level)
         signal.signal(signal.SIGTERM, on_term)
 
 

@@ -27,7 +27,7 @@ def test_the_saved_files_agree_with_each_other_and_with_the_truth(detect, val_im
     assert detect("--source", val_images, "--save-txt", "--save-conf", "--save-csv", "--save-crop").code == 0
     rows = np.vstack([np.loadtxt(path, ndmin=2) for path in sorted(RUN.glob("labels/*.txt"))])
     corners = np.array([[float(row[key]) for key in ("x1", "y1", "x2", "y2")] for row in table()])
-    assert from_cxcywh(rows[:, 1:5]) * (320, 240, 320, 240) == pytest.approx(corners, abs=0.06)
+    assert from_cxcywh(rows[:, 1:5]) * (320, 240, 320, 240) == pytest.approx(corners, abs=0.01)
     assert len(list(RUN.glob("crops/*/*.jpg"))) == len(rows)
     assert {path.name for path in RUN.glob("crops/*")} == {row["Prediction"] for row in table()}
     assert read_image(RUN / "val0000.jpg").shape == (240, 320, 3)
@@ -86,7 +86,7 @@ def test_an_unreadable_file_is_named_and_the_rest_are_done(detect, val_images):
 
 def test_sources_with_one_stem_overwrite_nothing(detect, refused, demo_weights, val_images):
     Path("photos/more").mkdir(parents=True)
-    for name in ("a.jpg", "a.png", "more/a.jpg", "a_2.jpg"):
+    for name in ("a.jpg", "a.png", "more/a.jpg", "a-2.jpg"):
         Image.open(val_images / "val0000.jpg").save(f"photos/{name}")
     detect("--source", "photos", "--save-txt")
     assert len(list(RUN.glob("*.*"))) == len(list(RUN.glob("labels/*"))) == 4

@@ -1,8 +1,10 @@
+import cv2
 import numpy as np
 import pytest
 import torch
 
-from ioulab.inference.letterbox import Letterbox
+from ioulab.framing import Framing
+from ioulab.images import resize
 from ioulab.utils.boxes import from_cxcywh
 from ioulab.utils.nms import Selection, select
 
@@ -37,11 +39,27 @@ def test_letterboxed_boxes_follow_their_pixels_and_map_back(seed):
     box = np.array([[width // 4, height // 3, width // 2, height - 9]], float)
     image = np.zeros((height, width, 3), np.uint8)
     image[height // 3 : height - 9, width // 4 : width // 2] = 255
-    letterbox = Letterbox.fit((width, height), (320, 320), 32)
-    rows, columns = np.nonzero(letterbox.apply(image)[..., 0] > 127)
+    (letterbox,) = Framing.square(320).views((width, height), 32)
+    rows, columns = np.nonzero(letterbox.apply(resize(image, letterbox.resized))[..., 0] > 127)
     assert max(letterbox.padded) == 320
     assert min(letterbox.padded) - min(letterbox.resized) < 32
     assert letterbox.to_input(box)[0] == pytest.approx(
         [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=0.6
     )
     assert letterbox.to_source(letterbox.to_input(box)) == pytest.approx(box)
+
+
+def test_diou_nms_spares_a_neighbour_with_another_centre():
+    rows = np.array([[50, 50, 100, 100, 1, 0.9], [80, 50, 100, 100, 1, 0.8], [50, 50, 74, 73, 1, 0.7]])
+    # Both rivals have an IoU of 0.54, but the first's DIoU is 0.54 - 30^2 / (130^2 + 100^2) = 0.505.
+    assert select(rows, Selection(0.1, 0.52, 9)).scores.tolist() == [0.9]
+    assert select(rows, Selection(0.1, 0.52, 9, method="diou")).scores.tolist() == [0.9, 0.8]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_soft_nms_equals_opencvs(seed):
+    random = np.random.default_rng(seed)
+    xywh, scores = random.integers(20, 80, (60, 4)), random.random(60)
+    expected, _ = cv2.dnn.softNMSBoxes(xywh.tolist(), scores.tolist(), 0.05, 0, sigma=0.5)
+    rows = np.column_stack((xywh[:, :2] + xywh[:, 2:] / 2, xywh[:, 2:], scores, np.ones(60)))
+    assert select(rows, Selection(0.05, 0.5, 99, method="soft")).scores == pytest.approx(expected, abs=1e-5)

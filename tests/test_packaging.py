@@ -41,7 +41,8 @@ def test_the_installed_jobs_run_offline_beside_a_users_own_utils(wheel, tmp_path
     for name in ("utils", "models"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong one')")
     (tmp_path / "site/sitecustomize.py").write_text(
-        "import os, sys\nsys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(99))"
+        "import os, sys\n"
+        "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(99))"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     for arguments in ([*quick, "--hyp", "hyp.eiou.yaml"], ["val"], ["detect"]):

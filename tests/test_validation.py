@@ -41,7 +41,7 @@ def test_several_weights_give_a_row_each(cli, quick, demo_weights, tiny_data):
     assert lines[header + 1].split()[1:4] == ["v5", "eiou", "160"]
     assert lines[header + 2].split()[1:4] == ["v3", "bce+mse", "64"]
     assert [model["AP"] for model in metrics()["models"]] == [
-        metrics(RUN / name)["AP"] for name in ("exp-best", "exp-best_2")
+        metrics(RUN / name)["AP"] for name in ("exp-best", "exp-best-2")
     ]
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from ioulab.utils.boxes import Floats
 
 ENOUGH_RECALL = 0.98
+HARD_TO_SEE = 8  # pixels on a side, the usual finest stride
 SAMPLE_LIMIT = 20_000  # more boxes than this no longer move the anchors
 FITTING_ROUNDS = 50
 FITTING_STARTS = 8

@@ -1,5 +1,6 @@
 """Boxes in NumPy. A box is pixel `xyxy` unless its name says otherwise; a size is (width, height)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,11 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    @classmethod
+    def join(cls, parts: "Sequence[Detections]") -> "Detections":
+        boxes, scores, classes = zip(*((part.boxes, part.scores, part.classes) for part in parts), strict=True)
+        return cls(np.concatenate(boxes), np.concatenate(scores), np.concatenate(classes))
 
     def __getitem__(self, chosen: Ints | Flags) -> "Detections":
         return Detections(self.boxes[chosen], self.scores[chosen], self.classes[chosen])
@@ -56,6 +62,17 @@ def areas(boxes: Floats) -> Floats:
 
 def clip(boxes: Floats, size: Size) -> Floats:
     return np.minimum(np.maximum(boxes, 0), np.array(size * 2, boxes.dtype))
+
+
+def intersection(first: Floats, second: Floats) -> Floats:
+    """What of `first` lies within `second`; a box with no area where they do not meet."""
+    return np.minimum(np.maximum(first, second[..., [0, 1, 0, 1]]), second[..., [2, 3, 2, 3]])
+
+
+def pairwise_iou(first: Floats, second: Floats) -> Floats:
+    """(n, 4) and (m, 4) to (n, m)."""
+    overlap = areas(intersection(first[:, None], second))
+    return np.asarray(overlap / np.maximum(areas(first)[:, None] + areas(second) - overlap, 1e-12))
 
 
 def whole_pixels(boxes: Floats) -> Ints:

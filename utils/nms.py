@@ -1,13 +1,15 @@
 """From a network's candidates to final detections."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import cv2
 import numpy as np
 
-from ioulab.utils.boxes import Detections, Floats, Ints, from_cxcywh, to_xywh
+from ioulab.utils.boxes import Detections, Floats, Ints, from_cxcywh, pairwise_iou, to_xywh
 
 CANDIDATE_LIMIT = 30_000  # per image, best first
+SOFT_SIGMA = 0.5
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Selection:
     every_class: bool = False  # validation keeps each class over the threshold for a box; detection keeps the best
     agnostic: bool = False  # boxes suppress each other across classes
     classes: tuple[int, ...] | None = None
+    method: Literal["standard", "diou", "soft"] = "standard"
 
 
 def select(candidates: Floats, selection: Selection) -> Detections:
@@ -33,22 +36,45 @@ def select(candidates: Floats, selection: Selection) -> Detections:
         rows, classes = rows[wanted], classes[wanted]
     best_first = np.argsort(-scores[rows, classes], kind="stable")[:CANDIDATE_LIMIT]
     rows, classes = rows[best_first], classes[best_first]
-    found = Detections(from_cxcywh(candidates[rows, :4]), scores[rows, classes], classes)
-    return found[suppress(found, selection)]
+    return suppress(Detections(from_cxcywh(candidates[rows, :4]), scores[rows, classes], classes), selection)
 
 
-def suppress(found: Detections, selection: Selection) -> Ints:
-    """Indices that survive greedy NMS, of detections sorted best first.
-
-    A box's fate depends only on better boxes, so a prefix that already yields enough survivors gives the exact answer.
-    """
+def suppress(found: Detections, selection: Selection) -> Detections:
+    """`found` is sorted best first."""
+    groups = np.zeros_like(found.classes) if selection.agnostic else found.classes
+    if selection.method != "standard":
+        return _one_by_one(found, groups, selection)
+    # A box's fate depends only on better boxes, so a prefix that yields enough survivors gives the exact answer.
     count = 4 * selection.max_detections
     while True:
-        groups = np.zeros_like(found.classes[:count]) if selection.agnostic else found.classes[:count]
-        kept = _greedy(found.boxes[:count], groups, selection.iou)
+        kept = _greedy(found.boxes[:count], groups[:count], selection.iou)
         if len(kept) >= selection.max_detections or count >= len(found):
-            return kept[: selection.max_detections]
+            return found[kept[: selection.max_detections]]
         count *= 3
+
+
+def _one_by_one(found: Detections, groups: Ints, selection: Selection) -> Detections:
+    """DIoU-NMS and Soft-NMS: keep the best box left, and lower or clear the scores of its rivals."""
+    scores, kept, kept_scores = found.scores.copy(), list[int](), []
+    while len(kept) < min(selection.max_detections, len(found)) and scores.max() > selection.confidence:
+        kept.append(best := int(scores.argmax()))
+        kept_scores.append(scores[best])
+        scores[best] = 0
+        rivals = np.flatnonzero((groups == groups[best]) & (scores > selection.confidence))
+        box, others = found.boxes[best : best + 1], found.boxes[rivals]
+        iou = pairwise_iou(box, others)[0]
+        if selection.method == "soft":
+            scores[rivals] *= np.exp(-np.square(iou) / SOFT_SIGMA)
+        else:
+            scores[rivals] *= iou - _centre_distance(box, others) < selection.iou
+    return Detections(found.boxes[kept], np.array(kept_scores, scores.dtype), found.classes[kept])
+
+
+def _centre_distance(box: Floats, others: Floats) -> Floats:
+    """DIoU's term."""
+    offset = (box[:, :2] + box[:, 2:] - others[:, :2] - others[:, 2:]) / 2
+    enclosing = np.maximum(box[:, 2:], others[:, 2:]) - np.minimum(box[:, :2], others[:, :2])
+    return np.asarray(np.square(offset).sum(axis=1) / np.maximum(np.square(enclosing).sum(axis=1), 1e-12))
 
 
 def _greedy(boxes: Floats, groups: Ints, threshold: float) -> Ints:

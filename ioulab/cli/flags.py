@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 from ioulab.errors import IoULabError, SettingError, suggestion
-from ioulab.schema import Entry, S, entries
+from ioulab.schema import Entry, S, own_first
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,8 +20,7 @@ def flag_of(key: str) -> str:
 
 def parse_flags(options: type[S], arguments: Sequence[str], program: str, summary: str) -> S:
     parser = _Parser(program, usage="%(prog)s [flags]", description=summary)
-    own_first = sorted(entries(options), key=lambda entry: entry.key not in options.__annotations__)
-    flags = {entry: (flag_of(entry.key), *entry.rule.aliases) for entry in own_first}
+    flags = {entry: (flag_of(entry.key), *entry.rule.aliases) for entry in own_first(options)}
     for entry, names in flags.items():
         parser.add_argument(*names, dest=entry.key, default=argparse.SUPPRESS, help=_help(entry), **_shape(entry))
         if entry.rule.positional:

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from ioulab import __version__
@@ -22,6 +23,7 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     name = command or (arguments.pop(0) if arguments else "--help")
     _log_to_terminal()
     keep_freed_memory()
+    warnings.filterwarnings("ignore", module="PIL")  # odd EXIF tags, and sizes that are within our own limit
     signal.signal(signal.SIGTERM, _terminate)
     try:
         _run(name, Invocation.of_process(arguments, by_launcher=command is not None))

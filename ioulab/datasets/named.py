@@ -14,7 +14,7 @@ from typing import IO
 import platformdirs
 
 from ioulab.concurrency import progress
-from ioulab.download import download
+from ioulab.download import download, mirrored
 from ioulab.errors import IoULabError, first_line
 from ioulab.files import BUNDLED, building
 from ioulab.yaml_files import YamlFile
@@ -38,7 +38,7 @@ def fetch_if_missing(file: YamlFile) -> Path:
         for entry in file.values["archives"]:
             archives.append(home / entry["address"].rpartition("/")[2])
             if not archives[-1].exists():
-                download(entry["address"], archives[-1])
+                download(mirrored(entry["address"]), archives[-1])
             _verify(archives[-1], entry.get("md5"))
         with building(folder) as draft:
             for archive in archives:

@@ -10,7 +10,8 @@ import psutil
 from ioulab.concurrency import default_workers, prefetch, progress
 from ioulab.datasets.records import Record
 from ioulab.files import cache_folder, replacing
-from ioulab.images import Pixels, fitted_size, read_image, resize
+from ioulab.framing import Framing
+from ioulab.images import Pixels, read_image, resize
 from ioulab.utils.boxes import Floats, sizes
 
 Cache = Literal["ram", "disk", "none"]
@@ -18,9 +19,9 @@ MEMORY_SHARE = 0.5  # of what is free
 
 
 class ImageStore:
-    def __init__(self, records: Sequence[Record], image_size: int, cache: Cache = "none") -> None:
-        self.records, self.image_size, self.cache = records, image_size, cache
-        self.sizes = [fitted_size(record.size, (image_size, image_size)) for record in records]
+    def __init__(self, records: Sequence[Record], framing: Framing, cache: Cache = "none") -> None:
+        self.records, self.framing, self.cache = records, framing, cache
+        self.sizes = [framing.resized(record.size) for record in records]
         self._in_memory: dict[int, Pixels] = {}
 
     def __len__(self) -> int:
@@ -51,7 +52,7 @@ class ImageStore:
 
     def _from_disk_cache(self, index: int) -> Pixels:
         key = hashlib.sha256(self.records[index].path.read_bytes()).hexdigest()
-        path = cache_folder() / "images" / str(self.image_size) / key[:2] / f"{key}.npy"
+        path = cache_folder() / "images" / key[:2] / "{}-{}x{}.npy".format(key, *self.sizes[index])
         if path.exists():
             return np.asarray(np.load(path))
         pixels = self._decode(index)
@@ -61,6 +62,6 @@ class ImageStore:
         return pixels
 
 
-def fits_in_memory(records: Sequence[Record], image_size: int) -> bool:
-    resized = (fitted_size(record.size, (image_size, image_size)) for record in records)
+def fits_in_memory(records: Sequence[Record], framing: Framing) -> bool:
+    resized = (framing.resized(record.size) for record in records)
     return sum(3 * width * height for width, height in resized) < MEMORY_SHARE * psutil.virtual_memory().available

@@ -19,15 +19,12 @@ from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import predict_split
 from ioulab.files import make_run_folder, safe_name, unique_names
-from ioulab.inference.backend import TorchBackend
-from ioulab.inference.letterbox import stride_multiple
+from ioulab.inference.backend import build_predictor
 from ioulab.inference.outputs import write_labels
-from ioulab.inference.predictor import Predictor
 from ioulab.options import ValOptions
 from ioulab.plugins import load_plugins
 from ioulab.tables import format_table
 from ioulab.utils.boxes import Detections
-from ioulab.utils.nms import Selection
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +46,6 @@ class Validation:
             "ms_per_image": self.milliseconds,
         }
         return self.metrics.plain() | about
-
-
-def validation_selection(options: ValOptions, classes: tuple[int, ...] | None = None) -> Selection:
-    every_class = options.task != "speed" and not options.single_cls
-    return Selection(*options.thresholds(), options.max_det, every_class, options.single_cls, classes)
 
 
 def run_validation(options: ValOptions) -> list[Validation]:
@@ -101,11 +93,11 @@ def _short_name(path: Path) -> str:
 def _validate(
     path: Path, model: Model, classes: dict[int, int], dataset: Dataset, options: ValOptions, folder: Path
 ) -> Validation:
-    size = stride_multiple(options.imgsz or model.image_size, model.network.stride)
-    log.info("\n%s: loss %s, at %d px, on the %s split", path, model.loss, size, _split(options))
-    backend = TorchBackend(model.network, choose_device(options.device), options.half)
-    predictor = Predictor(backend, (size, size), validation_selection(options, tuple(classes)))
-    images = ImageStore(dataset.splits[_split(options)], size)
+    predictor = build_predictor(
+        model, options, [options.imgsz] if options.imgsz else [], options.selection(tuple(classes))
+    )
+    log.info("\n%s: loss %s, %s, on the %s split", path, model.loss, predictor.framing, _split(options))
+    images, size = ImageStore(dataset.splits[_split(options)], predictor.framing), predictor.framing.frame[0]
     workers = default_workers() if options.workers is None else options.workers
     batch_size = options.batch_size or (1 if options.task == "speed" else None)
     renumbered = np.array([classes.get(number, -1) for number in range(len(model.names))])
@@ -113,7 +105,7 @@ def _validate(
         Detections(one.boxes, one.scores, renumbered[one.classes])
         for one in predict_split(predictor, images, batch_size, workers)
     ]
-    matching = Matching(images.records, found, len(dataset.names))
+    matching = Matching(images.records, found, len(dataset.names), predictor.most_tiles)
     result = Validation(
         path, model.loss, size, measure(matching, dataset.names), predictor.stopwatch.milliseconds_per_image(), folder
     )

@@ -12,6 +12,8 @@ from ioulab.utils.boxes import Detections, Flags, Floats, Ints, to_xywh
 
 COCO_KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 COCO_DETECTIONS = 100  # per image and class
+AT_IOU_50, AT_IOU_75 = 0, 5
+SIZES = (1, 2, 3)  # small, medium and large, after all
 MATCH_IOU = 0.5  # of every figure that is not COCO's
 # COCO ignores an object outside the size range, and what matches it by plain IoU: VOC's rule for `difficult`.
 BEYOND_ALL_SIZES = 1e11
@@ -42,40 +44,52 @@ class Outcomes:
 
 
 class Matching:
-    def __init__(self, records: Sequence[Record], found: Sequence[Detections], class_count: int) -> None:
+    def __init__(
+        self, records: Sequence[Record], found: Sequence[Detections], class_count: int, tiles: int = 1
+    ) -> None:
+        """COCO's limit on detections is raised in step with the most `tiles` that an image was cut into."""
         self.records, self.found, self.class_count = records, found, class_count
         self.objects, self.detections = Table.join(records), Table.join(found)
         self.ignored = np.concatenate([record.ignored for record in records])
         self.scores = np.concatenate([one.scores for one in found], dtype=np.float64)
-        self._coco = self._pose(crowds=np.concatenate([record.crowds for record in records]))
+        self.detection_limit = COCO_DETECTIONS * tiles
+        self._coco = self._pose(slice(None), slice(None))
         self._coco.evaluate()
         self._coco.accumulate()
-        self._coco.summary_lines()  # fills `stats` without printing
+        tables = self._coco.eval or {}
+        # (IoU thresholds 0.5 to 0.95, [101 recalls,] classes, sizes, detection limits); -1 where there is no object.
+        self._precision, self._recall = np.asarray(tables["precision"])[..., -1], np.asarray(tables["recall"])
 
-    def _pose(self, crowds: Flags) -> hotcoco.COCOeval:
+    def _pose(self, object_rows: slice | Flags, detection_rows: slice | Flags) -> hotcoco.COCOeval:
         objects, detections = self.objects, self.detections
         rank = np.argsort(np.argsort(image_ids(self.records)))  # COCO orders equal scores by image id
+        areas = np.where(self.ignored, BEYOND_ALL_SIZES, np.concatenate([record.areas for record in self.records]))
         truth = hotcoco.COCO.from_arrays(
             [{"id": number} for number in range(len(self.records))],
             [{"id": number, "name": str(number)} for number in range(self.class_count)],
-            rank[objects.images],
-            objects.classes,
-            to_xywh(objects.boxes),
-            area=np.where(self.ignored, BEYOND_ALL_SIZES, np.concatenate([one.areas for one in self.records])),
-            iscrowd=crowds,
+            rank[objects.images[object_rows]],
+            objects.classes[object_rows],
+            to_xywh(objects.boxes[object_rows]),
+            area=areas[object_rows],
+            iscrowd=np.concatenate([record.crowds for record in self.records])[object_rows],
         )
         rows = np.column_stack((rank[detections.images], to_xywh(detections.boxes), self.scores, detections.classes))
-        return hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
+        evaluation = hotcoco.COCOeval(truth, truth.load_res(rows[detection_rows]), "bbox")
+        evaluation.params.max_dets = [1, 10, self.detection_limit]
+        return evaluation
 
     def coco_figures(self) -> dict[str, float]:
         """-1 where the split has no object of that size, as COCO writes it."""
-        return dict(zip(COCO_KEYS, map(float, self._coco.stats), strict=True))
+        precision, recall = self.precision, self._recall
+        parts = [precision, precision[AT_IOU_50], precision[AT_IOU_75], *(self._precision[..., size] for size in SIZES)]
+        parts += [*(recall[..., 0, limit] for limit in range(3)), *(recall[..., size, -1] for size in SIZES)]
+        means = [float(part[part >= 0].mean()) if (part >= 0).any() else -1.0 for part in parts]
+        return dict(zip(COCO_KEYS, means, strict=True))
 
-    @cached_property
+    @property
     def precision(self) -> Floats:
-        """(IoU thresholds 0.5 to 0.95, 101 recalls, classes); -1 for a class with no objects."""
-        assert self._coco.eval is not None
-        return np.asarray(self._coco.eval["precision"])[:, :, :, 0, -1]
+        """(IoU thresholds, 101 recalls, classes), for objects of all sizes."""
+        return self._precision[..., 0]
 
     @cached_property
     def outcomes(self) -> Outcomes:
@@ -87,5 +101,5 @@ class Matching:
 
     def confusion(self, confidence: float) -> Ints:
         """(true, predicted) counts, with the background last."""
-        coco = self._pose(crowds=self.ignored)  # here only crowds are left out
+        coco = self._pose(~self.ignored, self.outcomes.right | self.outcomes.wrong)
         return np.asarray(coco.confusion_matrix(MATCH_IOU, len(self.scores) + 1, confidence)["matrix"], int)

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ioulab.evaluation.matching import Matching
+from ioulab.evaluation.matching import AT_IOU_50, AT_IOU_75, Matching
 from ioulab.utils.boxes import Floats
 
 CONFIDENCES = np.arange(1000) / 1000
-AT_IOU_50, AT_IOU_75 = 0, 5
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,19 @@ class Metrics:
     classes: list[ClassMetrics]
     background_images: int
     curves: Curves
+    detection_limit: int  # per image and class
 
     def plain(self) -> dict[str, Any]:
         """As metrics.json holds them."""
         overall = {key: value for key, value in dataclasses.asdict(self.overall).items() if key != "name"}
         per_class = [dataclasses.asdict(one) for one in self.classes]
-        return {**self.coco, "per_class": per_class, **overall, "background_images": self.background_images}
+        return {
+            **self.coco,
+            "per_class": per_class,
+            **overall,
+            "background_images": self.background_images,
+            "detection_limit": self.detection_limit,
+        }
 
 
 def measure(matching: Matching, names: Sequence[str]) -> Metrics:
@@ -93,7 +99,7 @@ def measure(matching: Matching, names: Sequence[str]) -> Metrics:
     overall = of_classes("all", np.arange(len(names)), len(matching.records))
     overall = dataclasses.replace(overall, AP=coco["AP"], AP50=coco["AP50"], AP75=coco["AP75"])
     classes = [of_classes(name, [number], images[number]) for number, name in enumerate(names)]
-    return Metrics(coco, overall, classes, backgrounds, curves)
+    return Metrics(coco, overall, classes, backgrounds, curves, matching.detection_limit)
 
 
 def _curves(matching: Matching, instances: np.ndarray) -> Curves:

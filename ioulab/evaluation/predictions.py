@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ioulab.concurrency import prefetch, progress
+from ioulab.datasets.records import Record
 from ioulab.datasets.store import ImageStore
+from ioulab.framing import Letterbox
 from ioulab.inference.predictor import Input, Predictor
-from ioulab.utils.boxes import Detections, Size
+from ioulab.utils.boxes import Detections
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Observer = Callable[[list[int], "Tensor"], None]  # a batch's places in the split, and the network's raw output
+Observer = Callable[[Sequence[Record], Sequence[Letterbox], "Tensor"], None]  # of a batch and its raw output
 
 
 def predict_split(
     predictor: Predictor, images: ImageStore, batch_size: int | None, workers: int, observe: Observer | None = None
 ) -> list[Detections]:
     """In the split's order."""
-    by_shape: defaultdict[Size, list[int]] = defaultdict(list)
-    for index, record in enumerate(images.records):
-        by_shape[predictor.letterbox(record.size).padded].append(index)
-    size = batch_size or predictor.backend.batch_size(predictor.frame)
-    batches = [group[start : start + size] for group in by_shape.values() for start in range(0, len(group), size)]
+    by_shape = sorted(range(len(images)), key=lambda index: predictor.views(images.records[index].size)[0].padded)
 
-    def prepare(batch: list[int]) -> tuple[list[int], list[Input]]:
-        return batch, [predictor.prepare(images[index], images.records[index].size) for index in batch]
+    def prepare(index: int) -> tuple[int, Input]:
+        return index, predictor.prepare(images[index], images.records[index].size)
 
-    found: dict[int, Detections] = {}
-    for batch, inputs in progress(prefetch(prepare, batches, workers), "Validating", len(batches), "batch"):
-        found.update(zip(batch, predictor.predict(inputs, partial(observe, batch) if observe else None), strict=True))
+    def observe_batch(indices: Sequence[int], views: Sequence[Letterbox], raw: Tensor) -> None:
+        if observe:
+            observe([images.records[index] for index in indices], views, raw)
+
+    results = predictor.predict(prefetch(prepare, by_shape, workers), batch_size, observe_batch)
+    found = dict(iter(progress(results, "Validating", len(images))))
     return [found[index] for index in range(len(images))]

@@ -44,11 +44,14 @@ def log_table(matching: Matching, metrics: Metrics, verbose: bool = False) -> No
         "Threshold: the confidence with the best F1. FA/bg: false alarms per background image there (%s).",
         f"the split has {metrics.background_images or 'none'}",
     )
-    crowded = sum(np.bincount(record.objects()[1], minlength=1).max() > COCO_DETECTIONS for record in matching.records)
-    if crowded:
+    limit = matching.detection_limit
+    if limit != COCO_DETECTIONS:
+        log.info(
+            "With tiles, %d detections per image and class are scored, in place of COCO's %d.", limit, COCO_DETECTIONS
+        )
+    if crowded := sum(np.bincount(record.objects()[1], minlength=1).max() > limit for record in matching.records):
         log.warning(
-            "%d images have over %d objects of one class. COCO's mAP scores only that many detections of it.",
-            *(crowded, COCO_DETECTIONS),
+            "%d images have over %d objects of one class, and mAP scores only that many detections.", crowded, limit
         )
 
 

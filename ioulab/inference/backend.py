@@ -1,17 +1,23 @@
 """Running a torch network for inference."""
 
 import logging
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ioulab.devices import half_type, network_input
+from ioulab.checkpoint import Model
+from ioulab.devices import choose_device, half_type, network_input
+from ioulab.framing import Framing
 from ioulab.images import Pixels
+from ioulab.inference.predictor import Predictor
 from ioulab.models.network import Network
+from ioulab.options import InferenceOptions
 from ioulab.utils.boxes import Floats, Size
 from ioulab.utils.grid import grid_of
+from ioulab.utils.nms import Selection
 
 log = logging.getLogger(__name__)
 
@@ -46,3 +52,10 @@ class TorchBackend:
         centre, size = grid_of(self.network.head.layout, input_size, raw.device).decode(chosen, slots)
         rows = torch.cat((centre, size, probabilities), dim=1).cpu().numpy()
         return [rows[start:end] for start, end in pairwise(np.searchsorted(images.cpu().numpy(), range(len(raw) + 1)))]
+
+
+def build_predictor(model: Model, options: InferenceOptions, sides: Sequence[int], selection: Selection) -> Predictor:
+    """`sides` is what --imgsz gave."""
+    framing = Framing.square(model.image_size, model.tile).changed(sides, options.tile, model.network.stride)
+    backend = TorchBackend(model.network, choose_device(options.device), options.half)
+    return Predictor(backend, framing, selection, options.augment, options.max_det)

@@ -1,154 +1,84 @@
-"""detect.py: find objects in images, and save what was found."""
+"""detect.py: find objects in images, videos and streams, and save what was found."""
 
-import dataclasses
+import contextlib
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 
-from ioulab.checkpoint import Model, latest_weights, load_model
 from ioulab.concurrency import prefetch
-from ioulab.datasets.classes import is_numbered
-from ioulab.datasets.loading import describe, load_dataset
-from ioulab.devices import choose_device, describe_device
-from ioulab.errors import IoULabError, suggestion
-from ioulab.files import make_run_folder, unique_names
-from ioulab.images import Pixels, UnreadableImageError, read_image, size_of
-from ioulab.inference.backend import TorchBackend
-from ioulab.inference.letterbox import stride_multiple
-from ioulab.inference.outputs import CSV_HEADER, ImageWriter, csv_rows
-from ioulab.inference.predictor import Input, Predictor
-from ioulab.inference.sources import find_images
+from ioulab.datasets.loading import load_dataset
+from ioulab.devices import describe_device
+from ioulab.errors import IoULabError
+from ioulab.files import make_run_folder
+from ioulab.images import Pixels
+from ioulab.inference.detector import Detector, Sighting
+from ioulab.inference.outputs import Outputs
+from ioulab.inference.sources import Source, find_sources
+from ioulab.inference.viewer import Viewer
 from ioulab.options import DetectOptions
-from ioulab.plugins import load_plugins
-from ioulab.tables import counted, csv_text, printable
-from ioulab.utils.boxes import Detections
-from ioulab.utils.nms import Selection
+from ioulab.tables import counted, printable
 
 log = logging.getLogger(__name__)
-WORKERS = 2  # each holds full-size images, and the network is the slow step
+WRITERS = 2
 
 
-@dataclass(frozen=True)
-class Picture:
-    source: Path
-    name: Path  # of its outputs
-    pixels: Pixels
-    input: Input
+def run_detection(options: DetectOptions) -> None:
+    """Unreadable sources are named and passed over, and raise once the others are done."""
+    detector = Detector(options)
+    sources = find_sources(options.source or _validation_images(options.data or detector.model.data))
+    device = describe_device(detector.predictor.backend.device)
+    log.info("Model: %s, loss %s, on %s", counted(len(detector.names), "class", "classes"), detector.model.loss, device)
+    failures, numbers = [], {source: number for number, source in enumerate(sources, 1)}
+
+    def on_error(error: IoULabError) -> None:
+        if len(sources) == 1:
+            raise error
+        log.warning("%s", printable(str(error)))
+        failures.append(error)
+
+    with contextlib.ExitStack() as stack:
+        viewer = stack.enter_context(contextlib.closing(Viewer())) if options.view_img else None
+        folder = _claim_folder(options, sources)
+        stack.callback(_sign_off, detector, folder)
+        outputs = stack.enter_context(contextlib.closing(Outputs(folder, detector.names, options)))
+        # A saved video keeps the source's rate, so the frames between strides are needed too.
+        watch = detector.watch(sources, options.vid_stride, on_error, every_frame=not options.nosave)
+        for sighting, drawing in _written(stack.enter_context(contextlib.closing(watch)), outputs):
+            outputs.append(sighting, drawing)
+            if sighting.is_fresh:
+                frame = f" frame {sighting.moment.number}" if sighting.moment else ""
+                place = f"{sighting.source.kind} {numbers[sighting.source]}/{len(sources)} {sighting.source.shown}"
+                log.info("%s", printable(f"{place}{frame}: {sighting.result.summary()}"))
+            if viewer and drawing is not None:
+                viewer.show(drawing, sighting.source.shown, is_still=not sighting.moment)
+                if viewer.dismissed:
+                    break
+    if failures:
+        raise IoULabError(f"{len(failures)} of {counted(len(sources), 'file')} could not be read; see above.")
 
 
-def run_detection(options: DetectOptions) -> Path:
-    """Returns the run's folder. Unreadable files are passed over, and raise once the others are done."""
-    load_plugins(options.plugin)
-    model = _with_names(load_model(options.weights or latest_weights()), options.data)
-    sources = find_images(options.source) if options.source else _validation_images(options.data or model.data)
-    predictor = _build_predictor(model, options)
-    folder = _claim_folder(options, sources)
-    writer, table, done = ImageWriter(folder, model.names, options), folder / "predictions.csv", 0
-
-    def save(result: tuple[Picture, Detections]) -> tuple[Picture, Detections]:
-        writer.write(result[0].name, result[0].pixels, result[1])
-        return result
-
-    if options.save_csv:
-        table.write_text(csv_text([CSV_HEADER]), encoding="utf-8")
-    results = prefetch(save, _predict(predictor, _read(sources, predictor)), WORKERS)
-    for done, (picture, found) in enumerate(results, 1):
-        log.info("%s", printable(f"image {done}/{len(sources)} {picture.source}: {_summary(found, model.names)}"))
-        if options.save_csv:
-            with table.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(csv_text(csv_rows(picture.source, picture.name, found, model.names)))
-    if done:
-        log.info("%s\nResults saved to %s", predictor.speed_line(), folder)
-    if done < len(sources):
-        raise IoULabError(f"{len(sources) - done} of {counted(len(sources), 'file')} could not be read; see above.")
-    return folder
+def _written(sightings: Iterator[Sighting], outputs: Outputs) -> Iterator[tuple[Sighting, Pixels | None]]:
+    """Files are written while the network runs on. A live frame must not wait in that queue."""
+    for is_live, group in groupby(sightings, lambda sighting: sighting.is_live):
+        yield from prefetch(lambda one: (one, outputs.write_own_files(one)), group, 0 if is_live else WRITERS)
 
 
-def _with_names(model: Model, data: Path | None) -> Model:
+def _sign_off(detector: Detector, folder: Path) -> None:
+    if detector.predictor.stopwatch.images:
+        log.info("%s\nResults saved to %s", detector.predictor.speed_line(), folder)
+
+
+def _validation_images(data: Path | None) -> list[str]:
     if data is None:
-        return model
-    if not is_numbered(model.names):
-        log.info("The checkpoint names its own classes, so --data does not.")
-        return model
-    names = describe(data).names or load_dataset(data, ("val",)).names
-    if len(names) != len(model.names):
-        raise IoULabError(f"--data {data} has {len(names)} classes, and the model {len(model.names)}.")
-    return dataclasses.replace(model, names=names)
-
-
-def _validation_images(data: Path | None) -> list[Path]:
-    if data is None:
-        raise IoULabError("give --source: an image, a folder or a glob.")
+        raise IoULabError("give --source: an image, a video, a folder, a glob or a stream's address.")
     log.info("No --source: using the validation images of %s", data)
-    return [record.path for record in load_dataset(data, ("val",), skip_bad=True).splits["val"]]
+    return [str(record.path) for record in load_dataset(data, ("val",), skip_bad=True).splits["val"]]
 
 
-def _build_predictor(model: Model, options: DetectOptions) -> Predictor:
-    device = choose_device(options.device)
-    sides = [stride_multiple(side, model.network.stride) for side in options.imgsz or (model.image_size,)]
-    classes = tuple(_class_number(written, model.names) for written in options.classes) or None
-    selection = Selection(
-        options.conf_thres, options.iou_thres, options.max_det, agnostic=options.agnostic_nms, classes=classes
-    )
-    log.info(
-        "Model: %s, loss %s, on %s", counted(len(model.names), "class", "classes"), model.loss, describe_device(device)
-    )
-    return Predictor(TorchBackend(model.network, device, options.half), (sides[-1], sides[0]), selection)
-
-
-def _class_number(written: str, names: Sequence[str]) -> int:
-    if written.isdecimal() and int(written) < len(names):
-        return int(written)
-    if written in names:
-        return names.index(written)
-    listing = ", ".join(f"{number} {name}" for number, name in enumerate(names))
-    raise IoULabError(f"--classes: the model has no class '{written}'.{suggestion(written, names)} It has: {listing}.")
-
-
-def _claim_folder(options: DetectOptions, sources: Sequence[Path]) -> Path:
+def _claim_folder(options: DetectOptions, sources: Sequence[Source]) -> Path:
     folder = make_run_folder(options.project, options.name, options.exist_ok)
-    if folder.resolve() in {parent.resolve() for parent in {source.parent for source in sources}}:
-        raise IoULabError(f"{folder} holds source images, which the results would overwrite. Choose another --name.")
+    parents = {source.place.parent for source in sources if isinstance(source.place, Path)}
+    if folder.resolve() in {parent.resolve() for parent in parents}:
+        raise IoULabError(f"{folder} holds sources, which the results would overwrite. Choose another --name.")
     return folder
-
-
-def _read(sources: Sequence[Path], predictor: Predictor) -> Iterator[Picture]:
-    def read(named: tuple[Path, str]) -> Picture | UnreadableImageError:
-        source, stem = named
-        try:
-            pixels = read_image(source)
-        except UnreadableImageError as error:
-            return error
-        return Picture(
-            source, Path(stem + (source.suffix or ".jpg")), pixels, predictor.prepare(pixels, size_of(pixels))
-        )
-
-    for result in prefetch(read, zip(sources, unique_names([path.stem for path in sources]), strict=True), WORKERS):
-        if isinstance(result, Picture):
-            yield result
-        else:
-            log.warning("%s", result)
-
-
-def _predict(predictor: Predictor, pictures: Iterable[Picture]) -> Iterator[tuple[Picture, Detections]]:
-    for batch in _batches(pictures, predictor.backend.batch_size(predictor.frame)):
-        yield from zip(batch, predictor.predict([picture.input for picture in batch]), strict=True)
-
-
-def _batches(pictures: Iterable[Picture], limit: int) -> Iterator[list[Picture]]:
-    """Runs of one padded shape, in order."""
-    batch: list[Picture] = []
-    for picture in pictures:
-        if batch and (len(batch) == limit or picture.input.letterbox.padded != batch[0].input.letterbox.padded):
-            yield batch
-            batch = []
-        batch.append(picture)
-    if batch:
-        yield batch
-
-
-def _summary(found: Detections, names: Sequence[str]) -> str:
-    counts = sorted(Counter(found.classes.tolist()).items())
-    return ", ".join(f"{count} {names[number]}" for number, count in counts) or "no detections"

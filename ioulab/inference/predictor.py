@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
-from ioulab.images import Pixels
-from ioulab.inference.letterbox import Letterbox
-from ioulab.utils.boxes import Detections, Size, areas
-from ioulab.utils.nms import Selection, select
+from ioulab.framing import Framing, Letterbox
+from ioulab.images import Pixels, resize
+from ioulab.inference.augmented import other_views
+from ioulab.utils.boxes import Detections, Floats, Size, areas
+from ioulab.utils.nms import Selection, select, suppress
+from ioulab.utils.seams import join_tiles
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ioulab.inference.backend import TorchBackend
 
+Tag = TypeVar("Tag")
+Observer = Callable[[Sequence[Tag], Sequence[Letterbox], "Tensor"], None]  # of a batch and its raw output
+
 
 class Input(NamedTuple):
-    pixels: Pixels
-    letterbox: Letterbox
+    resized: Pixels
+    views: list[Letterbox]
 
 
 class Stopwatch:
@@ -47,37 +54,85 @@ class Stopwatch:
 @dataclass
 class Predictor:
     backend: TorchBackend
-    frame: Size  # images are resized to fit it
-    selection: Selection
+    framing: Framing
+    selection: Selection  # of each tile
+    augment: bool = False
+    image_limit: int | None = None  # on the detections of all of an image's tiles together
 
     def __post_init__(self) -> None:
-        self.stopwatch = Stopwatch()
+        self.stopwatch, self.most_tiles = Stopwatch(), 1
 
-    def letterbox(self, source: Size) -> Letterbox:
-        return Letterbox.fit(source, self.frame, self.backend.stride)
+    def views(self, source: Size) -> list[Letterbox]:
+        return self.framing.views(source, self.backend.stride)
 
     def prepare(self, pixels: Pixels, source: Size) -> Input:
         """`pixels` may be resized already; boxes come back in the pixels of `source`."""
         with self.stopwatch.timing("pre-process"):
-            letterbox = self.letterbox(source)
-            return Input(letterbox.apply(pixels), letterbox)
+            views = self.views(source)
+            return Input(resize(pixels, views[0].resized), views)
 
-    def predict(self, inputs: Sequence[Input], observe: Callable[[Tensor], None] | None = None) -> list[Detections]:
-        """The inputs share one padded shape. `observe` is shown the network's raw output."""
+    def predict(
+        self, inputs: Iterable[tuple[Tag, Input]], batch_size: int | None = None, observe: Observer[Tag] | None = None
+    ) -> Iterator[tuple[Tag, Detections]]:
+        """In order. Neighbours of one padded shape share a batch."""
+        size = batch_size or self.backend.batch_size(self.framing.frame)
+        for group in _runs_of_one_shape(inputs, size):
+            work = [(tag, one.resized, view) for tag, one in group for view in one.views]
+            batches = (work[start : start + size] for start in range(0, len(work), size))
+            found = (detections for batch in batches for detections in self._run(batch, observe))
+            for tag, one in group:
+                yield tag, self._whole_image(list(islice(found, len(one.views))), one.views)
+
+    def _run(self, batch: list[tuple[Tag, Pixels, Letterbox]], observe: Observer[Tag] | None) -> list[Detections]:
+        tags, images, views = zip(*batch, strict=True)
         with self.stopwatch.timing("inference"):
-            raw = self.backend.forward(np.stack([one.pixels for one in inputs]))
-            candidates = self.backend.candidates(raw, inputs[0].letterbox.padded, self.selection.confidence)
+            pixels = np.stack([view.apply(image) for view, image in zip(views, images, strict=True)])
+            raw = self.backend.forward(pixels)
+            candidates = self.backend.candidates(raw, views[0].padded, self.selection.confidence)
+            if self.augment:
+                more = other_views(pixels, self.backend.stride, self._candidates)
+                candidates = [np.concatenate(rows) for rows in zip(candidates, *more, strict=True)]
         if observe:
-            observe(raw)
-        self.stopwatch.images += len(inputs)
+            observe(tags, views, raw)
         with self.stopwatch.timing("NMS"):
-            found = [select(rows, self.selection) for rows in candidates]
-            return [_in_source(one, given.letterbox) for one, given in zip(found, inputs, strict=True)]
+            return [
+                _in_source(select(rows, self.selection), view) for rows, view in zip(candidates, views, strict=True)
+            ]
+
+    def _candidates(self, pixels: Pixels) -> list[Floats]:
+        size = pixels.shape[2], pixels.shape[1]
+        return self.backend.candidates(self.backend.forward(pixels), size, self.selection.confidence)
+
+    def _whole_image(self, found: list[Detections], views: list[Letterbox]) -> Detections:
+        self.stopwatch.images += 1
+        self.most_tiles = max(self.most_tiles, len(views))
+        if len(views) == 1:
+            return found[0]
+        with self.stopwatch.timing("NMS"):
+            joined = join_tiles(found, np.array([view.window() for view in views]))
+            # Soft-NMS has had its say within each tile, and would only fade the twins that tiles share.
+            method = "standard" if self.selection.method == "soft" else self.selection.method
+            limit = self.image_limit or max(len(joined), 1)
+            return suppress(joined, dataclasses.replace(self.selection, max_detections=limit, method=method))
 
     def speed_line(self) -> str:
-        return f"Speed: {self.stopwatch} per image at {self.frame[0]} x {self.frame[1]}"
+        return f"Speed: {self.stopwatch} per image, {self.framing}"
 
 
-def _in_source(found: Detections, letterbox: Letterbox) -> Detections:
-    boxes = letterbox.to_source(found.boxes)
+def _runs_of_one_shape(inputs: Iterable[tuple[Tag, Input]], limit: int) -> Iterator[list[tuple[Tag, Input]]]:
+    run: list[tuple[Tag, Input]] = []
+    for item in inputs:
+        if run and item[1].views[0].padded != run[0][1].views[0].padded:
+            yield run
+            run = []
+        run.append(item)
+        if sum(len(one.views) for _, one in run) >= limit:
+            yield run
+            run = []
+    if run:
+        yield run
+
+
+def _in_source(found: Detections, view: Letterbox) -> Detections:
+    boxes = view.to_source(found.boxes)
     return Detections(boxes, found.scores, found.classes)[areas(boxes) > 0]  # none that lay wholly in the padding

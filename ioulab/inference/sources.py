@@ -1,30 +1,101 @@
-"""The files that `--source` names."""
+"""What `--source` names: images, videos and streams, each with its own name for the outputs."""
 
+import dataclasses
 import glob
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from ioulab.datasets.paths import find_image, numbered_lines, pictures_under
+from ioulab.datasets.paths import numbered_lines, walk, written_path
+from ioulab.download import without_secrets
 from ioulab.errors import IoULabError
+from ioulab.files import safe_name, unique_names
 from ioulab.images import SUFFIXES, is_picture
 
+VIDEO_SUFFIXES = (
+    ".asf",
+    ".avi",
+    ".flv",
+    ".gif",
+    ".m4v",
+    ".mkv",
+    ".mov",
+    ".mp4",
+    ".mpeg",
+    ".mpg",
+    ".mts",
+    ".ts",
+    ".webm",
+    ".wmv",
+)
+LIST_SUFFIXES = (".txt", ".streams")
+ADDRESS = re.compile(r"(https?|rtsps?|rtmps?|tcp|udp)://", re.IGNORECASE)
 
-def find_images(sources: Sequence[str]) -> list[Path]:
-    return list(dict.fromkeys(image for source in sources for image in _images_of(source)))
+
+@dataclass(frozen=True)
+class Source:
+    kind: Literal["image", "video", "camera"]  # a video at an address may turn out to be live
+    place: Path | str  # a file; or an address or a camera's number, which may hold a password
+    shown: str  # safe for logs and tables
+    stem: str
+    suffix: str
+
+    @property
+    def name(self) -> str:
+        return self.stem + self.suffix
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Source":
+        kind: Literal["image", "video"] = "video" if path.suffix.lower() in VIDEO_SUFFIXES else "image"
+        return cls(kind, path, str(path), path.stem, path.suffix or ".jpg")
+
+    @classmethod
+    def of_address(cls, address: str) -> "Source":
+        shown = without_secrets(address)
+        host, _, file = shown.partition("//")[2].partition("/")
+        if is_picture(Path(file)) and not file.lower().endswith(".gif"):
+            return cls("image", address, shown, Path(file).stem, Path(file).suffix)
+        return cls("video", address, shown, Path(file).stem or safe_name(f"stream_{host}"), Path(file).suffix)
 
 
-def _images_of(source: str) -> list[Path]:
-    path = Path(source).expanduser()
-    if path.is_file() and path.suffix.lower() == ".txt":
-        found = [find_image(line, (Path(), path.parent), place) for place, line in numbered_lines(path)]
+def find_sources(written: Sequence[str]) -> list[Source]:
+    sources = list(dict.fromkeys(source for one in written for source in _expand(one, Path())))
+    # A video's labels are <stem>_<frame>.txt, which an image such as clip_1.jpg must not take.
+    videos = {source.stem.casefold() for source in sources if source.kind != "image"}
+    clashes = [
+        re.sub(r"(_\d+)+$", "", one.stem).casefold() in videos and re.search(r"_\d+$", one.stem) for one in sources
+    ]
+    stems = unique_names([f"{one.stem}-" if clash else one.stem for one, clash in zip(sources, clashes, strict=True)])
+    return [dataclasses.replace(source, stem=stem) for source, stem in zip(sources, stems, strict=True)]
+
+
+def _expand(written: str, base: Path, in_list: bool = False) -> list[Source]:
+    if ADDRESS.match(written):
+        return [Source.of_address(written)]
+    path = written_path(written) if in_list else Path(written).expanduser()
+    path = base / path if (base / path).exists() else path
+    if written.isdecimal() and not path.exists():
+        return [Source("camera", written, f"camera {written}", f"camera{written}", "")]
+    if path.is_file() and path.suffix.lower() in LIST_SUFFIXES and not in_list:
+        found = [source for _, line in numbered_lines(path) for source in _expand(line.strip('"'), path.parent, True)]
     elif path.is_dir():
-        found = pictures_under(path)
-    elif path.exists():
-        found = [path]
+        found = _media([folder / name for folder, names in walk(path) for name in names])
+    elif path.exists() or (
+        in_list and not glob.has_magic(written)
+    ):  # a listed file that is gone is one unreadable file
+        found = [Source.of_file(path)]
     else:
-        found = [match for match in map(Path, sorted(glob.glob(str(path), recursive=True))) if is_picture(match)]  # noqa: PTH207
-        if not found and not set(source) & set("*?["):
-            raise IoULabError(f"--source {source}: no such file or folder.")
+        found = _media(list(map(Path, sorted(glob.glob(str(path), recursive=True)))))  # noqa: PTH207, it may be absolute
     if not found:
-        raise IoULabError(f"--source {source}: no images found. These are read: {' '.join(sorted(SUFFIXES))}.")
+        shown = without_secrets(written) if re.match(r"\w{3,}:/", written) else written
+        problem = "no images or videos found" if path.exists() or glob.has_magic(written) else "no such file or folder"
+        raise IoULabError(
+            f"--source {shown}: {problem}. These are read: {' '.join([*sorted(SUFFIXES), *VIDEO_SUFFIXES])}."
+        )
     return found
+
+
+def _media(paths: list[Path]) -> list[Source]:
+    return [Source.of_file(path) for path in paths if is_picture(path) or path.suffix.lower() in VIDEO_SUFFIXES]

@@ -8,20 +8,34 @@ from ioulab.datasets.store import ImageStore
 from ioulab.models.head import by_stride
 from ioulab.models.network import Network
 from ioulab.training.plan import LEAST_SIDE
-from ioulab.utils.anchors import ENOUGH_RECALL, best_possible_recall, fit_anchors
+from ioulab.utils.anchors import ENOUGH_RECALL, HARD_TO_SEE, best_possible_recall, fit_anchors
 
 log = logging.getLogger(__name__)
+
+
+def advise_on_small_boxes(images: ImageStore) -> None:
+    shorter = images.box_sizes().min(axis=1)
+    zoom = np.median([size[0] / record.size[0] for size, record in zip(images.sizes, images.records, strict=True)])
+    if np.median(shorter) < HARD_TO_SEE and zoom < 1:
+        side = images.framing.frame[0]
+        log.warning(
+            "Most boxes shrink to under %d pixels at this size. Try --tile %d, which keeps full resolution.",
+            HARD_TO_SEE,
+            side,
+        )
+    elif lost := int((shorter <= LEAST_SIDE).sum()):
+        log.warning(
+            "%d of %d boxes are %d pixels or less on a side: too small to learn. Raise --imgsz.",
+            lost,
+            len(shorter),
+            LEAST_SIDE,
+        )
 
 
 def check_anchors(network: Network, images: ImageStore, anchor_t: float, stand_ins: bool) -> None:
     """Refit them if they are `stand_ins`, or if they fit badly and new ones fit better."""
     layout, box_sizes = network.head.layout, images.box_sizes()
     usable = box_sizes[box_sizes.min(axis=1) > LEAST_SIDE]
-    if len(usable) < len(box_sizes):
-        log.warning(
-            "%d of %d boxes are at most %d pixels wide or high at this image size: too small to learn. Raise --imgsz.",
-            *(len(box_sizes) - len(usable), len(box_sizes), LEAST_SIDE),
-        )
     box_sizes, anchors = usable if len(usable) else box_sizes, np.array(layout.anchors)
     recall = best_possible_recall(box_sizes, anchors.reshape(-1, 2), anchor_t)
     if stand_ins or recall < ENOUGH_RECALL:

@@ -9,9 +9,9 @@ import numpy as np
 
 from ioulab.concurrency import prefetch
 from ioulab.datasets.store import ImageStore
+from ioulab.framing import round_up
 from ioulab.hyp import AugmentSettings
 from ioulab.images import Pixels
-from ioulab.inference.letterbox import round_up
 from ioulab.training.plan import Planner
 from ioulab.training.render import render
 from ioulab.training.settings import MULTI_SCALE, RunSettings
@@ -44,10 +44,13 @@ class Batches:
     def __init__(self, images: ImageStore, augment: AugmentSettings, run: RunSettings, stride: int) -> None:
         self.images, self.augment, self.run, self.stride = images, augment, run, stride
         self.planner = Planner(images.records, images.sizes, run.imgsz, augment)
+        # Under --tile an image is sampled once for each tile's worth of its area.
+        repeats = np.maximum(np.prod(np.maximum(images.sizes, run.imgsz), axis=1) / run.imgsz**2, 1).round().astype(int)
+        self.samples = np.repeat(np.arange(len(images)), repeats)
         self.mosaic_epochs = 0 if run.rect else run.epochs - round(augment.plain_finish * run.epochs)
 
     def __len__(self) -> int:
-        return math.ceil(len(self.images) / self.run.batch_size)
+        return math.ceil(len(self.samples) / self.run.batch_size)
 
     def of_epoch(self, epoch: int) -> Iterator[Batch]:
         return prefetch(partial(self._build, epoch), self._slates(epoch), self.run.workers)
@@ -56,9 +59,9 @@ class Batches:
         return np.random.default_rng((self.run.seed, stream, epoch, place))
 
     def _slates(self, epoch: int) -> Iterator[Slate]:
-        run, random, sizes = self.run, self._random(ORDER, epoch), np.array(self.images.sizes)
+        run, random, sizes = self.run, self._random(ORDER, epoch), np.minimum(self.images.sizes, self.run.imgsz)
         # The last batch is filled up from the first: a step on one or two images would be mostly noise.
-        order = np.resize(random.permutation(len(self.images)), len(self) * run.batch_size)
+        order = np.resize(random.permutation(self.samples), len(self) * run.batch_size)
         if run.rect:
             order = order[np.argsort(sizes[order, 0] / sizes[order, 1], kind="stable")]
         for step, members in enumerate(random.permutation(order.reshape(len(self), run.batch_size))):

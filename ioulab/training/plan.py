@@ -19,7 +19,7 @@ MIXUP_CONCENTRATION = 32  # of the beta distribution, so that a blend is near ha
 
 
 @dataclass(frozen=True)
-class Tile:
+class Patch:
     """Part of one image, and its place in the sample. Coordinates are continuous: a pixel's centre is at +0.5."""
 
     image: int
@@ -30,7 +30,7 @@ class Tile:
 @dataclass(frozen=True)
 class Plan:
     size: Size
-    layers: tuple[tuple[Tile, ...], ...]  # two under mixup
+    layers: tuple[tuple[Patch, ...], ...]  # two under mixup
     blend: float  # the first layer's weight
     colour_gains: tuple[float, float, float]  # hue, saturation, value
 
@@ -43,7 +43,7 @@ class Planner:
     def plan(self, image: int, size: Size, zoom: float, mosaics: bool, random: np.random.Generator) -> Plan:
         """A sample of `size`, in which everything is `zoom` times as large as at the run's image size."""
         settings = self.settings
-        layouts, blend = [[self._alone(image)]], 1.0
+        layouts, blend = [[self._alone(image, random)]], 1.0
         if mosaics and random.random() < settings.mosaic:
             layouts = [self._mosaic(image, random)]
             if random.random() < settings.mixup:
@@ -52,25 +52,36 @@ class Planner:
         layers = []
         for layout in layouts:
             view = self._view(size, zoom, random)
-            layers.append(tuple(Tile(tile.image, tile.crop, view @ tile.matrix) for tile in layout))
+            layers.append(tuple(Patch(patch.image, patch.crop, view @ patch.matrix) for patch in layout))
         hue, saturation, value = 1 + random.uniform(-1, 1, 3) * (settings.hsv_h, settings.hsv_s, settings.hsv_v)
         return Plan(size, tuple(layers), blend, (hue, saturation, value))
 
-    def _alone(self, image: int) -> Tile:
-        width, height = self.sizes[image]
-        return Tile(image, (0, 0, width, height), shift(-(width // 2), -(height // 2)))
+    def _window(self, image: int, random: np.random.Generator) -> tuple[int, int, int, int]:
+        """Left, top, width and height of what a sample takes: all of the image, or under --tile a random part."""
+        (width, height), side = self.sizes[image], self.image_size
+        if max(width, height) <= side:
+            return 0, 0, width, height
+        # Drawn past the edges and pushed back, so that the borders are seen about as often as the middle.
+        spare = np.maximum((width - side, height - side), 0)
+        left, top = random.integers(-side // 2, spare + side // 2).clip(0, spare).tolist()
+        return left, top, min(width, side), min(height, side)
 
-    def _mosaic(self, image: int, random: np.random.Generator) -> list[Tile]:
+    def _alone(self, image: int, random: np.random.Generator) -> Patch:
+        x, y, width, height = self._window(image, random)
+        return Patch(image, (x, y, x + width, y + height), shift(-x - width // 2, -y - height // 2))
+
+    def _mosaic(self, image: int, random: np.random.Generator) -> list[Patch]:
         """Four images that meet at a random point of a canvas twice the image size, which is centred on the origin."""
         reach = self.image_size
         meet_x, meet_y = random.integers(-reach // 2, reach // 2, 2).tolist()
-        tiles = []
+        patchs = []
         for quadrant, one in enumerate(random.permutation([image, *random.integers(len(self.sizes), size=3)]).tolist()):
-            width, height = self.sizes[one]
+            x, y, width, height = self._window(one, random)
             left, top = meet_x - (0 if quadrant % 2 else width), meet_y - (0 if quadrant // 2 else height)
-            crop = max(-reach - left, 0), max(-reach - top, 0), min(reach - left, width), min(reach - top, height)
-            tiles.append(Tile(one, crop, shift(left, top)))
-        return tiles
+            low = x + max(-reach - left, 0), y + max(-reach - top, 0)
+            high = x + min(reach - left, width), y + min(reach - top, height)
+            patchs.append(Patch(one, (*low, *high), shift(left - x, top - y)))
+        return patchs
 
     def _view(self, size: Size, zoom: float, random: np.random.Generator) -> Floats:
         """From a layout around the origin to the sample: perspective, turn and zoom, shear, flips, shift."""
@@ -90,7 +101,7 @@ class Planner:
 
     def objects(self, plan: Plan) -> tuple[Floats, Ints]:
         """The sample's (n, 4) boxes and (n,) classes."""
-        parts = [self._tile_objects(tile) for layer in plan.layers for tile in layer]
+        parts = [self._patch_objects(patch) for layer in plan.layers for patch in layer]
         uncut, classes = np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
         boxes = box_ops.clip(uncut, plan.size)
         shorter, longer = np.sort(box_ops.sizes(boxes), axis=1).T
@@ -98,13 +109,13 @@ class Planner:
         kept &= box_ops.areas(boxes) > LEAST_SHARE * box_ops.areas(uncut)
         return boxes[kept], classes[kept]
 
-    def _tile_objects(self, tile: Tile) -> tuple[Floats, Ints]:
-        record = self.records[tile.image]
+    def _patch_objects(self, patch: Patch) -> tuple[Floats, Ints]:
+        record = self.records[patch.image]
         boxes, classes = record.objects()
-        boxes = boxes * np.divide(self.sizes[tile.image] * 2, record.size * 2)
-        cropped = np.minimum(np.maximum(boxes, tile.crop[:2] * 2), tile.crop[2:] * 2)
+        boxes = boxes * np.divide(self.sizes[patch.image] * 2, record.size * 2)
+        cropped = box_ops.intersection(boxes, np.array(patch.crop, float))
         kept = box_ops.areas(cropped) > LEAST_SHARE * box_ops.areas(boxes)
-        return box_ops.transform(cropped[kept], tile.matrix), classes[kept]
+        return box_ops.transform(cropped[kept], patch.matrix), classes[kept]
 
 
 def shift(x: float, y: float) -> Floats:

@@ -37,7 +37,7 @@ def plot_labels(path: Path, images: ImageStore, names: Sequence[str], anchors: A
     places = np.concatenate([to_cxcywh(record.objects()[0])[:, :2] / record.size for record in images.records])
     centres.hist2d(places[:, 0], places[:, 1], bins=40, range=((0, 1), (0, 1)), cmap="Blues")
     centres.set(title="Centres, as shares of the image", xlabel="x", ylabel="y", ylim=(1, 0))
-    side, (widths, heights) = images.image_size, images.box_sizes().T
+    side, (widths, heights) = images.framing.frame[0], images.box_sizes().T
     shapes.hist2d(widths, heights, bins=60, range=((0, side), (0, side)), cmap="Blues", norm="log")
     shapes.scatter(*np.reshape(anchors, (-1, 2)).T, marker="x", color=chart_colour(3), label="anchors")
     shapes.set(title=f"Sizes at {side} px", xlabel="width", ylabel="height")

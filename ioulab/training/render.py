@@ -7,7 +7,7 @@ import numpy as np
 
 from ioulab.datasets.store import ImageStore
 from ioulab.images import GREY, Pixels, size_of
-from ioulab.training.plan import Plan, Tile, shift
+from ioulab.training.plan import Patch, Plan, shift
 from ioulab.utils.boxes import clip, transform, whole_pixels
 
 HUE_RANGE = 180  # OpenCV's, in 8 bits
@@ -27,16 +27,16 @@ def render(plan: Plan, images: ImageStore, sample: Pixels) -> None:
         cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=sample)
 
 
-def _paint(tiles: Sequence[Tile], images: ImageStore, sample: Pixels) -> None:
+def _paint(patchs: Sequence[Patch], images: ImageStore, sample: Pixels) -> None:
     sample[:] = GREY
-    for tile in tiles:
-        reach = clip(transform(np.array([tile.crop], float), tile.matrix), size_of(sample))[0]
+    for patch in patchs:
+        reach = clip(transform(np.array([patch.crop], float), patch.matrix), size_of(sample))[0]
         left, top, right, bottom = whole_pixels(reach).tolist()
         if right > left and bottom > top:
-            x1, y1, x2, y2 = tile.crop
+            x1, y1, x2, y2 = patch.crop
             # OpenCV puts a pixel's centre at whole coordinates.
-            matrix = shift(-left - 0.5, -top - 0.5) @ tile.matrix @ shift(x1 + 0.5, y1 + 0.5)
-            source, area = images[tile.image][y1:y2, x1:x2], sample[top:bottom, left:right]
+            matrix = shift(-left - 0.5, -top - 0.5) @ patch.matrix @ shift(x1 + 0.5, y1 + 0.5)
+            source, area = images[patch.image][y1:y2, x1:x2], sample[top:bottom, left:right]
             if matrix[2, :2].any():
                 cv2.warpPerspective(source, matrix, size_of(area), area, borderMode=cv2.BORDER_TRANSPARENT)
             else:

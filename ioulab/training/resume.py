@@ -10,9 +10,9 @@ from ioulab.checkpoint import Model, latest_weights, model_of, read_checkpoint
 from ioulab.datasets.records import fingerprint
 from ioulab.devices import choose_device, training_precision
 from ioulab.errors import IoULabError, SettingError
+from ioulab.framing import round_up
 from ioulab.hyp import Hyp, build_hyp, read_hyp_keys
-from ioulab.inference.letterbox import round_up
-from ioulab.models.spec import read_spec
+from ioulab.models.spec import ModelSpec, read_spec
 from ioulab.options import LATEST, TrainOptions
 from ioulab.training.settings import RunSettings, frozen_rows
 from ioulab.training.setup import Setup, announce, training_dataset
@@ -79,12 +79,18 @@ def _changed(options: TrainOptions, given: dict[str, Any], hyp: Hyp, model: Mode
     wants |= read_hyp_keys(options.hyp, options.hyp_flags())
     if options.imgsz:
         wants["imgsz"] = round_up(options.imgsz, model.network.stride)
+    if options.tile and not options.imgsz:
+        wants["tile"] = round_up(options.tile, model.network.stride)
     if options.freeze:
         wants["frozen_rows"] = frozen_rows(options.freeze, model.network)
     if options.batch_size == -1:
         del wants["batch_size"]
-    if options.cfg and read_spec(options.cfg).rows != model.network.spec.rows:
+    if options.cfg and _shape(read_spec(options.cfg)) != _shape(model.network.spec):
         wants["cfg"] = None
     if options.weights and options.weights.name not in (Path(run.weights).name, "last.pt"):
         wants["weights"] = None
     return [key for key, value in wants.items() if value != has.get(key)]
+
+
+def _shape(spec: ModelSpec) -> object:
+    return spec.rows, spec.header

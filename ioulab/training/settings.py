@@ -15,8 +15,8 @@ from ioulab.datasets.records import Dataset
 from ioulab.datasets.store import Cache, fits_in_memory
 from ioulab.devices import training_precision
 from ioulab.errors import IoULabError
+from ioulab.framing import Framing
 from ioulab.hyp import Hyp
-from ioulab.inference.letterbox import stride_multiple
 from ioulab.models.network import Network
 from ioulab.options import TrainOptions
 from ioulab.training.memory import largest_batch
@@ -37,6 +37,7 @@ class RunSettings:
     weights: str
     epochs: int
     imgsz: int
+    tile: int  # 0 for none
     batch_size: int
     seed: int
     frozen_rows: list[int]
@@ -56,12 +57,18 @@ class RunSettings:
     workers: int
     cache: Cache
 
+    @property
+    def framing(self) -> Framing:
+        return Framing.square(self.imgsz, self.tile)
+
 
 def resolve(options: TrainOptions, hyp: Hyp, dataset: Dataset, network: Network, device: torch.device) -> RunSettings:
     epochs = options.epochs or (EPOCHS if options.data else shapes.EPOCHS)
-    size = stride_multiple(options.imgsz or (IMAGE_SIZE if options.data else shapes.IMAGE_SIZE), network.stride)
+    usual = Framing.square(IMAGE_SIZE if options.data else shapes.IMAGE_SIZE)
+    framing = usual.changed([options.imgsz] if options.imgsz else [], options.tile, network.stride)
+    size = framing.frame[0]
     records = [record for split in dataset.splits.values() for record in split]
-    cache = options.cache or ("ram" if fits_in_memory(records, size) else "none")
+    cache = options.cache or ("ram" if fits_in_memory(records, framing) else "none")
     # From memory a CPU prepares a batch in a small part of a step, and threads would only fight the network for cores.
     workers = 0 if device.type == "cpu" and cache == "ram" else default_workers()
     precision = options.precision or training_precision(device)
@@ -75,6 +82,7 @@ def resolve(options: TrainOptions, hyp: Hyp, dataset: Dataset, network: Network,
         "weights": str(options.weights or ""),
         "epochs": epochs,
         "imgsz": size,
+        "tile": framing.tile,
         "batch_size": batch_size,
         "frozen_rows": frozen_rows(options.freeze, network),
         "device": str(device),

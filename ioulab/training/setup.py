@@ -18,7 +18,7 @@ from ioulab.errors import IoULabError
 from ioulab.hyp import Hyp, read_hyp
 from ioulab.options import TrainOptions
 from ioulab.tables import counted
-from ioulab.training.anchors import check_anchors
+from ioulab.training.anchors import advise_on_small_boxes, check_anchors
 from ioulab.training.first_weights import choose_spec, first_network, has_pretrained_backbone
 from ioulab.training.settings import RunSettings, resolve
 
@@ -35,7 +35,7 @@ class Setup:
 
     def __post_init__(self) -> None:
         self.train_images, self.val_images = (
-            ImageStore(self.dataset.splits[split], self.run.imgsz, self.run.cache) for split in ("train", "val")
+            ImageStore(self.dataset.splits[split], self.run.framing, self.run.cache) for split in ("train", "val")
         )
 
     def describe(self) -> None:
@@ -44,8 +44,9 @@ class Setup:
         log.info("Data: %s: %s, %s", run.data, counted(len(model.names), "class", "classes"), splits)
         log.info("Model: %s, %s", run.cfg, counted(model.network.parameter_count(), "parameter"))
         log.info(
-            "Recipe: %s (%s at %g), %s at %d px, batch %d, %s, seed %d",
+            "Recipe: %s (%s at %g), %s at %d px%s, batch %d, %s, seed %d",
             *(recipe.recipe, recipe.optimizer, recipe.lr0, counted(run.epochs, "epoch"), run.imgsz),
+            f" on tiles of {run.tile}" if run.tile else "",
             *(run.batch_size, run.precision, run.seed),
         )
 
@@ -64,9 +65,10 @@ def set_up(options: TrainOptions) -> Setup:
     torch.manual_seed(options.seed)
     network, _ = first_network(spec, hyp, dataset.names, source)
     run = resolve(options, hyp, dataset, network, device)
-    model = Model(network, dataset.names, run.imgsz, hyp.loss.label, dataset.source)
+    model = Model(network, dataset.names, run.imgsz, hyp.loss.label, dataset.source, run.tile)
     setup = Setup(hyp, run, model, dataset, pretrained=source is not None or has_pretrained_backbone(spec))
     setup.describe()
+    advise_on_small_boxes(setup.train_images)
     if not run.noautoanchor:
         check_anchors(network, setup.train_images, hyp.loss.anchor_t, stand_in_anchors)
     return setup

@@ -1,22 +1,25 @@
 """Validation between epochs: val.py's own path, and the loss on the same outputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ioulab.datasets.records import Record
 from ioulab.datasets.store import ImageStore
-from ioulab.evaluation.job import validation_selection
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import predict_split
+from ioulab.framing import Letterbox
 from ioulab.inference.backend import TorchBackend
 from ioulab.inference.predictor import Predictor
 from ioulab.models.network import Network
 from ioulab.options import ValOptions
 from ioulab.training.settings import RunSettings
 from ioulab.utils.assign import Targets
+from ioulab.utils.boxes import Floats, Ints, areas, clip
 from ioulab.utils.loss import DetectionLoss
 
 
@@ -36,16 +39,19 @@ class Validator:
 
     def __call__(self, network: Network) -> Validated:
         backend = TorchBackend(network, torch.device(self.run.device))
-        predictor = Predictor(backend, (self.run.imgsz, self.run.imgsz), validation_selection(ValOptions()))
-        terms = []
+        predictor, terms = Predictor(backend, self.run.framing, ValOptions().selection()), []
 
-        def observe(batch: list[int], raw: Tensor) -> None:
-            records = [self.images.records[index] for index in batch]
-            frames = [predictor.letterbox(record.size) for record in records]
-            boxes = [frame.to_input(record.objects()[0]) for frame, record in zip(frames, records, strict=True)]
-            targets = Targets.stack([record.objects()[1] for record in records], boxes)
-            terms.append(len(batch) * self.loss(raw, targets, frames[0].padded).terms.cpu().numpy())
+        def observe(records: Sequence[Record], views: Sequence[Letterbox], raw: Tensor) -> None:
+            targets = [_targets_in(view, record) for view, record in zip(views, records, strict=True)]
+            loss = self.loss(raw, Targets.stack(*zip(*targets, strict=True)), views[0].padded)
+            terms.extend([loss.terms.cpu().numpy()] * len(views))
 
         found = predict_split(predictor, self.images, None, self.run.workers, observe)
-        matching = Matching(self.images.records, found, len(self.names))
-        return Validated(matching, measure(matching, self.names), (np.sum(terms, axis=0) / len(found)).tolist())
+        matching = Matching(self.images.records, found, len(self.names), predictor.most_tiles)
+        return Validated(matching, measure(matching, self.names), np.mean(terms, axis=0).tolist())
+
+
+def _targets_in(view: Letterbox, record: Record) -> tuple[Ints, Floats]:
+    boxes, classes = record.objects()
+    boxes = clip(view.to_input(boxes), view.padded)
+    return classes[areas(boxes) > 0], boxes[areas(boxes) > 0]

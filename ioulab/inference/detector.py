@@ -1,0 +1,203 @@
+"""A loaded model, and the flow of pictures through it. detect.py and `ioulab.load` share it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ioulab.checkpoint import Model, latest_weights, load_model
+from ioulab.concurrency import prefetch
+from ioulab.datasets.classes import is_numbered
+from ioulab.datasets.loading import describe, load_dataset
+from ioulab.download import download
+from ioulab.errors import IoULabError, suggestion
+from ioulab.images import Pixels, from_array, from_pil, read_image, size_of
+from ioulab.inference.backend import build_predictor
+from ioulab.inference.predictor import Input
+from ioulab.inference.result import Result
+from ioulab.inference.sources import ADDRESS, Source, find_sources
+from ioulab.options import DetectorOptions
+from ioulab.plugins import load_plugins
+from ioulab.utils.boxes import Detections
+
+if TYPE_CHECKING:
+    from ioulab.inference.live import Connection
+    from ioulab.inference.video import Moment, VideoReader
+
+log = logging.getLogger(__name__)
+READERS = 2  # each holds full-size images, and the network is the slow step
+Picture = str | os.PathLike[str] | NDArray[Any] | Image.Image
+
+
+class Sighting(NamedTuple):
+    source: Source
+    moment: Moment | None  # None for a still image
+    result: Result
+    is_fresh: bool = True  # or else a frame between strides, with the boxes of the last one that was looked at
+    is_live: bool = False
+
+
+class Detector:
+    """Keeps no state between calls, so threads can share one."""
+
+    def __init__(self, options: DetectorOptions) -> None:
+        load_plugins(options.plugin)
+        self.model = load_model(options.weights or latest_weights())
+        self.names = _class_names(self.model, options.data)
+        classes = tuple(_class_number(written, self.names) for written in options.classes) or None
+        self.predictor = build_predictor(self.model, options, options.imgsz, options.selection(classes))
+        # On a CPU batches gain little, and without them an image's boxes are the same to the bit from any interface.
+        self._batch_size = 1 if self.predictor.backend.device.type == "cpu" else None
+
+    @overload
+    def __call__(self, pictures: Picture) -> Result: ...
+    @overload
+    def __call__(self, pictures: list[Any] | tuple[Any, ...]) -> list[Result]: ...
+    def __call__(self, pictures: Picture | Sequence[Picture]) -> Result | list[Result]:
+        """A path, an RGB array or a PIL image gives a result; a list of them gives a list."""
+        if isinstance(pictures, list | tuple):
+            return [result for _, result in self._detect(prefetch(self._take, pictures, READERS))]
+        return next(self._detect([self._take(pictures)]))[1]
+
+    def stream(self, source: str | int | os.PathLike[str], vid_stride: int = 1) -> Generator[Result, None, None]:
+        """A result per image and frame of anything that detect.py's --source takes. A live source never ends."""
+        if vid_stride < 1:
+            raise IoULabError("vid_stride must be at least 1.")
+        with closing(self.watch(find_sources([str(source)]), vid_stride, _raise)) as sightings:
+            yield from (sighting.result for sighting in sightings)
+
+    def watch(
+        self, sources: Sequence[Source], stride: int, on_error: Callable[[IoULabError], None], every_frame: bool = False
+    ) -> Generator[Sighting, None, None]:
+        """Files in their order, then all live sources together."""
+        live: list[tuple[Source, Connection]] = []
+        for is_still, group in groupby(sources, lambda source: source.kind == "image"):
+            if is_still:
+                yield from self._watch_images(group, on_error)
+                continue
+            from ioulab.inference.live import connect, stream_frames  # PyAV is loaded only for video
+            from ioulab.inference.video import VideoReader
+
+            for source in group:
+                try:
+                    reader = VideoReader(source) if source.kind == "video" else None
+                    if reader and not reader.is_live:
+                        yield from self._watch_video(source, reader, stride, every_frame)
+                    else:
+                        live.append((source, stream_frames(reader) if reader else connect(source)))
+                except IoULabError as error:
+                    on_error(error)
+        if live:
+            yield from self._watch_live(live, stride)
+
+    def _watch_images(self, sources: Iterable[Source], on_error: Callable[[IoULabError], None]) -> Iterator[Sighting]:
+        def read(source: Source) -> _Work | IoULabError:
+            try:
+                return self._prepare(_read_still(source), source)
+            except IoULabError as error:
+                return error
+
+        def readable() -> Iterator[_Work]:
+            for work in prefetch(read, sources, READERS):
+                if isinstance(work, IoULabError):
+                    on_error(work)
+                else:
+                    yield work
+
+        return (Sighting(work.source, None, result) for work, result in self._detect(readable()) if work.source)
+
+    def _watch_video(self, source: Source, reader: VideoReader, stride: int, every_frame: bool) -> Iterator[Sighting]:
+        def is_looked_at(moment: Moment) -> bool:
+            return (moment.number - 1) % stride == 0
+
+        frames = (
+            (moment, reader.pixels(frame)) for moment, frame in reader.frames() if every_frame or is_looked_at(moment)
+        )
+        if stride == 1 or not every_frame:
+            works = (self._prepare(pixels, source, moment) for moment, pixels in frames)
+            yield from (Sighting(source, work.moment, result) for work, result in self._detect(works))
+            return
+        for moment, pixels in frames:
+            if is_looked_at(moment):
+                _, latest = next(self._detect([self._prepare(pixels, source, moment)]))
+            yield Sighting(source, moment, self._result(latest, pixels, source, moment), is_looked_at(moment))
+
+    def _watch_live(self, connections: Sequence[tuple[Source, Connection]], stride: int) -> Iterator[Sighting]:
+        from ioulab.inference.live import newest_frames
+
+        for source, moment, pixels in newest_frames(connections, stride):
+            yield Sighting(source, moment, next(self._detect([self._prepare(pixels, source, moment)]))[1], is_live=True)
+
+    def _take(self, picture: object) -> _Work:
+        if isinstance(picture, Image.Image):
+            return self._prepare(from_pil(picture))
+        if isinstance(picture, np.ndarray):
+            return self._prepare(from_array(picture))
+        if not isinstance(picture, str | os.PathLike):
+            raise IoULabError(f"a picture is a path, an RGB array or a PIL image, not a {type(picture).__name__}.")
+        path = Path(picture).expanduser()
+        source = Source.of_address(str(picture)) if ADDRESS.match(str(picture)) else Source.of_file(path)
+        if source.kind != "image" or path.is_dir():
+            raise IoULabError(f"{source.shown} is not one image. For a folder, a video or a stream, use stream().")
+        return self._prepare(_read_still(source), source)
+
+    def _prepare(self, pixels: Pixels, source: Source | None = None, moment: Moment | None = None) -> _Work:
+        return _Work(pixels, source, moment, self.predictor.prepare(pixels, size_of(pixels)))
+
+    def _detect(self, works: Iterable[_Work]) -> Iterator[tuple[_Work, Result]]:
+        for work, found in self.predictor.predict(((work, work.input) for work in works), self._batch_size):
+            yield work, self._result(found, work.pixels, work.source, work.moment)
+
+    def _result(self, found: Detections, pixels: Pixels, source: Source | None, moment: Moment | None) -> Result:
+        origin = source.shown if source else None, moment.number if moment else None
+        return Result(found.boxes, found.scores, found.classes, pixels, self.names, *origin)
+
+
+class _Work(NamedTuple):
+    pixels: Pixels
+    source: Source | None
+    moment: Moment | None
+    input: Input
+
+
+def _read_still(source: Source) -> Pixels:
+    if isinstance(source.place, Path):
+        return read_image(source.place)
+    with tempfile.TemporaryDirectory() as folder:
+        download(source.place, path := Path(folder, source.name))
+        return read_image(path)
+
+
+def _raise(error: IoULabError) -> None:
+    raise error
+
+
+def _class_names(model: Model, data: Path | None) -> tuple[str, ...]:
+    if data is None:
+        return model.names
+    if not is_numbered(model.names):
+        log.info("The checkpoint names its own classes, so --data does not.")
+        return model.names
+    names = describe(data).names or load_dataset(data, ("val",)).names
+    if len(names) != len(model.names):
+        raise IoULabError(f"--data {data} has {len(names)} classes, and the model {len(model.names)}.")
+    return names
+
+
+def _class_number(written: str, names: Sequence[str]) -> int:
+    if written.isdecimal() and int(written) < len(names):
+        return int(written)
+    if written in names:
+        return names.index(written)
+    listing = ", ".join(f"{number} {name}" for number, name in enumerate(names))
+    raise IoULabError(f"--classes: the model has no class '{written}'.{suggestion(written, names)} It has: {listing}.")

@@ -1,0 +1,238 @@
+import contextlib
+import http.server
+import io
+import itertools
+import signal
+import subprocess
+import sys
+import threading
+import time
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+import psutil
+import pytest
+from conftest import ROOT, serve, snapshot
+from PIL import Image
+from test_detection import RUN, table
+
+import ioulab
+from ioulab.download import without_secrets
+from ioulab.images import read_image, resize, write_image
+from ioulab.inference import live
+
+
+def write_video(path, frames, rate=Fraction(30000, 1001), times=None, rotation=0):
+    """Lossless."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("png" if str(path).endswith(".mov") else "ffv1", rate)
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt = "rgb24" if str(path).endswith(".mov") else "bgr0"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for pixels, tick in zip(frames, times or itertools.count(), strict=False):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame.pts = tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+
+
+def as_opencv_sees(path):
+    capture, frames = cv2.VideoCapture(str(path)), []
+    while (grabbed := capture.read())[0]:
+        frames.append(grabbed[1][..., ::-1])
+    return frames, capture.get(cv2.CAP_PROP_FPS)
+
+
+@pytest.fixture(scope="module")
+def frames(tiny_data):
+    return [read_image(path) for path in sorted(tiny_data.parent.glob("images/train/*"))[:7]]
+
+
+@pytest.fixture
+def detect(cli, demo_weights):
+    return lambda *flags: cli("detect", "--weights", demo_weights, *flags)
+
+
+def test_a_lossless_video_gives_the_boxes_of_its_frames(cli, shared):
+    Path("media").mkdir()
+    frames = [resize(read_image(path), (640, 426)) for path in sorted(shared.glob("datasets/coco-val/val2017/*"))[:12]]
+    write_video("media/clip.mkv", frames)
+    for number, pixels in enumerate(frames, 1):
+        write_image(Path(f"media/still_{number}.png"), pixels)
+    cli("detect", "--weights", shared / "weights/yolov5n.pt", "--source", "media", "--save-conf", "--nosave")
+    labels = snapshot(RUN / "labels")
+    assert len(labels) > 16
+    assert all(labels[name.replace("still", "clip")] == labels[name.replace("clip", "still")] for name in labels)
+
+
+@pytest.mark.parametrize(("stride", "size"), [(1, (320, 240)), (3, (321, 239))])
+def test_the_output_keeps_length_rate_and_colour(detect, frames, stride, size):
+    frames = [resize(frame, size) for frame in frames]
+    write_video("clip.avi", frames)
+    assert detect("--source", "clip.avi", "--vid-stride", stride, "--save-csv", "--save-txt", "--hide-labels").code == 0
+    written, rate = as_opencv_sees(RUN / "clip.mp4")
+    assert (len(written), rate) == (7, pytest.approx(30000 / 1001, abs=0.01))
+    assert np.median(np.abs(np.subtract(written, frames, dtype=float))) < 5
+    assert sorted({int(row["Frame"]) for row in table()}) == list(range(1, 8, stride))
+    assert set(snapshot(RUN / "labels")) == {f"clip_{number}.txt" for number in range(1, 8, stride)}
+
+
+def test_an_uneven_video_keeps_its_times(detect, frames):
+    write_video("clip.mkv", frames[:4], rate=10, times=[0, 1, 7, 20])
+    detect("--source", "clip.mkv")
+    with av.open(str(RUN / "clip.mp4")) as container:
+        assert [frame.time for frame in container.decode(video=0)] == pytest.approx([0, 0.1, 0.7, 2])
+
+
+@pytest.mark.parametrize("turns", [1, 2, -1])
+def test_a_phones_rotated_video_is_read_and_written_upright(detect, demo_weights, frames, turns):
+    write_video("phone.mov", [np.rot90(frames[0], -turns)], rotation=90 * turns)
+    assert np.array_equal(as_opencv_sees("phone.mov")[0][0], frames[0])
+    assert np.array_equal(next(ioulab.load(demo_weights).stream("phone.mov")).image, frames[0])
+    detect("--source", "phone.mov")
+    assert as_opencv_sees(RUN / "phone.mp4")[0][0].shape == frames[0].shape
+
+
+def test_a_mixed_folder_overwrites_nothing_and_goes_past_a_broken_video(detect, frames):
+    Path("media").mkdir()
+    Path("media/broken.mp4").write_text("not a video")
+    write_video("media/clip.avi", frames[:2])
+    write_video("media/clip.mkv", frames[:2])
+    write_image(Path("media/clip_1.jpg"), frames[0])
+    outcome = detect("--source", "media", "--save-txt")
+    assert (outcome.code, "broken.mp4" in outcome.err) == (1, True)
+    assert (len(list(RUN.glob("*.mp4"))), len(snapshot(RUN / "labels"))) == (2, 5)
+
+
+def test_files_at_an_address_are_read_whole(detect, frames, val_images):
+    write_video("clip.mkv", frames)
+    with serve(
+        {"clip.mkv": Path("clip.mkv").read_bytes(), "a.jpg": (val_images / "val0000.jpg").read_bytes()}
+    ) as address:
+        Path("list.txt").write_text(f"{address}/clip.mkv\n{address}/a.jpg\n")
+        assert detect("--source", "list.txt").code == 0
+    assert len(as_opencv_sees(RUN / "clip.mp4")[0]) == 7
+    assert (RUN / "a.jpg").exists()
+
+
+class Camera(http.server.BaseHTTPRequestHandler):
+    """Motion JPEG, each frame as bright as the server's `level` at the time."""
+
+    def do_GET(self):
+        self.send_response(200 if self.server.is_up else 503)
+        self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            while self.server.is_up:
+                Image.new("RGB", (96, 64), (self.server.level,) * 3).save(picture := io.BytesIO(), "JPEG")
+                header = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % picture.tell()
+                self.wfile.write(header + picture.getvalue() + b"\r\n")
+                time.sleep(self.server.pause)
+
+    def log_message(self, *_arguments):
+        pass
+
+
+@pytest.fixture
+def camera():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
+        server.is_up, server.level, server.pause = True, 50, 0.02
+        server.address = f"http://admin:hunter2@127.0.0.1:{server.server_port}/video?key=hunter2"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.is_up = False
+        server.shutdown()
+
+
+def test_a_stream_gives_its_newest_frame_and_outlives_a_cut(camera, demo_weights, caplog, monkeypatch):
+    monkeypatch.setattr(live, "RETRY_SECONDS", 0.05)
+    with contextlib.closing(ioulab.load(demo_weights).stream(camera.address)) as results:
+        first = next(results)
+        camera.level = 120
+        time.sleep(1)
+        second = next(results)
+        assert (first.image.mean(), second.image.mean()) == pytest.approx((50, 120), abs=3)
+        assert second.frame > first.frame + 5
+        camera.is_up = False
+        time.sleep(0.5)
+        camera.is_up, camera.level = True, 200
+        assert max(result.image.mean() for result in itertools.islice(results, 3)) == pytest.approx(200, abs=3)
+    assert "Reconnecting" in caplog.text
+    assert "hunter2" not in caplog.text + first.source
+
+
+def test_memory_stays_flat_over_ten_thousand_frames(camera, demo_weights):
+    camera.pause, used = 0.001, []
+    with contextlib.closing(ioulab.load(demo_weights, imgsz=32).stream(camera.address)) as results:
+        for mark in (1000, 11_000):
+            next(result for result in results if result.frame >= mark)
+            used.append(psutil.Process().memory_info().rss)
+    assert used[1] - used[0] < 30e6  # the frames themselves come to 180 MB
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+def test_ctrl_c_leaves_a_playable_file_and_no_password(cli, camera, demo_weights):
+    command = [
+        sys.executable,
+        ROOT / "detect.py",
+        "--weights",
+        demo_weights,
+        "--source",
+        camera.address,
+        "--conf=0.001",
+        "--save-csv",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        output = "".join(itertools.islice(process.stdout, 12))
+        process.send_signal(signal.SIGINT)
+        output += process.stdout.read()
+    assert process.returncode == 130
+    assert len(as_opencv_sees(next(RUN.glob("*.mp4")))[0]) >= 10
+    assert "hunter2" not in output + repr(snapshot(RUN))
+    camera.is_up = False
+    refusal = cli("detect", "--weights", demo_weights, "--source", camera.address)
+    assert (refusal.code, "hunter2" in refusal.out + refusal.err) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("address", "shown"),
+    [
+        ("rtsp://admin:p@ss/w#rd@127.0.0.1:554/live", "rtsp://127.0.0.1:554"),
+        ("rtsp://127.0.0.1/user=admin_password=secret_channel=1.sdp", "rtsp://127.0.0.1"),
+        ("http://127.0.0.1/videos/clip.mp4?pwd=a.bc", "http://127.0.0.1/clip.mp4"),
+        ("http://127.0.0.1/video?pwd=top@secret", "http://..."),
+        ("rtsp://admin:1234/56@127.0.0.1", "rtsp://..."),
+    ],
+)
+def test_addresses_are_shown_without_secrets(address, shown):
+    assert without_secrets(address) == shown
+
+
+def test_a_camera_is_read_in_rgb_and_released(demo_weights, frames, monkeypatch):
+    released = threading.Event()
+
+    class Capture:
+        def __init__(self, index):
+            self.isOpened, self.get, self.release = lambda: index == 0, lambda _: 30.0, released.set
+
+        def read(self):
+            time.sleep(0.01)
+            return True, frames[0][..., ::-1].copy()
+
+    monkeypatch.setattr(cv2, "VideoCapture", Capture)
+    detector = ioulab.load(demo_weights)
+    with contextlib.closing(detector.stream(0)) as results:
+        assert np.array_equal(next(results).image, frames[0])
+    assert released.wait(5)
+    with pytest.raises(ioulab.IoULabError, match="cannot open camera 3"):
+        next(detector.stream(3))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
+def test_view_img_without_a_display_says_so(refused, demo_weights, val_images, monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+    refused(["detect", "--weights", demo_weights, "--source", val_images, "--view-img"], "needs a display")
