@@ -1,11 +1,10 @@
 """Choosing a device and its number type."""
 
-import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 from ioulab.errors import IoULabError
-from ioulab.images import Pixels
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -46,6 +45,10 @@ def describe_device(device: torch.device) -> str:
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
 
 
-def network_input(pixels: Pixels, device: torch.device, dtype: torch.dtype) -> Tensor:
+def free_memory(device: torch.device) -> int:
+    return int(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available)
+
+
+def network_input(pixels: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """(batch, height, width, 3) uint8 to channels-last (batch, 3, height, width) in 0..1."""
-    return torch.from_numpy(np.ascontiguousarray(pixels)).to(device).permute(0, 3, 1, 2).to(dtype).div_(255)
+    return pixels.to(device, non_blocking=device.type == "cuda").permute(0, 3, 1, 2).to(dtype).div_(255)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,8 @@ class RecipeSettings(Settings):
     lr_hold: float = setting(0.3, "share of the run before the rate starts to fall", least=0, below=1)
     lr_every: Literal["step", "epoch"] = setting("step", "how often the falling rate changes")
     cos_lr: bool = setting(False, "the rate falls along a cosine, not a line")
-    momentum: float = setting(0.9, "of Muon and SGD; Adam's beta1", above=0, below=1)
+    momentum: float = setting(0.8, "of Muon and SGD; Adam's beta1", above=0, below=1)
+    beta2: float = setting(0.95, "Adam's, and that of the AdamW beside Muon", above=0, below=1)
     weight_decay: float = setting(0.0, "on kernels, never on biases and norms", least=0)
     warmup_epochs: float | None = setting(None, "length of the warm-up; unset, a twentieth of the run", least=0)
     warmup_steps: int = setting(0, "the warm-up lasts at least this many steps", least=0)
@@ -38,7 +40,7 @@ class RecipeSettings(Settings):
     clip_norm: float = setting(0.0, "largest gradient norm; 0 is no limit", least=0)
     ema_decay: float = setting(0.0, "decay of the weights' moving average; 0 keeps none", least=0, below=1)
     bn_momentum: float = setting(0.1, "of BatchNorm's running statistics", above=0, most=1)
-    head_priors: Literal["data", "fixed"] = setting("fixed", "where a new head's biases start; fixed is YOLOv5's")
+    head_priors: Literal["data", "fixed"] = setting("data", "where a new head's biases start; fixed is YOLOv5's")
     anchors: float | None = setting(None, "fit this many anchors per level, in place of the model's", least=0, most=32)
 
 
@@ -56,8 +58,7 @@ class AugmentSettings(Settings):
     fliplr: float = setting(0.5, "chance of a flip left to right", least=0, most=1)
     mosaic: float = setting(1.0, "chance of a four-image mosaic", least=0, most=1)
     mixup: float = setting(0.0, "chance that a mosaic is blended with another", least=0, most=1)
-    start_size: float = setting(1.0, "share of --imgsz at which the run starts; it grows to 1", above=0, most=1)
-    plain_finish: float = setting(0.0, "share of the run, at its end, with no mosaic or mixup", least=0, most=1)
+    plain_finish: float = setting(0.25, "share of the run, at its end, with no mosaic or mixup", least=0, most=1)
 
 
 YOLOV5_RECIPE = {
@@ -66,6 +67,7 @@ YOLOV5_RECIPE = {
     "lr_hold": 0.0,
     "lr_every": "epoch",
     "momentum": 0.937,
+    "beta2": 0.999,
     "weight_decay": 0.0005,
     "warmup_epochs": 3.0,
     "warmup_steps": 100,
@@ -76,17 +78,18 @@ YOLOV5_RECIPE = {
     "ema_decay": 0.9999,
     "bn_momentum": 0.03,
     "head_priors": "fixed",
-    "start_size": 1.0,
     "plain_finish": 0.0,
     "obj_target": "score",
 }
 OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
     "Muon": {},
     # The v3 and v4 losses are sums, and unclipped SGD diverges on them in its first steps.
-    "SGD": {"lr0": 0.01, "clip_norm": 10.0},
+    "SGD": {"lr0": 0.01, "momentum": 0.937, "clip_norm": 10.0},
     "Adam": {"lr0": 0.002},
     "AdamW": {"lr0": 0.002},
 }
+AUGMENTED_EPOCHS = (10, 60)  # runs of these lengths get half the augmentation, and all of it
+FINE_TUNING = {"lr0": 0.005, "adamw_lr_ratio": 1.0}
 SECTIONS = (LossSettings, RecipeSettings, AugmentSettings)
 KEYS = [entry.key for section in SECTIONS for entry in entries(section)]
 
@@ -103,6 +106,8 @@ class Hyp:
         unread = self.loss.unread_keys()
         if self.recipe.optimizer != "Muon":
             unread["adamw_lr_ratio"] = f"applies to Muon, and the optimiser is {self.recipe.optimizer}"
+        if self.recipe.optimizer == "SGD":
+            unread["beta2"] = "does not apply to SGD"
         return unread
 
     def plain(self) -> dict[str, Any]:
@@ -111,13 +116,21 @@ class Hyp:
         return {"loss": values["loss"]} | {key: value for key, value in values.items() if key not in unread}
 
 
-def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> Hyp:
+def fitted_defaults(epochs: int, pretrained: bool) -> dict[str, float]:
+    """What `recipe: fast` changes with the run. A short one cannot overfit, and strong augmentation only slows it."""
+    short, long = AUGMENTED_EPOCHS
+    strength = 0.5 + 0.5 * min(max(math.log(epochs / short) / math.log(long / short), 0), 1)
+    gains = {key: round(strength * getattr(AugmentSettings, key), 3) for key in ("scale", "hsv_s", "hsv_v")}
+    return gains | (FINE_TUNING if pretrained else {})
+
+
+def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> Hyp:
     """`flags` are hyp keys given on the command line, which win over the file's."""
     if not isinstance(path, Path):  # from Python, the keys themselves
-        return build_hyp({**(path or {}), **flags})
+        return build_hyp({**(path or {}), **flags}, fitted)
     file = read_yaml(locate(path, "hyp"))
     try:
-        return build_hyp({**file.values, **flags})
+        return build_hyp({**file.values, **flags}, fitted)
     except SettingError as error:
         if error.key in flags:
             raise
@@ -131,13 +144,13 @@ def read_hyp_keys(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any
     return {key: value for key, value in read_hyp(path, flags).plain().items() if key in written}
 
 
-def build_hyp(written: Mapping[str, Any]) -> Hyp:
+def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> Hyp:
     values, notes = _without_yolov5_leftovers(written)
     for key in values:
         if key not in KEYS:
             raise SettingError(key, f"unknown hyp key.{suggestion(key, KEYS)} docs/settings.md lists them all.")
     values = {key: None if value in NOTHING else value for key, value in values.items()}
-    defaults = YOLOV5_RECIPE if pick(RecipeSettings, values).recipe == "yolov5" else {}
+    defaults: dict[str, Any] = YOLOV5_RECIPE if pick(RecipeSettings, values).recipe == "yolov5" else dict(fitted)
     optimizer = pick(RecipeSettings, defaults | values).optimizer
     merged = defaults | OPTIMIZER_DEFAULTS[optimizer] | FAMILY_DEFAULTS[pick(LossSettings, values).loss] | values
     hyp = Hyp(pick(LossSettings, merged), pick(RecipeSettings, merged), pick(AugmentSettings, merged), notes)

@@ -90,9 +90,10 @@ class TrainOptions(FolderOptions, ModelOptions):
     noplots: bool = setting(False, "draw no pictures")
     save_period: int = setting(-1, "also keep weights/epoch<N>.pt every this many epochs", least=-1)
     precision: Literal["float32", "bfloat16", "float16"] | None = setting(None, "unset, the device's fastest")
+    compile: Literal["on", "off"] | None = setting(None, "use torch.compile; unset, for long runs on CUDA", bare="on")
     workers: int | None = setting(None, "threads that prepare batches", least=0, most=256)
-    cache: Literal["ram", "disk", "none"] | None = setting(
-        None, "for resized images; unset, ram if it fits", bare="ram"
+    cache: Literal["ram", "device", "disk", "none"] | None = setting(
+        None, "for resized images; unset, the nearest that fits", bare="ram"
     )
     project: Path = setting(TRAINING_RUNS, "folder of runs")
 

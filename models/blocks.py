@@ -54,7 +54,7 @@ def _pair(kernel: Kernel) -> tuple[int, int]:
 def join(features: Sequence[Tensor]) -> Tensor:
     """Side by side along the channels."""
     for part in features:
-        if part.requires_grad and part.is_cpu:
+        if part.requires_grad and part.is_cpu and not torch.compiler.is_compiling():
             # Its gradient arrives as a slice, on which the activation's backward pass is not vectorised.
             part.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
     return torch.cat(tuple(features), dim=1)

@@ -15,6 +15,10 @@ from ioulab.datasets.shapes import draw_dataset
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+DEVICES = [
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
+    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")),
+]
 
 
 class Outcome(NamedTuple):

@@ -2,11 +2,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from conftest import DEVICES
 
+from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Record
+from ioulab.datasets.store import ImageStore
+from ioulab.framing import Framing
 from ioulab.hyp import AugmentSettings
+from ioulab.training.device_render import DeviceRenderer
 from ioulab.training.plan import Planner
-from ioulab.training.render import render
+from ioulab.training.render import render_batch
 from ioulab.utils.anchors import best_possible_recall, fit_anchors
 from ioulab.utils.boxes import areas
 
@@ -31,8 +37,7 @@ class Scene:
 
     def sample(self, image=0, size=(SIDE, SIDE), zoom=1.0):
         plan = self.planner.plan(image, size, zoom, True, self.random)
-        render(plan, self.images, pixels := np.empty((size[1], size[0], 3), np.uint8))
-        return pixels, self.planner.objects(plan)[0]
+        return render_batch([plan], self.images)[0], self.planner.targets([plan]).boxes
 
 
 def covered(boxes, shape, margin):
@@ -47,7 +52,7 @@ def test_with_no_augmentation_the_image_is_centred_and_untouched():
     pixels, boxes = scene.sample()
     assert np.array_equal(pixels[32:160], scene.images[0])
     assert (pixels[:32] == 114).all()
-    assert boxes == pytest.approx(scene.planner.records[0].boxes / 2 + (0, 32, 0, 32))
+    assert boxes == pytest.approx(scene.planner.objects[0][0] + (0, 32, 0, 32))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -93,3 +98,19 @@ def test_fitted_anchors_cover_rare_shapes(seed):
 
 def test_anchors_can_be_fitted_to_one_box():
     assert len(np.unique(fit_anchors(np.array([[30.0, 30.0]]), 9, 4), axis=0)) == 9
+
+
+@pytest.mark.parametrize("device", ["cpu", *DEVICES])
+@pytest.mark.parametrize("tile", [0, 128])
+@pytest.mark.parametrize(
+    "settings", [{}, {"mosaic": 0.5, "mixup": 0.5, "degrees": 30, "shear": 5, "perspective": 0.001, "flipud": 0.5}]
+)
+def test_the_two_renderers_paint_the_same(tiny_data, settings, tile, device):
+    images = ImageStore(load_dataset(tiny_data, ("train",)).splits["train"], Framing.square(128, tile))
+    planner, random = Planner(images.records, images.sizes, 128, AugmentSettings(**settings)), np.random.default_rng(0)
+    plans = [planner.plan(image, (160, 128), 1, True, random) for image in range(16)]
+    gaps = np.abs(
+        DeviceRenderer(images, torch.device(device))(plans).cpu().numpy() - render_batch(plans, images).astype(int)
+    )
+    assert gaps.mean(axis=(1, 2, 3)).max() < 1.6  # OpenCV rounds hue to two degrees
+    assert (gaps > 10).mean() < 0.015  # at the patches' edges

@@ -64,7 +64,7 @@ def test_training_suggests_tiles_and_the_checkpoint_remembers_them(cli, quick, t
     assert "Try --tile 64" in cli(*quick, "--data", sheets).err
     assert cli("train", "--data", sheets, "--tile", 256, "--epochs", 1, "--noplots").code == 0
     assert "tiles of 256 at 256 px" in cli("val").out
-    assert "tiles" not in cli("detect", "--tile", 0, "--nosave").out
+    assert "tiles of" not in cli("detect", "--tile", 0, "--nosave").out
     assert len(ioulab.load(conf=0, max_det=7)("sheets/images/0.png")) == 7
 
 

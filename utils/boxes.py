@@ -81,7 +81,7 @@ def whole_pixels(boxes: Floats) -> Ints:
 
 
 def transform(boxes: Floats, matrix: Floats) -> Floats:
-    """The upright boxes around (n, 4) boxes after a 3 x 3 projective map."""
-    corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) @ matrix[:, :2].T + matrix[:, 2]
+    """The upright boxes around (n, 4) boxes after a 3 x 3 projective map, or one map each."""
+    corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) @ matrix[..., :2].mT + matrix[..., None, :, 2]
     points = corners[..., :2] / corners[..., 2:]
     return np.concatenate((points.min(axis=1), points.max(axis=1)), axis=1)

@@ -77,3 +77,8 @@ class Grid:
 def grid_of(layout: Layout, size: Size, device: torch.device) -> Grid:
     with torch.inference_mode(False):  # validation may be first to ask for a grid that training then uses
         return Grid(layout, size, device)
+
+
+def send(array: np.ndarray, device: torch.device) -> Tensor:
+    """A plain copy to a CUDA device would wait there for all the work that is queued."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")

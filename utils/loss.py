@@ -11,7 +11,7 @@ from torch.nn import functional
 from ioulab.utils.assign import Matches, Targets, assign_best_anchor, assign_by_ratio
 from ioulab.utils.box_loss import BoxLoss, PairLosses
 from ioulab.utils.boxes import Size
-from ioulab.utils.grid import Decode, Grid, Layout, grid_of
+from ioulab.utils.grid import Decode, Grid, Layout, grid_of, send
 from ioulab.utils.iou import Pairs, area, power
 from ioulab.utils.loss_settings import Family, LossSettings
 
@@ -42,7 +42,7 @@ class Positives(NamedTuple):
         places = targets.images[matches.objects] * len(grid) + matches.slots
         levels = np.eye(len(grid.strides), dtype=np.float32)[matches.levels]
         arrays = places, matches.slots, levels, targets.boxes[matches.objects], targets.classes[matches.objects]
-        tensors = [torch.as_tensor(array, device=raw.device) for array in arrays]
+        tensors = [send(array, raw.device) for array in arrays]
         # Plain indexing would sum a shared slot's gradients in an order that varies between runs.
         return cls(raw.flatten(0, 1).index_select(0, tensors[0]).float(), *tensors)
 
@@ -54,10 +54,14 @@ class DetectionLoss(ABC):
 
     def __call__(self, raw: Tensor, targets: Targets, input_size: Size) -> Loss:
         """`raw` is the network's (batch, slots, 5 + classes) logits, of any float type."""
-        return self.compute(raw, targets, grid_of(self.layout, input_size, raw.device))
+        grid = grid_of(self.layout, input_size, raw.device)
+        return self.compute(raw, Positives.gather(raw, targets, self.assign(targets, grid), grid), targets, grid)
 
     @abstractmethod
-    def compute(self, raw: Tensor, targets: Targets, grid: Grid) -> Loss: ...
+    def assign(self, targets: Targets, grid: Grid) -> Matches: ...
+
+    @abstractmethod
+    def compute(self, raw: Tensor, positives: Positives, targets: Targets, grid: Grid) -> Loss: ...
 
     def box_term(self, positives: Positives, grid: Grid) -> PairLosses:
         predicted = grid.boxes(positives.raw, positives.slots)
@@ -95,9 +99,11 @@ class DetectionLoss(ABC):
 class V5Loss(DetectionLoss):
     """Means over each level, summed over levels, times the batch size."""
 
-    def compute(self, raw: Tensor, targets: Targets, grid: Grid) -> Loss:
+    def assign(self, targets: Targets, grid: Grid) -> Matches:
+        return assign_by_ratio(targets, grid, self.settings.anchor_t)
+
+    def compute(self, raw: Tensor, positives: Positives, targets: Targets, grid: Grid) -> Loss:
         settings, levels, classes = self.settings, len(grid.strides), raw.shape[2] - 5
-        positives = Positives.gather(raw, targets, assign_by_ratio(targets, grid, settings.anchor_t), grid)
         share = positives.levels @ positives.levels.sum(0).clamp(min=1).reciprocal()  # of its level's mean
         pairs = self.box_term(positives, grid)
 
@@ -115,15 +121,17 @@ class V5Loss(DetectionLoss):
 class V4Loss(DetectionLoss):
     """Sums over the batch, divided by the batch size."""
 
-    def compute(self, raw: Tensor, targets: Targets, grid: Grid) -> Loss:
+    def assign(self, targets: Targets, grid: Grid) -> Matches:
+        return assign_best_anchor(targets, grid)
+
+    def compute(self, raw: Tensor, positives: Positives, targets: Targets, grid: Grid) -> Loss:
         settings = self.settings
-        positives = Positives.gather(raw, targets, assign_best_anchor(targets, grid), grid)
         small_box_weight = 2 - area(positives.boxes[:, 2:] - positives.boxes[:, :2]) / (grid.size[0] * grid.size[1])
         pairs = self.box_term(positives, grid)
 
         box = (small_box_weight * pairs.loss).sum()
         slot_weight = settings.lambda_noobj * ~ignored_slots(raw, targets, grid, settings.ignore_iou)
-        slot_weight.view(-1)[positives.places] = 1
+        slot_weight.view(-1).index_fill_(0, positives.places, 1)
         obj = (slot_weight * self.objectness_bce(raw, positives, pairs)).sum()
         cls = self.class_bce(positives).sum()
 
@@ -154,7 +162,7 @@ def ignored_slots(raw: Tensor, targets: Targets, grid: Grid, threshold: float) -
     predicted = grid.boxes(raw[..., :4].float()).transpose(1, 2).contiguous()
     ignored = torch.zeros(raw.shape[:2], dtype=torch.bool, device=raw.device)
     for image, (left, top, right, bottom) in enumerate(predicted):
-        objects = torch.as_tensor(targets.boxes[targets.images == image], device=raw.device)
+        objects = send(targets.boxes[targets.images == image], raw.device)
         predicted_area = (right - left) * (bottom - top)
         for start in range(0, len(objects), OBJECTS_AT_ONCE):
             x1, y1, x2, y2 = objects[start : start + OBJECTS_AT_ONCE].T[..., None]

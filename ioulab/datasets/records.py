@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ioulab.files import unique_names
 from ioulab.utils.boxes import Flags, Floats, Ints, Size
 
@@ -27,9 +29,10 @@ class Record:
     areas: Floats  # (n,) what COCO's size ranges go by
     id: int | str | None = None  # the dataset's own, where its format has one
 
-    def objects(self) -> tuple[Floats, Ints]:
-        """The boxes and classes that count."""
-        return self.boxes[~self.ignored], self.classes[~self.ignored]
+    def objects(self, resized: Size | None = None) -> tuple[Floats, Ints]:
+        """The boxes and classes that count, in the image as it is or once resized."""
+        boxes = self.boxes[~self.ignored]
+        return boxes * np.divide(resized * 2, self.size * 2) if resized else boxes, self.classes[~self.ignored]
 
 
 @dataclass(frozen=True)

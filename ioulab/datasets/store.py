@@ -1,11 +1,10 @@
 """A split's images at the size that a network takes. They are resized the same way, cached or not."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
-import psutil
 
 from ioulab.concurrency import default_workers, prefetch, progress
 from ioulab.datasets.records import Record
@@ -14,8 +13,7 @@ from ioulab.framing import Framing
 from ioulab.images import Pixels, read_image, resize
 from ioulab.utils.boxes import Floats, sizes
 
-Cache = Literal["ram", "disk", "none"]
-MEMORY_SHARE = 0.5  # of what is free
+Cache = Literal["ram", "device", "disk", "none"]
 
 
 class ImageStore:
@@ -36,16 +34,18 @@ class ImageStore:
             self._in_memory[index] = pixels
         return pixels
 
+    def read_all(self) -> Iterable[Pixels]:
+        return progress(prefetch(self.__getitem__, range(len(self)), default_workers()), "Caching", len(self))
+
     def fill(self) -> None:
         """Fill the cache now, so that a damaged image stops a run before it starts."""
-        if self.cache != "none":
-            for _ in progress(prefetch(self.__getitem__, range(len(self)), default_workers()), "Caching", len(self)):
-                pass
+        for _ in self.read_all() if self.cache in ("ram", "disk") else ():
+            pass
 
     def box_sizes(self) -> Floats:
         """(n, 2) of all objects, once their images are resized."""
         pairs = zip(self.records, self.sizes, strict=True)
-        return np.concatenate([sizes(record.objects()[0]) * np.divide(size, record.size) for record, size in pairs])
+        return np.concatenate([sizes(record.objects(size)[0]) for record, size in pairs])
 
     def _decode(self, index: int) -> Pixels:
         return resize(read_image(self.records[index].path), self.sizes[index])
@@ -62,6 +62,5 @@ class ImageStore:
         return pixels
 
 
-def fits_in_memory(records: Sequence[Record], framing: Framing) -> bool:
-    resized = (framing.resized(record.size) for record in records)
-    return sum(3 * width * height for width, height in resized) < MEMORY_SHARE * psutil.virtual_memory().available
+def cache_bytes(records: Sequence[Record], framing: Framing) -> int:
+    return sum(3 * width * height for width, height in (framing.resized(record.size) for record in records))

@@ -12,6 +12,7 @@ from ioulab.checkpoint import Model
 from ioulab.devices import choose_device, half_type, network_input
 from ioulab.framing import Framing
 from ioulab.images import Pixels
+from ioulab.inference.cpu_kernels import pack_convolutions
 from ioulab.inference.predictor import Predictor
 from ioulab.models.network import Network
 from ioulab.options import InferenceOptions
@@ -28,6 +29,8 @@ class TorchBackend:
         if half and self.dtype is torch.float32:
             log.warning("--half: this CPU has no fast 16-bit type, so the network runs in float32.")
         self.network = network.fused().to(device, self.dtype)
+        if device.type == "cpu":
+            pack_convolutions(self.network)
         self.stride = network.stride
 
     def batch_size(self, frame: Size) -> int:
@@ -38,7 +41,7 @@ class TorchBackend:
     @torch.inference_mode()
     def forward(self, pixels: Pixels) -> Tensor:
         """(batch, height, width, 3) uint8 to (batch, slots, 5 + classes) logits."""
-        raw: Tensor = self.network(network_input(pixels, self.device, self.dtype))
+        raw: Tensor = self.network(network_input(torch.from_numpy(pixels), self.device, self.dtype))
         return raw
 
     @torch.inference_mode()

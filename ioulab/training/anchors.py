@@ -32,8 +32,9 @@ def advise_on_small_boxes(images: ImageStore) -> None:
         )
 
 
-def check_anchors(network: Network, images: ImageStore, anchor_t: float, stand_ins: bool) -> None:
-    """Refit them if they are `stand_ins`, or if they fit badly and new ones fit better."""
+def check_anchors(network: Network, images: ImageStore, anchor_t: float) -> None:
+    """Refit them if the yaml gave only a count, or if they fit badly and new ones fit better."""
+    stand_ins = isinstance(network.spec.anchors, int)
     layout, box_sizes = network.head.layout, images.box_sizes()
     usable = box_sizes[box_sizes.min(axis=1) > LEAST_SIDE]
     box_sizes, anchors = usable if len(usable) else box_sizes, np.array(layout.anchors)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from ioulab.checkpoint import Model
 from ioulab.datasets.classes import same_classes
+from ioulab.errors import IoULabError
 from ioulab.hyp import Hyp
 from ioulab.models.backbone import Timm
 from ioulab.models.network import Network
 from ioulab.models.spec import ModelSpec, parse_spec, read_spec
 from ioulab.models.transfer import Transfer, transfer_weights
 from ioulab.options import DEFAULT_MODEL, TrainOptions
-from ioulab.utils.loss import DECODES
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +25,24 @@ def choose_spec(options: TrainOptions, hyp: Hyp, source: Model | None) -> ModelS
     else:
         spec, changes = read_spec(options.cfg or DEFAULT_MODEL), {}
     count = {"anchors": max(hyp.recipe.anchors, 1)} if hyp.recipe.anchors else {}
-    return parse_spec(spec.document | changes | count, spec.origin)
+    spec = parse_spec(spec.document | changes | count, spec.origin)
+    if isinstance(spec.anchors, int) and options.noautoanchor:
+        raise IoULabError(f"--noautoanchor: a count of anchors has to be fitted. List the anchors in {spec.origin}.")
+    return spec
 
 
-def first_network(
-    spec: ModelSpec, hyp: Hyp, names: Sequence[str], source: Model | None
-) -> tuple[Network, Transfer | None]:
-    network, transfer = Network(spec, len(names), DECODES[hyp.loss.loss]), None
+def load_pretrained(network: Network, names: Sequence[str], source: Model | None) -> None:
+    """Whatever fits from `source`, and timm's weights for a backbone that it does not supply."""
+    supplied = set[int]()
     if source:
         classes = same_classes(names, source.names)
         transfer = transfer_weights(source.network, network, classes)
+        supplied = {row for row, count in transfer.loaded.items() if count == transfer.totals[row]}
         _report(transfer, network, source, len(classes))
     for number, row in enumerate(network.rows):
-        if (
-            isinstance(row, Timm)
-            and row.pretrained
-            and not (transfer and transfer.loaded[number] == transfer.totals[number])
-        ):
+        if isinstance(row, Timm) and row.pretrained and number not in supplied:
             row.load_pretrained()
             log.info("Weights: timm's pretrained %s", row.name)
-    return network, transfer
 
 
 def has_pretrained_backbone(spec: ModelSpec) -> bool:

@@ -20,10 +20,10 @@ from ioulab.evaluation.metrics import Metrics
 from ioulab.files import make_run_folder
 from ioulab.options import TrainOptions
 from ioulab.plugins import load_plugins
-from ioulab.training.batches import Batches
 from ioulab.training.history import AP75, RATES, SCORES, SECONDS, TRAIN_LOSSES, VAL_LOSSES, History, Row
 from ioulab.training.resume import last_checkpoint, resume
 from ioulab.training.run_folder import RunFolder
+from ioulab.training.settings import RunSettings
 from ioulab.training.setup import Setup, set_up
 from ioulab.training.trainer import Trainer
 from ioulab.training.validator import Validator
@@ -57,8 +57,7 @@ def open_run(options: TrainOptions) -> "Run":
 class Run:
     def __init__(self, setup: Setup, folder: RunFolder, record: dict[str, Any] | None) -> None:
         self.setup, self.settings, self.folder = setup, setup.run, folder
-        self.batches = Batches(setup.train_images, setup.hyp.augment, setup.run, setup.model.network.stride)
-        self.trainer = Trainer(setup.model.network, self.batches, setup.hyp, setup.run)
+        self.trainer = Trainer(setup.model.network, setup.batches, setup.hyp, setup.run)
         self.validate = Validator(setup.val_images, setup.model.names, self.trainer.loss, setup.run)
         self.history = History(record["history"] if record else [])
         self.fingerprint = fingerprint(setup.dataset)
@@ -67,7 +66,7 @@ class Run:
             self.trainer.restore(record["trainer"])
 
     def train(self, on_epoch: Callable[[Row], object] | None = None) -> TrainResult:
-        with torch.random.fork_rng(devices=[]), _using_threads(self.settings.threads):
+        with _torch_settings(self.settings):
             self._begin()
             while not self._is_over():
                 row = self._run_epoch(len(self.history.rows))
@@ -93,7 +92,7 @@ class Run:
                 setup.model.names,
                 setup.model.network.head.layout.anchors,
             )
-            for number, batch in enumerate(itertools.islice(self.batches.of_epoch(0), BATCH_PICTURES)):
+            for number, batch in enumerate(itertools.islice(setup.batches.of_epoch(0), BATCH_PICTURES)):
                 plots.draw_batch(folder.path / f"train_batch{number}.jpg", batch, setup.model.names)
         if not self._is_over():
             log.info("\n%s", self.history.header())
@@ -173,11 +172,14 @@ class Run:
 
 
 @contextmanager
-def _using_threads(count: int) -> Iterator[None]:
-    """Sums differ in their last bits with the number of threads, so a resumed run takes the number it began with."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(min(count, max(cores(), before)))
+def _torch_settings(run: RunSettings) -> Iterator[None]:
+    """For the length of the run. Sums differ in their last bits with the threads, so a resumed run keeps its number."""
+    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    torch.set_num_threads(min(run.threads, max(cores(), threads)))
+    torch.backends.cudnn.benchmark = not (run.rect or run.multi_scale)
     try:
-        yield
+        with torch.random.fork_rng(devices=[]):
+            yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = benchmark

@@ -1,15 +1,13 @@
 """How large a batch a device can hold. Linux kills a process that overfills memory, with no error to explain it."""
 
-import psutil
 import torch
 from torch import Tensor
 
 from ioulab.models.network import PROBE_SIZE, Network
 
 
-def largest_batch(network: Network, image_size: float, device: torch.device, precision: str) -> int:
-    """The batch whose saved activations alone would fill the free memory. A step needs somewhat more than those."""
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+def largest_batch(network: Network, image_size: float, precision: str, free: float) -> int:
+    """The batch whose saved activations alone would fill `free` bytes. A step needs somewhat more than those."""
     per_image = _saved_values(network) * (image_size / PROBE_SIZE) ** 2 * getattr(torch, precision).itemsize
     return int(free // per_image)
 

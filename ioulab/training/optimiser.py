@@ -87,4 +87,4 @@ def _elementwise(groups: list[dict[str, Any]], recipe: RecipeSettings) -> torch.
         return torch.optim.SGD(groups, recipe.lr0, recipe.momentum, nesterov=True, foreach=True)
     rate = recipe.lr0 * (recipe.adamw_lr_ratio if recipe.optimizer == "Muon" else 1)
     adam = torch.optim.Adam if recipe.optimizer == "Adam" else torch.optim.AdamW
-    return adam(groups, rate, (recipe.momentum, 0.999), weight_decay=0, fused=True)
+    return adam(groups, rate, (recipe.momentum, recipe.beta2), weight_decay=0, fused=True)

@@ -11,7 +11,8 @@ import numpy as np
 from ioulab.datasets.records import Record
 from ioulab.hyp import AugmentSettings
 from ioulab.utils import boxes as box_ops
-from ioulab.utils.boxes import Floats, Ints, Size
+from ioulab.utils.assign import Targets
+from ioulab.utils.boxes import Floats, Size
 
 # What is left of a box must be this much to stay a target.
 LEAST_SIDE, LEAST_SHARE, MOST_ELONGATION = 2, 0.1, 100
@@ -38,7 +39,8 @@ class Plan:
 class Planner:
     def __init__(self, records: Sequence[Record], sizes: Sequence[Size], image_size: int, settings: AugmentSettings):
         """`sizes` are the images' once resized to `image_size`."""
-        self.records, self.sizes, self.image_size, self.settings = records, sizes, image_size, settings
+        self.sizes, self.image_size, self.settings = sizes, image_size, settings
+        self.objects = [record.objects(size) for record, size in zip(records, sizes, strict=True)]
 
     def plan(self, image: int, size: Size, zoom: float, mosaics: bool, random: np.random.Generator) -> Plan:
         """A sample of `size`, in which everything is `zoom` times as large as at the run's image size."""
@@ -99,23 +101,21 @@ class Planner:
         move = shift((0.5 + move_x * settings.translate) * size[0], (0.5 + move_y * settings.translate) * size[1])
         return np.asarray(move @ flip @ shear @ spin @ tilt)
 
-    def objects(self, plan: Plan) -> tuple[Floats, Ints]:
-        """The sample's (n, 4) boxes and (n,) classes."""
-        parts = [self._patch_objects(patch) for layer in plan.layers for patch in layer]
-        uncut, classes = np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
-        boxes = box_ops.clip(uncut, plan.size)
-        shorter, longer = np.sort(box_ops.sizes(boxes), axis=1).T
+    def targets(self, plans: Sequence[Plan]) -> Targets:
+        """The objects of a batch of plans of one size."""
+        patches = [(sample, patch) for sample, plan in enumerate(plans) for layer in plan.layers for patch in layer]
+        boxes, classes = zip(*(self.objects[patch.image] for _, patch in patches), strict=True)
+        owners = np.repeat(np.arange(len(patches)), [len(of_patch) for of_patch in classes])
+        whole = np.concatenate(boxes)
+        cropped = box_ops.intersection(whole, np.array([patch.crop for _, patch in patches], float)[owners])
+        moved = box_ops.transform(cropped, np.array([patch.matrix for _, patch in patches])[owners])
+        visible = box_ops.clip(moved, plans[0].size)
+        shorter, longer = np.sort(box_ops.sizes(visible), axis=1).T
         kept = (shorter > LEAST_SIDE) & (longer < MOST_ELONGATION * shorter)
-        kept &= box_ops.areas(boxes) > LEAST_SHARE * box_ops.areas(uncut)
-        return boxes[kept], classes[kept]
-
-    def _patch_objects(self, patch: Patch) -> tuple[Floats, Ints]:
-        record = self.records[patch.image]
-        boxes, classes = record.objects()
-        boxes = boxes * np.divide(self.sizes[patch.image] * 2, record.size * 2)
-        cropped = box_ops.intersection(boxes, np.array(patch.crop, float))
-        kept = box_ops.areas(cropped) > LEAST_SHARE * box_ops.areas(boxes)
-        return box_ops.transform(cropped[kept], patch.matrix), classes[kept]
+        for part, of in ((cropped, whole), (visible, moved)):
+            kept &= box_ops.areas(part) > LEAST_SHARE * box_ops.areas(of)
+        samples = np.array([sample for sample, _ in patches])[owners]
+        return Targets(samples[kept], np.concatenate(classes)[kept], visible[kept].astype(np.float32))
 
 
 def shift(x: float, y: float) -> Floats:

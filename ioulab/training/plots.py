@@ -22,7 +22,7 @@ def draw_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
     images, classes, boxes = batch.targets
     panels = [
         Panel(pixels, Marks.of_objects(boxes[images == number], classes[images == number], names))
-        for number, pixels in enumerate(batch.pixels[:SHEET_IMAGES])
+        for number, pixels in enumerate(batch.pixels[:SHEET_IMAGES].cpu().numpy())
     ]
     write_image(path, contact_sheet(panels))
 

@@ -14,14 +14,21 @@ HUE_RANGE = 180  # OpenCV's, in 8 bits
 LEVELS = np.arange(256)
 
 
-def render(plan: Plan, images: ImageStore, sample: Pixels) -> None:
-    """Paint into `sample`, which has the plan's size."""
+def render_batch(plans: Sequence[Plan], images: ImageStore) -> Pixels:
+    """(batch, height, width, 3)."""
+    samples = np.empty((len(plans), plans[0].size[1], plans[0].size[0], 3), np.uint8)
+    for plan, sample in zip(plans, samples, strict=True):
+        _render(plan, images, sample)
+    return samples
+
+
+def _render(plan: Plan, images: ImageStore, sample: Pixels) -> None:
     _paint(plan.layers[0], images, sample)
     for layer in plan.layers[1:]:
         _paint(layer, images, other := np.empty_like(sample))
         cv2.addWeighted(sample, plan.blend, other, 1 - plan.blend, 0, dst=sample)
     if plan.colour_gains != (1, 1, 1):
-        table = LEVELS[:, None] * plan.colour_gains
+        table = (LEVELS[:, None] * plan.colour_gains).round()
         table[:, 0] %= HUE_RANGE
         hsv = cv2.LUT(cv2.cvtColor(sample, cv2.COLOR_RGB2HSV), table.clip(0, 255).astype(np.uint8)[None])
         cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB, dst=sample)

@@ -81,6 +81,8 @@ def _changed(options: TrainOptions, given: dict[str, Any], hyp: Hyp, model: Mode
         wants["imgsz"] = round_up(options.imgsz, model.network.stride)
     if options.tile and not options.imgsz:
         wants["tile"] = round_up(options.tile, model.network.stride)
+    if options.compile:
+        wants["compile"] = options.compile == "on"
     if options.freeze:
         wants["frozen_rows"] = frozen_rows(options.freeze, model.network)
     if options.batch_size == -1:

@@ -12,8 +12,8 @@ import torch
 from ioulab.concurrency import default_workers
 from ioulab.datasets import shapes
 from ioulab.datasets.records import Dataset
-from ioulab.datasets.store import Cache, fits_in_memory
-from ioulab.devices import training_precision
+from ioulab.datasets.store import Cache, cache_bytes
+from ioulab.devices import free_memory, training_precision
 from ioulab.errors import IoULabError
 from ioulab.framing import Framing
 from ioulab.hyp import Hyp
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 EPOCHS, IMAGE_SIZE, YOLOV5_BATCH = 100, 640, 16
 SMALLEST_BATCH, LARGEST_BATCH, FITTED_BATCH_LIMIT = 8, 64, 256
 ENOUGH_STEPS = 8000  # with fewer, more steps are worth more than larger ones
+RAM_CACHE_SHARE, DEVICE_CACHE_SHARE = 0.5, 0.3  # of what is free
+COMPILE_FROM_PIXELS = 500_000 * 640**2
 MULTI_SCALE = (0.5, 1.5)
 
 
@@ -53,6 +55,7 @@ class RunSettings:
     save_period: int
     device: str
     precision: str
+    compile: bool
     threads: int
     workers: int
     cache: Cache
@@ -62,17 +65,23 @@ class RunSettings:
         return Framing.square(self.imgsz, self.tile)
 
 
-def resolve(options: TrainOptions, hyp: Hyp, dataset: Dataset, network: Network, device: torch.device) -> RunSettings:
-    epochs = options.epochs or (EPOCHS if options.data else shapes.EPOCHS)
+def resolve(
+    options: TrainOptions, epochs: int, hyp: Hyp, dataset: Dataset, network: Network, device: torch.device
+) -> RunSettings:
     usual = Framing.square(IMAGE_SIZE if options.data else shapes.IMAGE_SIZE)
     framing = usual.changed([options.imgsz] if options.imgsz else [], options.tile, network.stride)
     size = framing.frame[0]
-    records = [record for split in dataset.splits.values() for record in split]
-    cache = options.cache or ("ram" if fits_in_memory(records, framing) else "none")
+    cached = cache_bytes([record for split in dataset.splits.values() for record in split], framing)
+    cache = options.cache or _cache(cached, device)
     # From memory a CPU prepares a batch in a small part of a step, and threads would only fight the network for cores.
     workers = 0 if device.type == "cpu" and cache == "ram" else default_workers()
     precision = options.precision or training_precision(device)
-    room = largest_batch(network, size * (MULTI_SCALE[1] if options.multi_scale else 1), device, precision)
+    free = free_memory(device) - cached * (cache == "device" or (cache, device.type) == ("ram", "cpu"))
+    if free <= 0:
+        raise IoULabError(
+            f"the resized images take {cached / 1e9:.1f} GB, more than is free. Use --cache disk or none."
+        )
+    room = largest_batch(network, size * (MULTI_SCALE[1] if options.multi_scale else 1), precision, free)
     batch_size = _batch_size(options.batch_size, hyp, len(dataset.splits["train"]), epochs, room, device)
     if batch_size == 1 and size <= network.stride:
         raise IoULabError("BatchNorm needs more than one value per channel. Raise --batch-size or --imgsz.")
@@ -87,12 +96,28 @@ def resolve(options: TrainOptions, hyp: Hyp, dataset: Dataset, network: Network,
         "frozen_rows": frozen_rows(options.freeze, network),
         "device": str(device),
         "precision": precision,
+        "compile": _compiles(options, len(dataset.splits["train"]) * epochs * size**2, device),
         "threads": torch.get_num_threads(),
         "workers": workers if options.workers is None else options.workers,
         "cache": cache,
     }
     values: dict[str, Any] = options.plain() | resolved
     return RunSettings(**{field.name: values[field.name] for field in dataclasses.fields(RunSettings)})
+
+
+def _cache(cached_bytes: int, device: torch.device) -> Cache:
+    if device.type == "cuda" and cached_bytes < DEVICE_CACHE_SHARE * free_memory(device):
+        return "device"
+    return "ram" if cached_bytes < RAM_CACHE_SHARE * free_memory(torch.device("cpu")) else "none"
+
+
+def _compiles(options: TrainOptions, pixels: int, device: torch.device) -> bool:
+    """`pixels` is all that the run shows the network."""
+    varies = options.rect or options.multi_scale
+    if options.compile == "on" and varies:
+        raise IoULabError("--compile needs one input shape, and --rect and --multi-scale vary it. Leave one out.")
+    repays = device.type == "cuda" and pixels >= COMPILE_FROM_PIXELS and not varies
+    return options.compile == "on" if options.compile else repays
 
 
 def _batch_size(given: int | None, hyp: Hyp, images: int, epochs: int, room: int, device: torch.device) -> int:

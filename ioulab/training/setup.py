@@ -8,19 +8,22 @@ import torch
 
 from ioulab import __version__
 from ioulab.checkpoint import Model, load_model
+from ioulab.datasets import shapes
 from ioulab.datasets.classes import as_single_class
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset, Record
-from ioulab.datasets.shapes import shapes_dataset
 from ioulab.datasets.store import ImageStore
 from ioulab.devices import choose_device, describe_device
-from ioulab.errors import IoULabError
-from ioulab.hyp import Hyp, read_hyp
+from ioulab.hyp import Hyp, fitted_defaults, read_hyp
+from ioulab.models.network import Network
 from ioulab.options import TrainOptions
 from ioulab.tables import counted
 from ioulab.training.anchors import advise_on_small_boxes, check_anchors
-from ioulab.training.first_weights import choose_spec, first_network, has_pretrained_backbone
-from ioulab.training.settings import RunSettings, resolve
+from ioulab.training.batches import Batches
+from ioulab.training.first_weights import choose_spec, has_pretrained_backbone, load_pretrained
+from ioulab.training.priors import start_at_data_priors
+from ioulab.training.settings import EPOCHS, RunSettings, resolve
+from ioulab.utils.loss import DECODES, build_loss
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +37,10 @@ class Setup:
     pretrained: bool
 
     def __post_init__(self) -> None:
-        self.train_images, self.val_images = (
-            ImageStore(self.dataset.splits[split], self.run.framing, self.run.cache) for split in ("train", "val")
-        )
+        run, splits = self.run, self.dataset.splits
+        self.train_images = ImageStore(splits["train"], run.framing, run.cache)
+        self.val_images = ImageStore(splits["val"], run.framing, "ram" if run.cache == "device" else run.cache)
+        self.batches = Batches(self.train_images, self.hyp.augment, self.run, self.model.network.stride)
 
     def describe(self) -> None:
         run, recipe, model = self.run, self.hyp.recipe, self.model
@@ -52,25 +56,31 @@ class Setup:
 
 
 def set_up(options: TrainOptions) -> Setup:
-    device, hyp = choose_device(options.device), read_hyp(options.hyp, options.hyp_flags())
-    announce(hyp, device)
+    device, epochs = choose_device(options.device), options.epochs or (EPOCHS if options.data else shapes.EPOCHS)
+    written = read_hyp(options.hyp, options.hyp_flags())
+    announce(written, device)
     source = load_model(options.weights) if options.weights else None
-    spec = choose_spec(options, hyp, source)
-    stand_in_anchors = isinstance(spec.anchors, int)
-    if stand_in_anchors and options.noautoanchor:
-        raise IoULabError(
-            f"--noautoanchor: only a count of anchors is given, so they must be fitted. List them in {spec.origin}."
-        )
+    spec = choose_spec(options, written, source)
+    pretrained = source is not None or has_pretrained_backbone(spec)
+    hyp = read_hyp(options.hyp, options.hyp_flags(), fitted_defaults(epochs, pretrained))
     dataset = training_dataset(options.data or _drawn_shapes(), options.skip_bad, options.single_cls)
     torch.manual_seed(options.seed)
-    network, _ = first_network(spec, hyp, dataset.names, source)
-    run = resolve(options, hyp, dataset, network, device)
-    model = Model(network, dataset.names, run.imgsz, hyp.loss.label, dataset.source, run.tile)
-    setup = Setup(hyp, run, model, dataset, pretrained=source is not None or has_pretrained_backbone(spec))
+    network = Network(spec, len(dataset.names), DECODES[hyp.loss.loss])
+    run = resolve(options, epochs, hyp, dataset, network, device)
+    setup = Setup(
+        hyp,
+        run,
+        Model(network, dataset.names, run.imgsz, hyp.loss.label, dataset.source, run.tile),
+        dataset,
+        pretrained,
+    )
     setup.describe()
     advise_on_small_boxes(setup.train_images)
     if not run.noautoanchor:
-        check_anchors(network, setup.train_images, hyp.loss.anchor_t, stand_in_anchors)
+        check_anchors(network, setup.train_images, hyp.loss.anchor_t)
+    if hyp.recipe.head_priors == "data":
+        start_at_data_priors(network.head, setup.batches, build_loss(hyp.loss, network.head.layout, run.imgsz))
+    load_pretrained(network, dataset.names, source)
     return setup
 
 
@@ -88,7 +98,7 @@ def training_dataset(data: Path, skip_bad: bool, single_class: bool) -> Dataset:
 
 def _drawn_shapes() -> Path:
     log.info("No --data: training on shapes that IoULab draws itself. For your own images, give --data my.yaml.")
-    return shapes_dataset()
+    return shapes.shapes_dataset()
 
 
 def _amount(split: str, records: list[Record]) -> str:

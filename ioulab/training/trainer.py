@@ -12,12 +12,14 @@ from ioulab.hyp import Hyp
 from ioulab.models.network import Network, channels_last
 from ioulab.training.average import MovingAverage
 from ioulab.training.batches import Batch, Batches
+from ioulab.training.compiling import Forward, compiled
+from ioulab.training.device_render import tint, warp
 from ioulab.training.optimiser import Optimiser
 from ioulab.training.schedule import Schedule
 from ioulab.training.settings import RunSettings
 from ioulab.utils.loss import build_loss
 
-STEPS_PER_READING = 8  # reading the loss makes a GPU wait
+STEPS_PER_READING = 16  # reading the loss makes a GPU wait
 
 
 class DivergedError(IoULabError):
@@ -42,6 +44,30 @@ class Trainer:
         self.optimiser = Optimiser(network, hyp.recipe, decay_scale, self.dtype)
         self.average = MovingAverage(network, hyp.recipe.ema_decay)
         self.accumulated = 0
+        self.forward: Forward = network
+        # A graph's gradients are overwritten at its next run, so they cannot be accumulated.
+        self.uses_graphs = run.compile and self.device.type == "cuda" and self.schedule.full_accumulation == 1
+        if run.compile:
+            self._compile()
+
+    def _compile(self) -> None:
+        def try_out(forward: Forward) -> Tensor:
+            if self.run.cache == "device":
+                renderer = self.batches.device_renderer
+                renderer.warp, renderer.tint = torch.compile(warp, dynamic=False), torch.compile(tint, dynamic=False)
+            return self._predict(forward, next(self.batches.of_epoch(0)))
+
+        forward = compiled(self.network, self.uses_graphs, try_out)
+        if forward:
+            self.forward = forward
+        elif self.run.cache == "device":
+            self.batches.device_renderer.warp, self.batches.device_renderer.tint = warp, tint
+
+    def _predict(self, forward: Forward, batch: Batch) -> Tensor:
+        if self.uses_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not torch.float32):
+            return forward(network_input(batch.pixels, self.device, self.dtype))
 
     def state(self) -> dict[str, Any]:
         """What resuming needs beside the averaged weights, which are the checkpoint's own."""
@@ -62,9 +88,7 @@ class Trainer:
 
     def train_step(self, batch: Batch, step: int) -> Tensor:
         """Returns the box, objectness and class terms."""
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not torch.float32):
-            raw = self.network(network_input(batch.pixels, self.device, self.dtype))
-        loss = self.loss(raw, batch.targets, batch.size)
+        loss = self.loss(self._predict(self.forward, batch), batch.targets, batch.size)
         self.optimiser.backward(loss.total)
         self.accumulated += 1
         pace = self.schedule.at(step)

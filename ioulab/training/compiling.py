@@ -1,0 +1,29 @@
+"""torch.compile, with a way back when it fails."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ioulab.errors import first_line
+from ioulab.models.network import Network
+
+log = logging.getLogger(__name__)
+Forward = Callable[[Tensor], Tensor]
+
+
+def compiled(network: Network, use_graphs: bool, try_out: Callable[[Forward], Tensor]) -> Forward | None:
+    """Compiling happens at the first call and the first backward pass, so `try_out` makes both. It leaves no trace."""
+    log.info("Compiling the network, which takes a minute or two.")
+    before = {key: tensor.clone() for key, tensor in network.state_dict().items()}
+    try:
+        forward = torch.compile(network.forward, mode="reduce-overhead" if use_graphs else None, dynamic=False)
+        try_out(forward).float().sum().backward()
+    except Exception as error:  # noqa: BLE001, a missing compiler or an odd block can raise anything
+        log.warning("Compiling failed, so training runs without it: %s", first_line(error))
+        return None
+    finally:
+        network.load_state_dict(before)
+        network.zero_grad()
+    return forward
