@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import NoReturn, TypeVar
 
 from tqdm.auto import tqdm
@@ -20,21 +21,28 @@ def default_workers() -> int:
     return min(cores(), 8)
 
 
-def prefetch(work: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+def prefetch(
+    work: Callable[[T], R], items: Iterable[T], workers: int, prepare_thread: Callable[[], None] | None = None
+) -> Iterator[R]:
     """`map`, in order, with a bounded number of results made ahead on `workers` threads."""
     if workers == 0:
         yield from map(work, items)
         return
-    pool, pending = ThreadPoolExecutor(workers), deque[Future[R]]()
+    pool, pending = ThreadPoolExecutor(workers, initializer=prepare_thread), deque[Future[R]]()
+    futures, failure = (pool.submit(work, item) for item in items), None
     try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
+        while True:
+            try:
+                pending.extend(islice(futures, workers + 1 - len(pending)))
+            except Exception as error:  # noqa: BLE001, raised once the items before it are done
+                failure = error
+            if not pending:
+                break
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+    if failure:
+        raise failure
 
 
 def progress(items: Iterable[T], title: str, total: int | None = None, unit: str = "image") -> "tqdm[T]":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -69,8 +70,7 @@ class BoxLoss:
         self, pred: Tensor, target: Tensor, input_size: tuple[int, int], levels: Tensor | None = None
     ) -> PairLosses:
         """Boxes are (..., 4) pixel xyxy. In training, `levels` is (pairs, levels) with a 1 at each pair's level."""
-        self.context.input_size = input_size
-        pairs = Pairs(pred, target, self.context)
+        pairs = Pairs(pred, target, dataclasses.replace(self.context, input_size=input_size))
         unfocused = [kind.formula(pairs) if weight == 1 else weight * kind.formula(pairs) for kind, weight in self.mix]
         focused = [_focus(kind, part, pairs, levels) for (kind, _), part in zip(self.mix, unfocused, strict=True)]
         return PairLosses(sum(focused[1:], focused[0]), sum(unfocused[1:], unfocused[0]), pairs.iou)

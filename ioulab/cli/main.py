@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 
 from ioulab import __version__
-from ioulab.cli.allocator import keep_freed_memory
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
 from ioulab.cli.invocation import Invocation
+from ioulab.cli.process import tune_process
 from ioulab.errors import IoULabError, first_line, memory_advice, suggestion
 
 log = logging.getLogger("ioulab")
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     name = command or (arguments.pop(0) if arguments else "--help")
     _log_to_terminal()
-    keep_freed_memory()
+    tune_process()
     warnings.filterwarnings("ignore", module="PIL")  # odd EXIF tags, and sizes that are within our own limit
     signal.signal(signal.SIGTERM, _terminate)
     try:

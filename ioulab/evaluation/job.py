@@ -99,7 +99,9 @@ def _validate(
     log.info("\n%s: loss %s, %s, on the %s split", path, model.loss, predictor.framing, _split(options))
     images, size = ImageStore(dataset.splits[_split(options)], predictor.framing), predictor.framing.frame[0]
     workers = default_workers() if options.workers is None else options.workers
-    batch_size = options.batch_size or (1 if options.task == "speed" else None)
+    batch_size = options.batch_size
+    if options.task == "speed":  # the wait for one image, and not the rate of many
+        batch_size, predictor.backend.most_lanes = batch_size or 1, 1
     renumbered = np.array([classes.get(number, -1) for number in range(len(model.names))])
     found = [
         Detections(one.boxes, one.scores, renumbered[one.classes])

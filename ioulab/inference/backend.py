@@ -1,14 +1,16 @@
 """Running a torch network for inference."""
 
 import logging
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice, pairwise
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ioulab.checkpoint import Model
+from ioulab.concurrency import prefetch
 from ioulab.devices import choose_device, half_type, network_input
 from ioulab.framing import Framing
 from ioulab.images import Pixels
@@ -21,6 +23,8 @@ from ioulab.utils.grid import grid_of
 from ioulab.utils.nms import Selection
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class TorchBackend:
@@ -32,11 +36,29 @@ class TorchBackend:
         if device.type == "cpu":
             pack_convolutions(self.network)
         self.stride = network.stride
+        self.most_lanes = 4  # batches in flight on a CPU; more would queue for the interpreter
 
     def batch_size(self, frame: Size) -> int:
         """A CPU is fastest while a batch's features stay in its cache; a GPU wants many images at once."""
-        pixels = 640 * 640 * (2 if self.device.type == "cpu" else 32)
+        pixels = 640 * 640 * (1 if self.device.type == "cpu" else 32)
         return max(1, min(32, pixels // (frame[0] * frame[1])))
+
+    def map(self, run: Callable[[T], R], batches: Iterator[T]) -> Iterator[R]:
+        """In order. A CPU gets more done with a batch on each core than with all its cores on one batch."""
+        threads, first = torch.get_num_threads(), list(islice(batches, 2))
+        lanes = min(threads, self.most_lanes) if self.device.type == "cpu" and len(first) > 1 else 1
+        if lanes == 1:
+            yield from map(run, chain(first, batches))
+            return
+
+        def take_share() -> None:
+            torch.get_num_threads()  # a thread's first call would reset the number
+            torch.set_num_threads(threads // lanes)
+
+        try:
+            yield from prefetch(run, chain(first, batches), lanes, take_share)
+        finally:
+            torch.set_num_threads(threads)  # the number is each thread's own, but also the default for new threads
 
     @torch.inference_mode()
     def forward(self, pixels: Pixels) -> Tensor:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -33,16 +33,28 @@ class Input(NamedTuple):
     views: list[Letterbox]
 
 
+@dataclass(frozen=True)
+class _Piece(Generic[Tag]):
+    tag: Tag
+    input: Input
+    view: Letterbox
+
+
 class Stopwatch:
+    """Where threads overlap in one stage, that time counts once."""
+
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(("pre-process", "inference", "NMS"), 0.0)
         self.images = 0
+        self._counted_until = dict.fromkeys(self.seconds, 0.0)
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.seconds[stage] += time.perf_counter() - start
+        end = time.perf_counter()
+        self.seconds[stage] += max(end - max(start, self._counted_until[stage]), 0)
+        self._counted_until[stage] = end
 
     def milliseconds_per_image(self) -> dict[str, float]:
         return {stage: 1000 * seconds / max(self.images, 1) for stage, seconds in self.seconds.items()}
@@ -75,25 +87,27 @@ class Predictor:
         self, inputs: Iterable[tuple[Tag, Input]], batch_size: int | None = None, observe: Observer[Tag] | None = None
     ) -> Iterator[tuple[Tag, Detections]]:
         """In order. Neighbours of one padded shape share a batch."""
-        size = batch_size or self.backend.batch_size(self.framing.frame)
-        for group in _runs_of_one_shape(inputs, size):
-            work = [(tag, one.resized, view) for tag, one in group for view in one.views]
-            batches = (work[start : start + size] for start in range(0, len(work), size))
-            found = (detections for batch in batches for detections in self._run(batch, observe))
-            for tag, one in group:
-                yield tag, self._whole_image(list(islice(found, len(one.views))), one.views)
+        pieces = (_Piece(tag, one, view) for tag, one in inputs for view in one.views)
+        batches = _batches(pieces, batch_size or self.backend.batch_size(self.framing.frame))
+        tiles = []
+        for done in self.backend.map(lambda batch: zip(batch, self._run(batch, observe), strict=True), batches):
+            for piece, found in done:
+                tiles.append(found)
+                if len(tiles) == len(piece.input.views):
+                    yield piece.tag, self._whole_image(tiles, piece.input.views)
+                    tiles = []
 
-    def _run(self, batch: list[tuple[Tag, Pixels, Letterbox]], observe: Observer[Tag] | None) -> list[Detections]:
-        tags, images, views = zip(*batch, strict=True)
+    def _run(self, batch: list[_Piece[Tag]], observe: Observer[Tag] | None) -> list[Detections]:
+        views = [piece.view for piece in batch]
         with self.stopwatch.timing("inference"):
-            pixels = np.stack([view.apply(image) for view, image in zip(views, images, strict=True)])
+            pixels = np.stack([piece.view.apply(piece.input.resized) for piece in batch])
             raw = self.backend.forward(pixels)
             candidates = self.backend.candidates(raw, views[0].padded, self.selection.confidence)
             if self.augment:
                 more = other_views(pixels, self.backend.stride, self._candidates)
                 candidates = [np.concatenate(rows) for rows in zip(candidates, *more, strict=True)]
         if observe:
-            observe(tags, views, raw)
+            observe([piece.tag for piece in batch], views, raw)
         with self.stopwatch.timing("NMS"):
             return [
                 _in_source(select(rows, self.selection), view) for rows, view in zip(candidates, views, strict=True)
@@ -119,18 +133,10 @@ class Predictor:
         return f"Speed: {self.stopwatch} per image, {self.framing}"
 
 
-def _runs_of_one_shape(inputs: Iterable[tuple[Tag, Input]], limit: int) -> Iterator[list[tuple[Tag, Input]]]:
-    run: list[tuple[Tag, Input]] = []
-    for item in inputs:
-        if run and item[1].views[0].padded != run[0][1].views[0].padded:
-            yield run
-            run = []
-        run.append(item)
-        if sum(len(one.views) for _, one in run) >= limit:
-            yield run
-            run = []
-    if run:
-        yield run
+def _batches(pieces: Iterable[_Piece[Tag]], limit: int) -> Iterator[list[_Piece[Tag]]]:
+    for _, run in groupby(pieces, lambda piece: piece.view.padded):
+        while batch := list(islice(run, limit)):
+            yield batch
 
 
 def _in_source(found: Detections, view: Letterbox) -> Detections:

@@ -78,7 +78,7 @@ class VideoWriter:
     def __init__(self, path: Path, size: Size, rate: Fraction) -> None:
         self.size, self.rate, self.last_tick = size, rate, -1
         self.container = av.open(str(path.absolute()), "w")
-        self.stream = self.container.add_stream("libx264", rate, {"preset": "superfast", "crf": "21", "bf": "0"})
+        self.stream = self.container.add_stream("libx264", rate, {"preset": "ultrafast", "crf": "23"})
         self.stream.width, self.stream.height = size
         self.stream.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
         self.stream.time_base = self.stream.codec_context.time_base = TICK

@@ -1,9 +1,9 @@
 """Validation between epochs: val.py's own path, and the loss on the same outputs."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,11 +44,12 @@ class Validator:
         def observe(records: Sequence[Record], views: Sequence[Letterbox], raw: Tensor) -> None:
             targets = [_targets_in(view, record) for view, record in zip(views, records, strict=True)]
             loss = self.loss(raw, Targets.stack(*zip(*targets, strict=True)), views[0].padded)
-            terms.extend([loss.terms.cpu().numpy()] * len(views))
+            terms.extend([loss.terms.tolist()] * len(views))
 
         found = predict_split(predictor, self.images, None, self.run.workers, observe)
         matching = Matching(self.images.records, found, len(self.names), predictor.most_tiles)
-        return Validated(matching, measure(matching, self.names), np.mean(terms, axis=0).tolist())
+        means = [statistics.fmean(term) for term in zip(*terms, strict=True)]  # exact, so in any order the same
+        return Validated(matching, measure(matching, self.names), means)
 
 
 def _targets_in(view: Letterbox, record: Record) -> tuple[Ints, Floats]:

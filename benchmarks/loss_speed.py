@@ -1,0 +1,70 @@
+"""Our losses against YOLOv5's on the same logits and targets. `run.py` starts this with the peer importable."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from yolov5.models.yolo import DetectionModel
+from yolov5.utils.loss import ComputeLoss
+
+from benchmarks.harness import print_header, print_row, spread
+from ioulab.hyp import build_hyp
+from ioulab.models.network import Network
+from ioulab.models.spec import read_spec
+from ioulab.utils.assign import Targets
+from ioulab.utils.iou import KINDS
+from ioulab.utils.loss import build_loss
+
+BATCH, SIZE, CLASSES, REPEATS = 16, 640, 80, 3
+
+
+def milliseconds(loss: Callable[[], Tensor], logits: list[Tensor]) -> float:
+    start = time.perf_counter()
+    torch.autograd.grad(loss().sum(), logits)
+    return 1000 * (time.perf_counter() - start)
+
+
+def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
+    sizes = torch.empty(BATCH * objects, 2).uniform_(-4.2, -1.2).exp()
+    centres, classes = sizes / 2 + torch.rand_like(sizes) * (1 - sizes), torch.randint(CLASSES, (len(sizes),))
+    images = torch.arange(BATCH).repeat_interleave(objects)
+    table = torch.column_stack((images, classes, centres, sizes))
+    corners = torch.cat((centres - sizes / 2, centres + sizes / 2), dim=1) * SIZE
+    targets = Targets(images.numpy(), classes.numpy(), corners.numpy())
+    levels = [torch.randn(BATCH, 3, SIZE // stride, SIZE // stride, 5 + CLASSES) for stride in (8, 16, 32)]
+    flat = torch.cat([level.permute(0, 2, 3, 1, 4).flatten(1, 3) for level in levels], dim=1).requires_grad_()
+    levels = [level.requires_grad_() for level in levels]
+
+    def theirs() -> Tensor:
+        return torch.as_tensor(peer(levels, table)[0])
+
+    def mine(kind: str) -> Tensor:
+        settings = build_hyp({"recipe": "yolov5", "box_loss": kind}).loss
+        return build_loss(settings, network.head.layout, SIZE)(flat, targets, (SIZE, SIZE)).total
+
+    peer.sort_obj_iou = True  # the largest objectness target of a shared slot, as ours; off, it is faster
+    gap = abs(theirs().item() - mine("ciou").item())
+    peer.sort_obj_iou = False
+    slowest = max(KINDS, key=lambda kind: min(milliseconds(partial(mine, kind), [flat]) for _ in range(2)))
+    rounds = [
+        [milliseconds(theirs, levels), *(milliseconds(partial(mine, kind), [flat]) for kind in ("ciou", slowest))]
+        for _ in range(REPEATS)
+    ]
+    usual, worst = (spread([times[0] / times[column] for times in rounds]) for column in (1, 2))
+    print_row(objects, f"{min(times[0] for times in rounds):.0f}", usual, f"{worst}, {slowest}", f"{gap:.0e}")
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    model, network = DetectionModel("yolov5n.yaml"), Network(read_spec(Path("yolov5n.yaml")), CLASSES, "v5")
+    model.hyp = build_hyp({"recipe": "yolov5"}).plain()
+    print_header("Objects an image", "YOLOv5, ms", "CIoU, times faster", "Our slowest box loss", "Gap in value")
+    for objects in (20, 100, 500):
+        compare(objects, ComputeLoss(model), network)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The benchmark's inputs, copied to the scratch folder because the peers write beside their data."""
+
+import contextlib
+import io
+import json
+import shutil
+import sys
+from functools import cache
+from pathlib import Path
+
+import yaml
+from harness import ROOT, SCRATCH, into, ours, timed
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+sys.path.insert(0, str(ROOT))
+
+from ioulab.cli.main import main
+from ioulab.images import read_image, resize, write_image
+from ioulab.inference.video import USUAL_RATE, VideoWriter
+
+VIDEO_SIZE, PHOTO_SIZE, PHOTOS = (1280, 720), (4000, 3000), 16
+
+
+def _convert(source: Path, kind: str) -> Path:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        if main(["convert", str(source), "--to", kind, "--out", str(out := SCRATCH / f"{source.name}-{kind}")]):
+            raise SystemExit(f"cannot read {source}")
+    return out
+
+
+@cache
+def dataset(source: Path, every: int = 1) -> Path:
+    """A YOLO copy's yaml, with the absolute `path` that YOLOv5 needs, and with every Nth training image."""
+    folder = SCRATCH / f"{source.name}-{every}"
+    shutil.move(_convert(source, "yolo"), folder)
+    for number, image in enumerate(sorted(folder.glob("images/train/*"))):
+        if number % every:
+            image.unlink()
+            (folder / "labels/train" / f"{image.stem}.txt").unlink()
+    description = yaml.safe_load((folder / "data.yaml").read_text())
+    (folder / "data.yaml").write_text(yaml.safe_dump({"train": "images/val", **description, "path": str(folder)}))
+    return folder / "data.yaml"
+
+
+def media(images: Path) -> dict[str, Path]:
+    """Sources to detect on, made from a folder of photos."""
+    files = sorted(images.iterdir())
+    video, photos = SCRATCH / "clip.mp4", SCRATCH / "photos"
+    with contextlib.closing(VideoWriter(video, VIDEO_SIZE, USUAL_RATE)) as writer:
+        for number in range(3 * len(files)):
+            writer.write(resize(read_image(files[number // 3]), VIDEO_SIZE), float(number / USUAL_RATE))
+    photos.mkdir(exist_ok=True)
+    for file in files[:PHOTOS]:
+        write_image(photos / file.name, resize(read_image(file), PHOTO_SIZE))
+    names = "One image", f"{len(files)} images", f"{3 * len(files)} frames of 720p", f"{PHOTOS} photos of 12 megapixels"
+    return dict(zip(names, (files[0], images, video, photos), strict=True))
+
+
+@cache
+def _truth(source: Path) -> Path:
+    return _convert(source, "coco") / "annotations/instances_val.json"
+
+
+def coco_ap(weights: Path, source: Path, image_size: int) -> float:
+    """By pycocotools, on the val split. Either program's checkpoint is run the same way."""
+    timed(ours("val", "--weights", weights, "--data", source, "--img", image_size, "--save-json", *into("scored")))
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = COCO(str(_truth(source)))
+        found = truth.loadRes(json.loads((SCRATCH / "runs/scored/predictions.json").read_text()))
+        evaluation = COCOeval(truth, found, "bbox")
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+    return float(evaluation.stats[0])
