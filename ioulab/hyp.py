@@ -25,7 +25,8 @@ class RecipeSettings(Settings):
     optimizer: OptimizerName = setting("Muon", "Muon trains the kernels, and AdamW beside it trains the rest")
     lr0: float = setting(0.02, "the optimiser's peak learning rate", above=0)
     lrf: float = setting(0.0, "the final rate, as a share of lr0", least=0)
-    adamw_lr_ratio: float = setting(0.5, "the rate of the AdamW beside Muon, as a share of lr0", above=0)
+    adamw_lr0: float = setting(0.01, "the peak rate of the AdamW beside Muon", above=0)
+    new_rows_lr0: float = setting(0.02, "in fine-tuning, Muon's peak rate for rows that got no weights", above=0)
     lr_hold: float = setting(0.3, "share of the run before the rate starts to fall", least=0, below=1)
     lr_every: Literal["step", "epoch"] = setting("step", "how often the falling rate changes")
     cos_lr: bool = setting(False, "the rate falls along a cosine, not a line")
@@ -89,7 +90,7 @@ OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
     "AdamW": {"lr0": 0.002},
 }
 AUGMENTED_EPOCHS = (10, 60)  # runs of these lengths get half the augmentation, and all of it
-FINE_TUNING = {"lr0": 0.005, "adamw_lr_ratio": 1.0}
+FINE_TUNING_REACH, FINE_TUNING_RATES = 0.08, (0.0003, 0.005)
 SECTIONS = (LossSettings, RecipeSettings, AugmentSettings)
 KEYS = [entry.key for section in SECTIONS for entry in entries(section)]
 
@@ -105,7 +106,8 @@ class Hyp:
         """The keys that this run never reads, each with the reason."""
         unread = self.loss.unread_keys()
         if self.recipe.optimizer != "Muon":
-            unread["adamw_lr_ratio"] = f"applies to Muon, and the optimiser is {self.recipe.optimizer}"
+            reason = f"applies to Muon, and the optimiser is {self.recipe.optimizer}"
+            unread |= dict.fromkeys(("adamw_lr0", "new_rows_lr0"), reason)
         if self.recipe.optimizer == "SGD":
             unread["beta2"] = "does not apply to SGD"
         return unread
@@ -116,12 +118,15 @@ class Hyp:
         return {"loss": values["loss"]} | {key: value for key, value in values.items() if key not in unread}
 
 
-def fitted_defaults(epochs: int, pretrained: bool) -> dict[str, float]:
+def fitted_defaults(epochs: int, images: int, pretrained: bool) -> dict[str, float]:
     """What `recipe: fast` changes with the run. A short one cannot overfit, and strong augmentation only slows it."""
     short, long = AUGMENTED_EPOCHS
     strength = 0.5 + 0.5 * min(max(math.log(epochs / short) / math.log(long / short), 0), 1)
     gains = {key: round(strength * getattr(AugmentSettings, key), 3) for key in ("scale", "hsv_s", "hsv_v")}
-    return gains | (FINE_TUNING if pretrained else {})
+    # Muon's steps have one length whatever the gradient, so over many of them trained weights would wander off.
+    gentle = max(FINE_TUNING_REACH / math.sqrt(epochs * images), FINE_TUNING_RATES[0])
+    rates = {"lr0": round(min(gentle, FINE_TUNING_RATES[1]), 5), "adamw_lr0": 0.005}
+    return gains | (rates if pretrained else {})
 
 
 def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> Hyp:

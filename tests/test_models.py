@@ -57,7 +57,7 @@ def test_every_shipped_model_has_its_size_and_trains_a_step_under_each_family(na
             network(torch.rand(2, 3, 64, 128)), targets, (128, 64)
         )
         optimiser.backward(loss.total)
-        optimiser.step(Pace(1, 1, 0.9, 1))
+        optimiser.step(Pace(1, 0, 0.9, 1))
         assert loss.total.isfinite()
         assert not torch.equal(before, next(network.parameters()))
 

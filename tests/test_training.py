@@ -172,9 +172,9 @@ def test_bad_input_stops_before_a_run_is_made(refused, quick, own_data):
 def test_yolov5s_schedule():
     schedule = Schedule(build_hyp({"recipe": "yolov5"}).recipe, epochs=100, steps_per_epoch=50, batch_size=16)
     start, middle, warm, last = (schedule.at(step) for step in (0, 75, 150, 4999))
-    assert start == pytest.approx((0, 0.1 / 0.01, 0.8, 1), abs=0.06)
+    assert start == pytest.approx((0, 0.1, 0.8, 1), abs=0.007)
     assert middle.momentum == pytest.approx((0.8 + 0.937) / 2, abs=1e-3)
-    assert warm == pytest.approx((1 - 0.99 * 3 / 100, 1 - 0.99 * 3 / 100, 0.937, 64 / 16))
+    assert warm == pytest.approx((1 - 0.99 * 3 / 100, 0, 0.937, 64 / 16))
     assert last.rate == pytest.approx(1 - 0.99 * 99 / 100)
 
 

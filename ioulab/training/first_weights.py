@@ -31,18 +31,21 @@ def choose_spec(options: TrainOptions, hyp: Hyp, source: Model | None) -> ModelS
     return spec
 
 
-def load_pretrained(network: Network, names: Sequence[str], source: Model | None) -> None:
-    """Whatever fits from `source`, and timm's weights for a backbone that it does not supply."""
-    supplied = set[int]()
+def load_pretrained(network: Network, names: Sequence[str], source: Model | None) -> list[int]:
+    """Whatever fits from `source`, and timm's weights for a backbone that it lacks. Returns the rows that got none."""
+    totals = {number: len(row.state_dict()) for number, row in enumerate(network.rows)}
+    loaded = dict.fromkeys(totals, 0)
     if source:
         classes = same_classes(names, source.names)
         transfer = transfer_weights(source.network, network, classes)
-        supplied = {row for row, count in transfer.loaded.items() if count == transfer.totals[row]}
+        loaded |= transfer.loaded
         _report(transfer, network, source, len(classes))
     for number, row in enumerate(network.rows):
-        if isinstance(row, Timm) and row.pretrained and number not in supplied:
+        if isinstance(row, Timm) and row.pretrained and loaded[number] < totals[number]:
             row.load_pretrained()
+            loaded[number] = totals[number]
             log.info("Weights: timm's pretrained %s", row.name)
+    return [number for number, total in totals.items() if total and not loaded[number]]
 
 
 def has_pretrained_backbone(spec: ModelSpec) -> bool:

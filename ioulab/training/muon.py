@@ -4,19 +4,17 @@ torch's own takes only matrices, one at a time, and always iterates in bfloat16,
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 ITERATIONS = 4
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315  # the published Newton-Schulz coefficients, as in torch.optim.Muon
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(
-        self, kernels: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, kernels: ParamsT, lr: float, momentum: float, weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(kernels, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
         self.dtype = dtype
 

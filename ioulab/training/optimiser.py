@@ -1,5 +1,6 @@
 """The recipe's optimisers, stepped together."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,16 +13,28 @@ from ioulab.training.schedule import Pace
 
 
 class Optimiser:
-    def __init__(self, network: Network, recipe: RecipeSettings, decay_scale: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        network: Network,
+        recipe: RecipeSettings,
+        decay_scale: float,
+        dtype: torch.dtype,
+        new_rows: Sequence[int] = (),
+    ) -> None:
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self.clip_norm = recipe.clip_norm
         self.scaler = torch.amp.GradScaler(self.parameters[0].device.type, enabled=dtype is torch.float16)
-        kernels = _muon_kernels(network) if recipe.optimizer == "Muon" else []
+        kernels = _muon_kernels(network.rows) if recipe.optimizer == "Muon" else []
         decay = recipe.weight_decay * decay_scale
         self.members = [_elementwise(_groups(network, set(kernels), decay), recipe)]
         if kernels:
             muon_type = dtype if dtype is torch.bfloat16 else torch.float32
-            self.members.append(Muon(kernels, recipe.lr0, recipe.momentum, decay, muon_type))
+            new = {kernel for row in new_rows for kernel in _muon_kernels(network.rows[row])}
+            groups = [
+                {"params": [kernel for kernel in kernels if kernel not in new]},
+                {"params": [kernel for kernel in kernels if kernel in new], "lr": recipe.new_rows_lr0},
+            ]
+            self.members.append(Muon(groups, recipe.lr0, recipe.momentum, decay, muon_type))
         for group in self.groups():
             group["peak_lr"] = group["lr"]
 
@@ -55,7 +68,7 @@ class Optimiser:
 
     def step(self, pace: Pace) -> None:
         for number, group in enumerate(self.groups()):
-            group["lr"] = group["peak_lr"] * (pace.rate if number else pace.bias_rate)
+            group["lr"] = group["peak_lr"] * pace.rate + (0 if number else pace.bias_boost)
             if "momentum" in group:
                 group["momentum"] = pace.momentum
         for member in self.members:
@@ -68,9 +81,9 @@ class Optimiser:
         self.scaler.update()
 
 
-def _muon_kernels(network: Network) -> list[Tensor]:
+def _muon_kernels(rows: nn.Module) -> list[Tensor]:
     """The head's rows are separate predictions, and a depthwise kernel's are separate filters: neither is a matrix."""
-    convolutions = (module for module in network.rows.modules() if isinstance(module, nn.Conv2d))
+    convolutions = (module for module in rows.modules() if isinstance(module, nn.Conv2d))
     return [conv.weight for conv in convolutions if conv.groups == 1 and conv.weight.requires_grad]
 
 
@@ -85,6 +98,6 @@ def _groups(network: Network, taken: set[Tensor], decay: float) -> list[dict[str
 def _elementwise(groups: list[dict[str, Any]], recipe: RecipeSettings) -> torch.optim.Optimizer:
     if recipe.optimizer == "SGD":
         return torch.optim.SGD(groups, recipe.lr0, recipe.momentum, nesterov=True, foreach=True)
-    rate = recipe.lr0 * (recipe.adamw_lr_ratio if recipe.optimizer == "Muon" else 1)
+    rate = recipe.adamw_lr0 if recipe.optimizer == "Muon" else recipe.lr0
     adam = torch.optim.Adam if recipe.optimizer == "Adam" else torch.optim.AdamW
     return adam(groups, rate, (recipe.momentum, recipe.beta2), weight_decay=0, fused=True)

@@ -10,7 +10,7 @@ DEFAULT_WARMUP_SHARE = 0.05
 
 class Pace(NamedTuple):
     rate: float  # as a share of lr0
-    bias_rate: float
+    bias_boost: float  # added to the biases' rate
     momentum: float
     accumulate: int  # batches per optimiser step
 
@@ -31,7 +31,7 @@ class Schedule:
 
         return Pace(
             rate=warmed(0, rate),
-            bias_rate=warmed(recipe.warmup_bias_lr / recipe.lr0, rate),
+            bias_boost=warmed(recipe.warmup_bias_lr, 0),
             momentum=warmed(
                 recipe.momentum if recipe.warmup_momentum is None else recipe.warmup_momentum, recipe.momentum
             ),

@@ -32,7 +32,7 @@ MULTI_SCALE = (0.5, 1.5)
 
 @dataclass(frozen=True)
 class RunSettings:
-    """Each has the meaning of the option of its name."""
+    """Most have the meaning of the option of their name."""
 
     data: str
     cfg: str
@@ -43,6 +43,7 @@ class RunSettings:
     batch_size: int
     seed: int
     frozen_rows: list[int]
+    new_rows: list[int]  # in fine-tuning, those that got no trained weights
     patience: int
     single_cls: bool
     skip_bad: bool
@@ -94,6 +95,7 @@ def resolve(
         "tile": framing.tile,
         "batch_size": batch_size,
         "frozen_rows": frozen_rows(options.freeze, network),
+        "new_rows": [],
         "device": str(device),
         "precision": precision,
         "compile": _compiles(options, len(dataset.splits["train"]) * epochs * size**2, device),

@@ -1,5 +1,6 @@
 """Everything before the first step. Whatever can be known to be wrong stops here, before a run folder is made."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,8 +63,9 @@ def set_up(options: TrainOptions) -> Setup:
     source = load_model(options.weights) if options.weights else None
     spec = choose_spec(options, written, source)
     pretrained = source is not None or has_pretrained_backbone(spec)
-    hyp = read_hyp(options.hyp, options.hyp_flags(), fitted_defaults(epochs, pretrained))
     dataset = training_dataset(options.data or _drawn_shapes(), options.skip_bad, options.single_cls)
+    fitted = fitted_defaults(epochs, len(dataset.splits["train"]), pretrained)
+    hyp = read_hyp(options.hyp, options.hyp_flags(), fitted)
     torch.manual_seed(options.seed)
     network = Network(spec, len(dataset.names), DECODES[hyp.loss.loss])
     run = resolve(options, epochs, hyp, dataset, network, device)
@@ -80,7 +82,8 @@ def set_up(options: TrainOptions) -> Setup:
         check_anchors(network, setup.train_images, hyp.loss.anchor_t)
     if hyp.recipe.head_priors == "data":
         start_at_data_priors(network.head, setup.batches, build_loss(hyp.loss, network.head.layout, run.imgsz))
-    load_pretrained(network, dataset.names, source)
+    if pretrained:
+        setup.run = dataclasses.replace(run, new_rows=load_pretrained(network, dataset.names, source))
     return setup
 
 

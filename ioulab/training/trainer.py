@@ -41,7 +41,7 @@ class Trainer:
         # Decay acts once per optimiser step, so it follows the images that a step really holds.
         images_per_step = run.batch_size * round(self.schedule.full_accumulation)
         decay_scale = images_per_step / (hyp.recipe.nominal_batch or images_per_step)
-        self.optimiser = Optimiser(network, hyp.recipe, decay_scale, self.dtype)
+        self.optimiser = Optimiser(network, hyp.recipe, decay_scale, self.dtype, run.new_rows)
         self.average = MovingAverage(network, hyp.recipe.ema_decay)
         self.accumulated = 0
         self.forward: Forward = network
