@@ -73,6 +73,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.is_file():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*.pt")])
         raise IoULabError(f"checkpoint not found: {path}.{near} Give a .pt file, such as a run's weights/best.pt.")
+    if path.suffix in (".onnx", ".engine", ".torchscript", ".tflite", ".xml", ".weights"):
+        raise IoULabError(f"{path}: exported models are not read. Give the .pt checkpoint.")
     try:
         content = yolov5_checkpoint.load_inert(path)
     except (IoULabError, PermissionError):
@@ -87,6 +89,14 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def model_of(content: dict[str, Any], path: Path) -> Model:
+    try:
+        return _rebuild(content, path)
+    except (KeyError, RuntimeError, TypeError, AttributeError):
+        cause = "its plugin has changed since training" if content.get("plugin_blocks") else "it is damaged"
+        raise IoULabError(f"the content of {path} does not fit its own model: {cause}. Restore that file.") from None
+
+
+def _rebuild(content: dict[str, Any], path: Path) -> Model:
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
         if FORMAT_KEY not in content:
             return Model(*yolov5_checkpoint.rebuild(content, path), loss="YOLOv5's", data=None)

@@ -2,13 +2,14 @@
 
 import http.client
 import os
-import re
+import urllib.parse
 import urllib.request
+from base64 import b64encode
 from collections.abc import Iterator
 from pathlib import Path
 
 from ioulab.concurrency import byte_progress
-from ioulab.errors import IoULabError, first_line
+from ioulab.errors import IoULabError, first_line, without_secrets
 from ioulab.files import replacing
 
 MIRROR_VARIABLE = "IOULAB_MIRROR"
@@ -22,16 +23,6 @@ def mirrored(address: str) -> str:
     return f"{mirror.rstrip('/')}/{address.rpartition('/')[2]}" if mirror else address
 
 
-def without_secrets(address: str) -> str:
-    """The scheme, the host and any file name. Cameras take passwords before the host, in the path and in the query."""
-    scheme, _, rest = address.partition(":")
-    host = r"/*((?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d+)?)"
-    if "@" in rest and re.match(host + "[/?#]", rest):  # which part is the host is anyone's guess
-        return f"{scheme}://..."
-    match = re.match(host + r"(?:[^?#]*(/[\w.-]+\.\w{2,4})(?:[?#]|$))?", rest.rpartition("@")[2])
-    return f"{scheme}://{match[1]}{match[2] or ''}" if match else f"{scheme}://..."
-
-
 def download(address: str, path: Path) -> None:
     """`path` appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,9 +31,21 @@ def download(address: str, path: Path) -> None:
             file.write(chunk)
 
 
+def _request(address: str) -> urllib.request.Request:
+    """Left to itself, urllib would look `user:password@host` up as a host name."""
+    parts = urllib.parse.urlsplit(address)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host, path=urllib.parse.quote(parts.path, "/%")).geturl())
+    if login:
+        request.add_unredirected_header(
+            "Authorization", "Basic " + b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+        )
+    return request
+
+
 def _chunks(address: str, path: Path) -> Iterator[bytes]:
     try:
-        with urllib.request.urlopen(address, timeout=TIMEOUT_SECONDS) as response:
+        with urllib.request.urlopen(_request(address), timeout=TIMEOUT_SECONDS) as response:
             promised, received = response.length, 0
             with byte_progress(path.name, promised) as bar:
                 while chunk := response.read(1 << 20):

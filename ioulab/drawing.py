@@ -79,7 +79,7 @@ def annotate(pixels: Pixels, marks: Marks, thickness: int | None = None) -> Pixe
     """A copy with the boxes drawn. Labels lie above all boxes, and move aside for more important ones."""
     canvas, side = pixels.copy(), math.sqrt(pixels.shape[0] * pixels.shape[1])
     font_size = max(11, round(side / 45), 4 * (thickness or 0))
-    thickness = thickness or max(1, round(side / 320))
+    thickness = thickness or math.ceil(side / 360)
     corners = marks.boxes.round().astype(int).tolist()
     for (left, top, right, bottom), colour in zip(corners[::-1], marks.colours[::-1], strict=True):
         cv2.rectangle(canvas, (left, top), (right, bottom), colour, thickness)

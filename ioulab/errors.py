@@ -9,6 +9,12 @@ from contextlib import contextmanager
 class IoULabError(ValueError):
     """Bad input: the message says where it is and what to do."""
 
+    def __init__(self, message: str) -> None:
+        # A camera's address may turn up as a mistyped flag, path or list entry.
+        super().__init__(
+            re.sub(r"(?i)(?:https?|rt[sm]ps?):/\S*[@?=]\S*", lambda found: without_secrets(found[0]), message)
+        )
+
 
 class SettingError(IoULabError):
     """A bad setting. Whoever knows its origin (a file's line, a flag) puts that before `problem`."""
@@ -17,6 +23,16 @@ class SettingError(IoULabError):
         super().__init__(f"{key}: {problem}")
         self.key = key
         self.problem = problem
+
+
+def without_secrets(address: str) -> str:
+    """The scheme, the host and any file name. Cameras take passwords before the host, in the path and in the query."""
+    scheme, _, rest = address.partition(":")
+    host = r"/*((?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d+)?)"
+    if "@" in rest and re.match(host + "[/?#]", rest):  # which part is the host is anyone's guess
+        return f"{scheme}://..."
+    match = re.match(host + r"(?:[^?#]*(/[\w.-]+\.\w{2,4})(?:[?#]|$))?", rest.rpartition("@")[2])
+    return f"{scheme}://{match[1]}{match[2] or ''}" if match else f"{scheme}://..."
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

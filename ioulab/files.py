@@ -17,6 +17,7 @@ import ioulab.models
 from ioulab.errors import IoULabError, suggestion
 
 DRAFT_SUFFIX = ".part"
+RUN_MARK = ".ioulab"  # so that a run's pictures are never taken for part of a dataset around it
 _DATA, _MODELS = (Path(package.__path__[0]) for package in (ioulab.data, ioulab.models))
 BUNDLED = {"hyp": _DATA / "hyps", "model": _MODELS, "dataset": _DATA}
 
@@ -40,7 +41,10 @@ def make_run_folder(project: Path, name: str, exist_ok: bool) -> Path:
         folder = project / (name if number == 1 else f"{name}{number}")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
-            folder.mkdir(exist_ok=exist_ok)
+            folder.mkdir()
+            (folder / RUN_MARK).touch()
+            break
+        if exist_ok and folder.is_dir():
             break
     return folder
 

@@ -91,6 +91,7 @@ OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
 }
 AUGMENTED_EPOCHS = (10, 60)  # runs of these lengths get half the augmentation, and all of it
 FINE_TUNING_REACH, FINE_TUNING_RATES = 0.08, (0.0003, 0.005)
+OPTIMIZER_KEYS = ("lr0", "adamw_lr0", "new_rows_lr0", "momentum", "beta2", "clip_norm")  # go with a replaced optimiser
 SECTIONS = (LossSettings, RecipeSettings, AugmentSettings)
 KEYS = [entry.key for section in SECTIONS for entry in entries(section)]
 
@@ -134,8 +135,11 @@ def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any], fi
     if not isinstance(path, Path):  # from Python, the keys themselves
         return build_hyp({**(path or {}), **flags}, fitted)
     file = read_yaml(locate(path, "hyp"))
+    values = file.values
+    if len({str(source["optimizer"]).lower() for source in (values, flags) if "optimizer" in source}) > 1:
+        values = {key: value for key, value in values.items() if key not in OPTIMIZER_KEYS}
     try:
-        return build_hyp({**file.values, **flags}, fitted)
+        return build_hyp({**values, **flags}, fitted)
     except SettingError as error:
         if error.key in flags:
             raise

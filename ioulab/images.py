@@ -70,10 +70,22 @@ def ends_properly(path: Path) -> bool:
 def read_image(path: Path) -> Pixels:
     with _opened(path) as image:
         if image.format not in ("JPEG", "MPO") or image.mode != "RGB":
-            return from_pil(image)
+            pixels = from_pil(image)
+            is_dark = image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF") and pixels.max() < 64
+            return _in_full_depth(path, pixels) if is_dark else pixels
         # The commonest case, to which OpenCV gives the same pixels sooner. Its imread fails on some Windows paths.
-        pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
-        return from_pil(image) if pixels is None else _upright(cast(Pixels, pixels), image)
+        decoded = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
+        return from_pil(image) if decoded is None else _upright(cast(Pixels, decoded), image)
+
+
+def _in_full_depth(path: Path, top_bytes: Pixels) -> Pixels:
+    """Pillow keeps only the top byte of 16-bit colour, which leaves nothing of a 12-bit camera's picture."""
+    deep = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+    return (
+        from_array(deep)
+        if deep is not None and deep.dtype == np.uint16 and deep.shape == top_bytes.shape
+        else top_bytes
+    )
 
 
 def from_pil(image: Image.Image) -> Pixels:
@@ -94,9 +106,9 @@ def from_array(array: NDArray[Any]) -> Pixels:
     if array.dtype != np.uint8:
         # Cameras keep 10 to 14 bits in a 16-bit file, which would be near black at full scale.
         array = np.nan_to_num(array.astype(np.float32), posinf=0).clip(0)
-        peak = float(array.max())
-        white = next((white for white in WHITES if peak <= white), peak)
-        array = (array * np.float32(255 / white)).round().astype(np.uint8)
+        peak = float(np.percentile(array, 99.9))  # not a hot pixel's, nor an interpolation's overshoot
+        white = next((white for white in WHITES if peak <= 1.25 * white), peak)
+        array = (array * np.float32(255 / white)).clip(max=255).round().astype(np.uint8)
     return np.ascontiguousarray(array if array.shape[2] == 3 else array.repeat(3, axis=2))
 
 

@@ -27,8 +27,8 @@ def _optional_path(written: object) -> Path | None:
     return Path(str(written)).expanduser() if str(written).strip("'\"") else None  # cmd.exe passes '' as it is
 
 
-def _hyp(written: object) -> Path | dict[str, Any]:
-    return dict(written) if isinstance(written, Mapping) else Path(str(written)).expanduser()
+def _hyp(written: object) -> Path | dict[str, Any] | None:
+    return dict(written) if isinstance(written, Mapping) else _optional_path(written)
 
 
 def _tile(written: object) -> int:
@@ -74,12 +74,12 @@ class TrainOptions(FolderOptions, ModelOptions):
     tile: int | None = setting(None, "train on crops of this size, at full resolution", parse=_tile)
     batch_size: int | None = setting(None, "unset, chosen by the recipe; -1 fits it to the GPU", least=-1, **BATCH)
     resume: str | None = setting(None, "continue a run from its folder or last.pt; alone, the latest run", bare=LATEST)
-    seed: int = setting(0, "of the first weights, the data order and the augmentation", least=0, most=2**32)
+    seed: int | None = setting(None, "of the first weights, data order and augmentation; unset, 0", least=0, most=2**32)
     optimizer: OptimizerName | None = setting(None, "replaces the hyp key")
     cos_lr: bool = setting(False, "sets the hyp key: the rate falls along a cosine")
     label_smoothing: float | None = setting(None, "replaces the hyp key", least=0, below=1)
     freeze: tuple[int, ...] = setting((), "one number N holds the first N rows still; several, those rows", least=0)
-    patience: int = setting(100, "stop after this many epochs with no better score; 0 never stops", least=0)
+    patience: int | None = setting(None, "stop after this many epochs with no gain; 0 never; unset, 100", least=0)
     single_cls: bool = setting(False, "treat all objects as one class")
     skip_bad: bool = setting(False, SKIP_BAD_HELP)
     rect: bool = setting(False, "batch images of like shape, with little padding and no mosaic")
@@ -88,7 +88,7 @@ class TrainOptions(FolderOptions, ModelOptions):
     noval: bool = setting(False, "validate after the last epoch only")
     nosave: bool = setting(False, "save weights after the last epoch only")
     noplots: bool = setting(False, "draw no pictures")
-    save_period: int = setting(-1, "also keep weights/epoch<N>.pt every this many epochs", least=-1)
+    save_period: int | None = setting(None, "also keep weights/epoch<N>.pt every this many epochs", least=-1)
     precision: Literal["float32", "bfloat16", "float16"] | None = setting(None, "unset, the device's fastest")
     compile: Literal["on", "off"] | None = setting(None, "use torch.compile; unset, for long runs on CUDA", bare="on")
     workers: int | None = setting(None, "threads that prepare batches", least=0, most=256)
@@ -205,6 +205,7 @@ class DetectOptions(FolderOptions, DetectorOptions):
     project: Path = setting(Path("runs/detect"), "folder of runs")
 
     REFUSED: ClassVar[dict[str, str]] = {
+        "--visualize": "feature maps are not drawn; hook into ioulab.load(weights).model.network for them",
         "--update": "a finished run's checkpoints hold no optimiser state, so there is nothing to strip",
         "--dnn": ValOptions.REFUSED["--dnn"],
     }

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ioulab.errors import IoULabError, first_line
-from ioulab.utils.iou import KINDS, Kind
+from ioulab.utils.iou import KINDS, Kind, Pairs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,7 +38,7 @@ def register_box_loss(loss: Any = None, *, name: str | None = None) -> Any:
         raise IoULabError(f"a box loss cannot be called '{name}': choose one word that no built-in loss has.")
     function: Any = loss() if inspect.isclass(loss) else loss
     _check_on_samples(function, name)
-    KINDS[name] = Kind(lambda pairs: function(pairs.pred, pairs.target), plugin=_defining_file(loss))
+    KINDS[name] = Kind(partial(_apply, function), plugin=_defining_file(loss))
     return loss
 
 
@@ -57,6 +57,14 @@ def register_block(block: Any = None, *, has_width: bool = False, repeats_inside
         raise IoULabError(f"a block cannot be called {name}, as a built-in one is. Rename the class.")
     BLOCKS[name] = Block(block, has_width=has_width, repeats_inside=repeats_inside, plugin=_defining_file(block))
     return block
+
+
+def _apply(function: Any, pairs: Pairs) -> Tensor:
+    if not pairs.iou.numel():  # a batch with no objects, which a plugin need not think of
+        return pairs.iou
+    function = function.to(pairs.pred.device) if hasattr(function, "to") else function
+    loss: Tensor = function(pairs.pred, pairs.target)
+    return loss
 
 
 def _defining_file(definition: Any) -> str:
@@ -89,6 +97,8 @@ def load_plugins(paths: Iterable[Path]) -> None:
         if getattr(sys.modules.get(spec.name), "__file__", None) == spec.origin:
             continue
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        if (folder := str(path.absolute().parent)) not in sys.path:
+            sys.path.append(folder)  # for the modules beside it; last, so that they hide no others
         try:
             spec.loader.exec_module(module)
         except Exception as error:  # noqa: BLE001, a plugin can raise anything

@@ -1,5 +1,6 @@
 """Reading the yaml files that users write, with errors that name the line."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from ioulab.errors import IoULabError, first_line
 BYTE_LIMIT = 4_000_000
 DEPTH_LIMIT = 32
 VALUE_LIMIT = 500_000  # with every alias written out
+PASTED_SPACES = re.compile(rb"(?m)(?:^|[:,\]-])(?:\xc2\xa0| )+")  # web pages indent with non-breaking ones
 NOTHING = ("", "~", "null", "Null", "NULL", "None")
 
 
@@ -29,7 +31,7 @@ def read_yaml(path: Path) -> YamlFile:
     """Every scalar stays text, so that `1e-3` can be a number and `no` a class name. The reader knows which."""
     if path.stat().st_size > BYTE_LIMIT:
         raise IoULabError(f"{path} is larger than {BYTE_LIMIT:,} bytes, the limit for a yaml file.")
-    content = path.read_bytes()
+    content = PASTED_SPACES.sub(lambda match: match[0].replace(b"\xc2\xa0", b" "), path.read_bytes())
     try:
         _check_limits(content, path)
         root = yaml.compose(content, yaml.BaseLoader)

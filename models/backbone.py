@@ -22,6 +22,8 @@ class Timm(nn.Module):
         super().__init__()
         if not re.fullmatch(r"[\w.-]+", name):  # 'hf-hub:...' in someone's checkpoint would reach the network
             raise IoULabError(f"'{name}' is not a timm model's name, such as resnet18.a1_in1k.")
+        if not isinstance(pretrained, bool):
+            raise IoULabError(f"the second argument is True or False, not {pretrained!r}.")
         self.name, self.pretrained = name, pretrained
         self.body = _create(name, pretrained=False)
         self.strides: list[int] = self.body.feature_info.reduction()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
@@ -42,6 +43,7 @@ BLOCKS: dict[str, Block] = {
     "Chunk": _as_written(blocks.Chunk),
     "Timm": _as_written(Timm),
     "Feature": _as_written(Feature),
+    "nn.BatchNorm2d": Block(partial(nn.BatchNorm2d, eps=blocks.NORM_EPSILON), has_width=False),
     "nn.Identity": _as_written(nn.Identity),
     "nn.Upsample": _as_written(nn.Upsample),
     "nn.MaxPool2d": _as_written(nn.MaxPool2d),

@@ -36,7 +36,7 @@ class Network(nn.Module):
                 else:
                     module, probes[row.number] = _build_row(spec, row, _input_of(row, probes))
                     self.rows.append(module)
-            except (TypeError, ValueError, RuntimeError, IndexError, AttributeError, AssertionError) as error:
+            except Exception as error:  # noqa: BLE001, a row's arguments and a plugin's block can raise anything
                 inputs = ", ".join(_describe(spec, source, probes[source]) for source in row.sources)
                 raise IoULabError(
                     f"{spec.origin}: {row}: {first_line(error).rstrip('.')}. It takes {inputs}."
@@ -102,6 +102,8 @@ def _build_row(spec: ModelSpec, row: Row, probe: Any) -> tuple[nn.Module, Any]:
     _check_join(row, probe)
     block, args = BLOCKS[row.module], list(row.args)
     if block.has_width and args:
+        if not block.plugin and any(isinstance(arg, str) for arg in args[1:]):
+            raise IoULabError(f"its arguments are numbers, True, False or None, not {row.args[1:]}.")
         if not isinstance(args[0], int | float) or not 0 < args[0] <= CHANNEL_LIMIT:
             raise IoULabError(f"the first argument is the channel count, from 1 to {CHANNEL_LIMIT:,}.")
         args[0] = math.ceil(args[0] * spec.header.width_multiple / 8) * 8

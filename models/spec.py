@@ -11,7 +11,7 @@ from typing import Any
 
 from ioulab.errors import IoULabError, suggestion
 from ioulab.files import locate
-from ioulab.schema import Rule, Settings, convert, entries, pick, setting
+from ioulab.schema import TRUTH, Rule, Settings, convert, entries, pick, setting
 from ioulab.yaml_files import read_yaml
 
 HEAD = "Detect"
@@ -19,7 +19,7 @@ IMAGE = -1  # the first row's source
 ROW_LIMIT = 1000
 LEVEL_LIMIT = 5
 ACTIVATIONS = ("SiLU", "ReLU", "ReLU6", "LeakyReLU", "Mish", "Hardswish", "GELU", "ELU")
-WORDS = {"None": None, "null": None, "~": None, "True": True, "true": True, "False": False, "false": False}
+WORDS = dict.fromkeys(("none", "null", "~")) | {word: truth for word, truth in TRUTH.items() if word.isalpha()}
 
 PixelAnchors = tuple[tuple[tuple[float, float], ...], ...]
 
@@ -161,8 +161,8 @@ def _argument(written: Any) -> Any:
     if not isinstance(written, str):
         return written
     try:
-        return WORDS[written] if written in WORDS else ast.literal_eval(written[:200])
-    except (ValueError, SyntaxError):
+        return WORDS[written.lower()] if written.lower() in WORDS else ast.literal_eval(written[:200])
+    except (ValueError, SyntaxError, TypeError):
         return written
 
 

@@ -39,12 +39,12 @@ def _pair_rows(source: Network, target: Network) -> dict[int, int]:
     """The source row of each target row: the one of its name, or else its match in a diff of the two networks."""
     by_name: dict[object, int] = {(row.name, row.module): row.number for row in source.spec.rows[:-1] if row.name}
     pairs = {row.number: by_name[row.name, row.module] for row in target.spec.rows if (row.name, row.module) in by_name}
-    for exact in (True, False):  # first rows that are alike in every shape, then those of one module between them
+    for strictness in (3, 2, 1):  # rows alike in everything, then ever looser matches in the gaps between them
         left = [number for number in range(len(source.rows)) if number not in pairs.values()]
         for start, end, rows in _gaps(pairs, len(source.rows), len(target.rows)):
             origins = [number for number in left if start < number < end]
-            offered = [_signature(source, number, exact) for number in origins]
-            wanted = [_signature(target, number, exact) for number in rows]
+            offered = [_signature(source, number)[:strictness] for number in origins]
+            wanted = [_signature(target, number)[:strictness] for number in rows]
             for first, second, length in SequenceMatcher(None, offered, wanted, autojunk=False).get_matching_blocks():
                 pairs.update(zip(rows[second : second + length], origins[first : first + length], strict=True))
     return pairs
@@ -56,9 +56,9 @@ def _gaps(pairs: dict[int, int], source_count: int, target_count: int) -> list[t
     return [(start, end, list(range(before + 1, after))) for (before, start), (after, end) in pairwise(posts)]
 
 
-def _signature(network: Network, number: int, exact: bool) -> object:
+def _signature(network: Network, number: int) -> tuple[object, ...]:
     shapes = tuple(tensor.shape for tensor in network.rows[number].state_dict().values())
-    return network.spec.rows[number].module, shapes if exact else ()
+    return network.spec.rows[number].module, shapes, repr(network.spec.rows[number].args)
 
 
 def _transfer_head(source: Detect, target: Detect, classes: Mapping[int, int]) -> list[int]:

@@ -2,7 +2,7 @@
 nc: 80  # training uses the dataset's count
 depth_multiple: 1.0
 width_multiple: 1.0
-activation: nn.LeakyReLU(0.1)
+activation: nn.SiLU()  # darknet's is nn.LeakyReLU(0.1)
 anchors:  # width, height in pixels
   - [10,13, 16,30, 33,23]  # stride 8
   - [30,61, 62,45, 59,119]  # stride 16

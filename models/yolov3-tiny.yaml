@@ -2,7 +2,7 @@
 nc: 80  # training uses the dataset's count
 depth_multiple: 1.0
 width_multiple: 1.0
-activation: nn.LeakyReLU(0.1)
+activation: nn.SiLU()  # darknet's is nn.LeakyReLU(0.1)
 anchors:  # width, height in pixels
   - [10,14, 23,27, 37,58]  # stride 16
   - [81,82, 135,169, 344,319]  # stride 32

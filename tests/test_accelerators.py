@@ -23,7 +23,15 @@ def test_the_loss_equals_the_cpus(device, written):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "flags", [[], ["--precision", "float16"], ["--cache", "ram"], ["--compile"], ["--batch=-1", "--epochs=200"]]
+    "flags",
+    [
+        [],
+        ["--precision", "float16"],
+        ["--cache", "ram"],
+        ["--compile"],
+        ["--optimizer=SGD", "--epochs=60"],
+        ["--batch=-1", "--epochs=200"],
+    ],
 )
 def test_the_shapes_are_learnt_and_the_cpu_agrees(cli, device, flags):
     assert cli("train", "--device", device, *flags).code == 0

@@ -4,6 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cv2
 import matplotlib as mpl
 import numpy as np
 import pytest
@@ -127,3 +128,13 @@ def test_a_folder_streams_in_order(detector, val_images, tmp_path):
     assert [Path(result.source).name for result in detector.stream(tmp_path / "photos")] == sorted(
         path.name for path in val_images.iterdir()
     )
+
+
+def test_twelve_bit_colour_a_hot_pixel_and_overshoot_darken_nothing(detector, val_images, tmp_path):
+    pixels = read_image(val_images / "val0000.jpg")
+    deep = (pixels * (4095 / 255)).round().astype(np.uint16)
+    cv2.imwrite(str(tmp_path / "deep.png"), deep[..., ::-1])
+    assert np.array_equal(read_image(tmp_path / "deep.png"), pixels)
+    deep[0, 0] = 65535
+    assert np.array_equal(detector(deep).image[1:], pixels[1:])
+    assert detector(pixels / 250).image.mean() == pytest.approx(pixels.mean(), rel=0.03)

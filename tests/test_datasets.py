@@ -280,3 +280,78 @@ def test_raccoon_trains_as_its_author_published_it(cli, quick, shared):
     outcome = cli(*quick, "--data", shared / "datasets/raccoon")
     assert (outcome.code, outcome.err) == (0, "")
     assert "1 class" in outcome.out
+
+
+def prefixed_folders(split, records):
+    for one in records:
+        copy(one, f"{split}_images")
+        write(f"{split}_labels/{one.path.stem}.txt", label_of(one))
+    write("classes.txt", "\n".join(NAMES))
+    write("dataset-metadata.json", '{"keywords": ["images"]}')
+
+
+def flat_annotations(split, records):
+    for one in records:
+        copy(one, f"images/{split}/test_track")
+        write(f"annotations/xmls/{one.path.stem}.xml", xml_of(one))
+
+
+def trainval_and_val(split, records):
+    vocdevkit(split, records)
+    lists = Path("VOCdevkit/VOC2007/ImageSets/Main")
+    if split == "valid":
+        write(lists / "trainval.txt", (lists / "train.txt").read_text() + "\n" + (lists / "valid.txt").read_text())
+        (lists / "train.txt").unlink()
+
+
+def keypoints(split, records):
+    write("README.md", "")
+    write("set/data.yaml", f"Train: train\nValidation: valid\nname: x\nkpt_shape: [2, 2]\nnames: {list(NAMES)}")
+    for one in records:
+        write(copy(one, f"set/{split}").with_suffix(".txt"), label_of(one).replace("\n", " 0.1 0.1 0.9 0.9\n"))
+
+
+@pytest.mark.parametrize("export", [prefixed_folders, flat_annotations, trainval_and_val, keypoints])
+def test_hand_made_layouts(cli, original, export):
+    test_tools_exports_as_folders(cli, original, export)
+
+
+def test_a_run_inside_the_datasets_folder_is_no_part_of_it(cli, original):
+    roboflow_voc(".", original.splits["train"])
+    assert cli("check", ".").code == cli("train", "--data", ".", "--img", 64, "--epochs", 1).code == 0
+    outcome = cli("train", "--resume")
+    assert (outcome.code, outcome.err) == (0, "")
+
+
+def test_what_a_folder_passes_over_is_reported(cli, original):
+    cvat_coco("train", original.splits["train"])
+    roboflow_voc("valid", original.splits["val"])
+    assert "no split lists were left out (4)" in cli("check", ".").err
+
+
+def test_a_roboflow_export_never_takes_a_neighbours_val_split(cli, original):
+    roboflow_voc("mine/train/images", original.splits["train"])
+    roboflow_voc("valid/images", original.splits["val"])
+    write("mine/data.yaml", "train: ../train/images\nval: ../valid/images")
+    assert load_dataset(Path("mine"), ("train", "val")).held_out
+
+
+def test_ambiguous_folders_are_refused(cli, original):
+    first, second = original.splits["val"][:2]
+    write(
+        "twice/result.json",
+        json_of([first, second], "day1/").replace(f"day1/{second.path.name}", f"day2/{first.path.name}"),
+    )
+    copy(first, "twice/images")
+    assert "two entries" in cli("check", "twice").out
+    roboflow_voc("mixed", original.splits["train"])
+    write(copy(first, "mixed").with_suffix(".txt"), label_of(first))
+    assert "another format" in cli("check", "mixed").out
+
+
+def test_a_class_list_has_no_comments_and_no_gaps(cli, original):
+    cvat_yolo("valid", original.splits["val"])
+    write("obj.names", "#\nA\nB\n\n")
+    assert load_dataset(Path(), ("val",)).names == ("#", "A", "B")
+    write("obj.names", "A\n\nB\nC")
+    assert "each with a name" in cli("check", ".").err

@@ -45,7 +45,7 @@ def test_a_file_a_glob_a_list_and_a_folder_give_the_same(detect, val_images):
     found = set()
     for source in (val_images / "val0001.jpg", val_images / "*1.jpg", "list.txt", "a [folder]"):
         detect("--source", source, "--save-txt", "--nosave", "--exist-ok")
-        assert [path.name for path in RUN.rglob("*.*")] == ["val0001.txt"]
+        assert [path.name for path in RUN.rglob("[!.]*.*")] == ["val0001.txt"]
         found.add((RUN / "labels/val0001.txt").read_text())
     assert len(found) == 1
 
@@ -89,7 +89,7 @@ def test_sources_with_one_stem_overwrite_nothing(detect, refused, demo_weights, 
     for name in ("a.jpg", "a.png", "more/a.jpg", "a-2.jpg"):
         Image.open(val_images / "val0000.jpg").save(f"photos/{name}")
     detect("--source", "photos", "--save-txt")
-    assert len(list(RUN.glob("*.*"))) == len(list(RUN.glob("labels/*"))) == 4
+    assert len(list(RUN.glob("[!.]*.*"))) == len(list(RUN.glob("labels/*"))) == 4
     refused(
         ["detect", "--weights", demo_weights, "--source", "photos", "--project", ".", "--name", "photos", "--exist-ok"],
         "overwrite",

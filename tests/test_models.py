@@ -100,6 +100,7 @@ def test_a_timm_backbone_takes_any_size(name):
         ("backbone", 2, [-1, 3, "C3"], r"row 2.*\[from, number, module"),
         ("backbone", 2, [-1, 3, "C3", []], r"row 2 \(C3\)"),
         ("backbone", 2, [-1, 1, "Conv", ["__import__('os')"]], "row 2.*channel count"),
+        ("backbone", 2, [-1, 1, "C3", [128, "Flase"]], "row 2.*True, False or None"),
         ("backbone", 2, [-1, 1, "SE", [64]], "row 2.*keeps its input's 32 channels"),
         ("head", 2, [[-1, 4], 1, "Concat", [1]], r"row 12 \(Concat\).*stride 16.*stride 8"),
         ("head", 14, [[17, 23], 1, "Detect", ["nc", "anchors"]], "takes 2 rows, but 'anchors' has 3"),
@@ -139,3 +140,11 @@ def test_a_deeper_model_takes_what_fits():
     transfer = transfer_weights(build(numbered_nano()), build(NANO.document | {"depth_multiple": 0.67}), {})
     assert 0 < transfer.loaded[2] < transfer.totals[2]
     assert transfer.loaded[3] == transfer.totals[3]
+
+
+def test_an_inserted_conv_does_not_take_the_weights_of_one_with_another_stride():
+    document = copy.deepcopy(NANO.document)
+    document["head"][7:8] = [[-1, 3, "C3", [256, "no"]], [-1, 1, "Conv", [256, 3, 1], "out8"]]
+    transfer = transfer_weights(build(numbered_nano()), target := build(document), {})
+    assert [row for row in transfer.totals if transfer.loaded[row] < transfer.totals[row]] == [18]
+    assert not target.rows[17].chain[0].residual

@@ -65,3 +65,10 @@ def test_a_checkpoint_names_the_block_that_it_needs_and_never_runs_it(cli, refus
     forget_plugins()
     refused(["detect"], "Mixer", "--plugin my_block.py")
     assert cli("detect", "--plugin", "my_block.py").code == 0
+
+
+@pytest.mark.parametrize(("result", "message"), [("oops", "row 10 (Mixer)"), ("(features * 0).sqrt()", "not finite")])
+def test_a_faulty_block_is_refused(refused, quick, result, message):
+    Path("my_block.py").write_text(f"{BLOCK}\n    def forward(self, features):\n        return {result}\n")
+    Path("model.yaml").write_text((ROOT / "models/yolov5n-se.yaml").read_text().replace("SE, []", "Mixer, [512]"))
+    refused([*quick, "--cfg", "model.yaml", "--plugin", "my_block.py"], message)

@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, tensors_of
+from conftest import ROOT, snapshot, tensors_of
 
+import ioulab
 from ioulab.training.trainer import Trainer
 
 RUN, WHOLE = Path("runs/train/exp"), Path("runs/train/whole")
@@ -58,9 +59,16 @@ def test_a_moved_run_resumes_to_the_same_bits(cli, quick, interrupted, hyp):
 
 
 def test_the_first_command_may_be_repeated_but_not_changed(cli, refused, quick, interrupted):
-    command = [*quick, "--epochs", 4, "--hyp", "hyp.eiou.yaml", "--cfg", "yolov5n.yaml"]
+    command = [*quick, "--epochs", 4, "--seed", 5, "--hyp", "hyp.eiou.yaml", "--cfg", "yolov5n.yaml"]
     interrupted(command)
-    for change in (["--epochs", 9], ["--hyp", "hyp.giou.yaml"], ["--img", 96], ["--cfg", "yolov5s.yaml"], ["--cos-lr"]):
+    for change in (
+        ["--epochs", 9],
+        ["--seed", 0],
+        ["--hyp", "hyp.giou.yaml"],
+        ["--img", 96],
+        ["--cfg", "yolov5s.yaml"],
+        ["--cos-lr"],
+    ):
         refused([*command, "--resume", *change], "--resume keeps the run's settings")
     refused(["train", "--resume", RUN / "weights/best.pt"], "--weights")
     assert cli(*command, "--resume", "--workers", 2).code == 0
@@ -81,7 +89,7 @@ def test_the_dataset_may_move_but_not_change(cli, refused, quick, interrupted, o
     assert cli("train", "--resume", "--data", "elsewhere").code == 0
 
 
-@pytest.mark.parametrize("writes", [4, 7, 8, 9, 13])
+@pytest.mark.parametrize("writes", [4, 6, 7, 8, 9])
 def test_a_full_disk_loses_nothing(cli, quick, monkeypatch, writes):
     command, calls = [*quick, "--epochs", 3], iter(range(99))
     cli(*command, "--name", WHOLE.name)
@@ -136,3 +144,19 @@ def test_runs_that_start_together_get_their_own_folders(cli, quick):
     for process in processes:
         process.communicate()
     assert sorted(path.parent.name for path in RUN.parent.glob("*/metrics.json")) == ["exp", "exp2"]
+
+
+def test_exist_ok_keeps_the_earlier_run_until_it_has_an_epoch_of_its_own(cli, quick):
+    cli(*quick)
+    before = snapshot(RUN)
+    Path("hyp.yaml").write_text("lr0: 1e30")
+    assert "diverged" in cli(*quick, "--exist-ok", "--hyp", "hyp.yaml").err
+    assert snapshot(RUN) == before
+
+
+def test_a_run_in_progress_cannot_be_resumed(cli, tiny_data):
+    def resume(_row):
+        with pytest.raises(ioulab.IoULabError, match="another process"):
+            ioulab.train(resume=True)
+
+    assert ioulab.train(data=tiny_data, imgsz=64, epochs=1, noplots=True, on_epoch=resume).best.exists()

@@ -34,6 +34,7 @@ def read(tmp_path, content, **flags):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\xa0"),
         "---\n# mine\nloss: V4  # why\nbox_loss: 'EIoU'\nlr0: 1e-3",
         '{"loss": "v4", "box_loss": "eiou", "lr0": 0.001}',
     ],
@@ -82,6 +83,7 @@ def test_yolov5s_file_means_its_recipe(tmp_path):
 def test_what_the_user_wrote_wins(tmp_path):
     assert read(tmp_path, "recipe: yolov5\nloss: v3\nobj: 2").loss.plain().items() >= {"obj": 2, "box": 1}.items()
     assert read(tmp_path, "optimizer: SGD", optimizer="AdamW").recipe.lr0 == 0.002
+    assert read(tmp_path, "optimizer: Muon\nlr0: 0.02\nadamw_lr0: 0.01", optimizer="SGD").recipe.lr0 == 0.01
     assert read(tmp_path, "lr0: 0.3", optimizer="AdamW").recipe.lr0 == 0.3
 
 

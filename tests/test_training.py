@@ -210,3 +210,9 @@ def test_bccd_is_learnt(cli, shared, hyp):
         "--noplots",
     )
     assert json.loads((RUN / "metrics.json").read_text())["AP"] > 0.42
+
+
+def test_a_setting_that_another_leaves_idle_is_named(cli, quick):
+    assert (
+        "Without effect, as --rect has no mosaics: mixup" in cli(*quick, "--rect", "--hyp", "hyp.scratch-med.yaml").out
+    )

@@ -72,7 +72,7 @@ def test_classes_are_matched_by_name(cli, refused, demo_weights, own_data):
 def test_tasks(cli, refused, demo_weights, tiny_data):
     command = ["val", "--weights", demo_weights, "--data", tiny_data, "--exist-ok"]
     assert "ms inference" in cli(*command, "--task", "speed").out
-    assert [path.name for path in RUN.iterdir()] == ["metrics.json"]
+    assert [path.name for path in RUN.glob("[!.]*")] == ["metrics.json"]
     cli(*command, "--task", "train")
     assert metrics()["images"] == 16
     refused([*command, "--task", "test"], "no test split")

@@ -20,7 +20,7 @@ from PIL import Image
 from test_detection import RUN, table
 
 import ioulab
-from ioulab.download import without_secrets
+from ioulab.errors import without_secrets
 from ioulab.images import read_image, resize, write_image
 from ioulab.inference import live
 
@@ -157,8 +157,10 @@ def test_a_stream_gives_its_newest_frame_and_outlives_a_cut(camera, demo_weights
         second = next(results)
         assert (first.image.mean(), second.image.mean()) == pytest.approx((50, 120), abs=3)
         assert second.frame > first.frame + 5
+        time.sleep(0.1)  # so that a frame is waiting when the stream closes
         camera.is_up = False
         time.sleep(0.5)
+        assert next(results).image.mean() == pytest.approx(120, abs=3)
         camera.is_up, camera.level = True, 200
         assert max(result.image.mean() for result in itertools.islice(results, 3)) == pytest.approx(200, abs=3)
     assert "Reconnecting" in caplog.text
@@ -236,3 +238,30 @@ def test_a_camera_is_read_in_rgb_and_released(demo_weights, frames, monkeypatch)
 def test_view_img_without_a_display_says_so(refused, demo_weights, val_images, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     refused(["detect", "--weights", demo_weights, "--source", val_images, "--view-img"], "needs a display")
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "photo?width=640", "my%20photo.jpg"])
+def test_a_finite_source_at_any_address_ends(detect, demo_weights, frames, val_images, name):
+    write_video("clip.mkv", frames)
+    detect("--source", "clip.mkv")
+    content = (RUN / name if name == "clip.mp4" else val_images / "val0000.jpg").read_bytes()
+    with serve({name: content}) as address:
+        results = list(ioulab.load(demo_weights).stream([f"{address.replace('//', '//me:hunter2@')}/{name}"]))
+    assert [result.frame for result in results] == (list(range(1, 8)) if name == "clip.mp4" else [None])
+
+
+@pytest.mark.parametrize("suffix", ["avi", "mkv"])
+def test_a_video_that_is_cut_short_gives_what_it_has_and_says_so(detect, frames, suffix):
+    write_video(path := Path(f"clip.{suffix}"), frames)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    outcome = detect("--source", path)
+    assert (outcome.code, "gave only" in outcome.err) == (1, True)
+    assert len(as_opencv_sees(RUN / "clip.mp4")[0]) >= 3
+
+
+def test_a_mistyped_address_is_not_echoed(detect):
+    address = "rtsp://admin:hunter2@127.0.0.1:9/a"
+    Path("list.txt").write_text(f"door {address}\n{address.replace('//', '/')}")
+    for flags in (["--nosave", address], ["--img", 64, address], ["--source", "list.txt"], ["--source", f"x{address}"]):
+        outcome = detect(*flags)
+        assert (outcome.code, "hunter2" in outcome.out + outcome.err) == (1, False)

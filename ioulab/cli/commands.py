@@ -2,14 +2,12 @@
 
 import importlib
 import logging
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ioulab.cli.invocation import Invocation
 from ioulab.hyp import read_hyp
-from ioulab.options import CheckOptions, ConvertOptions, DetectOptions, TrainOptions, ValOptions
+from ioulab.options import DEFAULT_MODEL, CheckOptions, ConvertOptions, DetectOptions, TrainOptions, ValOptions
 from ioulab.plugins import load_plugins
 from ioulab.schema import Settings
 
@@ -25,28 +23,25 @@ class Command(NamedTuple):
 def _train(options: TrainOptions, invocation: Invocation) -> None:
     load_plugins(options.plugin)
     read_hyp(options.hyp, options.hyp_flags())  # a mistake in it is reported before torch is imported
+    from ioulab.checkpoint import OFFICIAL_RELEASE
     from ioulab.training.job import open_run
 
     run = open_run(options)
     plugins = ("--plugin", *options.plugin) if options.plugin else ()
-    if not run.setup.pretrained and options.data and not options.resume:
-        arguments = [*invocation.arguments, "--weights", fine_tuning_weights(options.cfg)]
+    release = (options.cfg or DEFAULT_MODEL).stem.partition("-")[0] + ".pt"
+    if OFFICIAL_RELEASE.fullmatch(release) and options.data and not (run.setup.pretrained or options.resume):
+        arguments = [*invocation.arguments, "--weights", release]
         log.info("From scratch. Fine-tuning often does better:\n  %s", invocation.command("train", *arguments))
     try:
         result = run.train()
     except (KeyboardInterrupt, OSError):
-        if run.folder.last.exists():
+        if run.can_resume:
             log.info("\nTo continue:\n  %s", invocation.command("train", "--resume", run.folder.last, *plugins))
         raise
     log.info("\nTry next:")
     skip_bad = ("--skip-bad",) if run.settings.skip_bad else ()
     log.info("  %s", invocation.command("val", "--weights", result.best, *plugins, *skip_bad))
     log.info("  %s", invocation.command("detect", "--weights", result.best, "--source", result.sample_source, *plugins))
-
-
-def fine_tuning_weights(cfg: Path | None) -> str:
-    size = re.match(r"yolov5[nsmlx]6?", cfg.name if cfg else "")
-    return f"{size[0] if size else 'yolov5n'}.pt"
 
 
 def _job(module: str, function: str) -> Callable[[Any, Invocation], None]:

@@ -29,6 +29,8 @@ def parse_flags(options: type[S], arguments: Sequence[str], program: str, summar
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
         flag = unknown[0].partition("=")[0]
+        if not flag.startswith("-"):
+            raise IoULabError(f"one value too many: the flag before it takes a single one. See {program} --help.")
         if flag in options.REFUSED:
             raise IoULabError(f"{flag} is not supported: {options.REFUSED[flag]}.")
         known = [name for names in flags.values() for name in names]

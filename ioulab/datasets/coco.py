@@ -1,6 +1,7 @@
 """COCO JSON: one file of images, annotations and categories."""
 
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,10 @@ Entries = list[dict[str, Any]]
 def looks_like_coco(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(SNIFFED_BYTES)
-    return b'"file_name"' in start or b'"annotations"' in start or b'"images"' in start
+    keys = set(re.findall(rb'"(images|annotations|categories)"\s*:', start))
+    return (
+        len(keys) == len(REQUIRED) or (len(start) == SNIFFED_BYTES and bool(keys)) or path.name.startswith("instances")
+    )
 
 
 def read_coco(path: Path, findings: Findings, folder: Path | None = None) -> Part:
@@ -52,14 +56,15 @@ def read_coco(path: Path, findings: Findings, folder: Path | None = None) -> Par
 
 def _sections(path: Path) -> tuple[Entries, Entries, Entries]:
     try:
-        # Outlines are most of a large file, and are not needed.
-        document = json.loads(read_text(path, BYTE_LIMIT), object_hook=_without_outline)
+        document = json.loads(read_text(path, BYTE_LIMIT), object_hook=_tidied)
     except json.JSONDecodeError as error:
         raise IoULabError(
             f"{path}, line {error.lineno}: not valid JSON: {error.msg} at column {error.colno}."
         ) from None
-    except RecursionError:
-        raise IoULabError(f"{path} is nested far deeper than a COCO file is.") from None
+    except IoULabError:
+        raise
+    except (RecursionError, ValueError):
+        raise IoULabError(f"{path} is nested far deeper, or has far longer numbers, than a COCO file does.") from None
     for section, keys in REQUIRED.items():
         if not isinstance(document, dict) or not isinstance(document.get(section), list):
             raise IoULabError(f'{path} is not a COCO detection file: it has no list of "{section}".')
@@ -72,8 +77,11 @@ def _sections(path: Path) -> tuple[Entries, Entries, Entries]:
     return document["images"], document["annotations"], document["categories"]
 
 
-def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
-    entry.pop("segmentation", None)
+def _tidied(entry: dict[str, Any]) -> dict[str, Any]:
+    entry.pop("segmentation", None)  # most of a large file
+    for key in ("id", "image_id", "category_id", "iscrowd"):
+        if isinstance(value := entry.get(key), float) and value.is_integer():  # as pandas writes them
+            entry[key] = int(value)
     return entry
 
 
@@ -92,7 +100,9 @@ def _real_categories(categories: Entries, annotations: Entries, path: Path) -> E
 def _image_folders(path: Path) -> list[Path]:
     """Where the images of `annotations/instances_val2017.json` may be: first the folders named for its split."""
     root = path.parent.parent if path.parent.name.lower() in ("annotations", "labels") else path.parent
-    general = list(dict.fromkeys(folder for folder in (child_folder(root, "images"), root, path.parent) if folder))
+    general = list(
+        dict.fromkeys(folder for folder in (child_folder(root, "images", "data"), root, path.parent) if folder)
+    )
     tag, split = path.stem.lower().removeprefix("instances_"), split_named_by([path.stem])
     children = [folder for parent in general for folder, _ in walk(parent, depth=1) if folder != parent]
     named = [folder for folder in children if folder.name.lower() == tag]

@@ -28,7 +28,8 @@ def run_conversion(options: ConvertOptions) -> None:
             f"--out {options.out} exists and is not an empty folder. Nothing is overwritten: choose another."
         )
     dataset = settle(load_whole(options.data, findings), findings, options.skip_bad)
-    if dataset.source.is_dir() and out.is_relative_to(dataset.source.resolve()):
+    folders = {dataset.source} | {record.path.parent for records in dataset.splits.values() for record in records}
+    if any(out.is_relative_to(folder.resolve()) for folder in folders):
         raise IoULabError(
             f"--out {options.out} is inside the dataset, which is never written to. Choose another place."
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ioulab.datasets.named import fetch_if_missing, is_named
-from ioulab.datasets.paths import SPLIT_WORDS, numbered_lines, written_path
+from ioulab.datasets.paths import SPLIT_WORDS, name_list, written_path
 from ioulab.datasets.records import CLASS_LIMIT
 from ioulab.errors import IoULabError, suggestion
 from ioulab.schema import Rule, convert
@@ -17,7 +17,7 @@ from ioulab.yaml_files import NOTHING, YamlFile
 
 log = logging.getLogger(__name__)
 Source = Path | list[Path]  # a folder, a list file or a COCO file; or the images themselves
-OTHER_KEYS = ("path", "names", "nc", "download", "roboflow", "archives")
+OTHER_KEYS = ("path", "names", "nc", "download", "roboflow", "archives", "kpt_shape", "flip_idx")
 
 
 @dataclass(frozen=True)
@@ -27,27 +27,38 @@ class Description:
     names: tuple[str, ...] | None  # None leaves them to the labels
     splits: dict[str, list[Source]]
     missing: dict[str, IoULabError]  # splits that are named and not there: an error only if they are needed
+    is_discovered: bool = False  # from a folder's layout, so that what it passes over must be reported
+    has_keypoints: bool = False  # YOLO rows go on after the box
 
 
 def describe_yaml(file: YamlFile) -> Description:
-    root, splits, missing = _root(file), {}, {}
+    root, keys, splits, missing = _root(file), _split_keys(file), {}, {}
+    # Roboflow writes '../train/images' for a folder beside the yaml, and '../valid/images' even if there is none.
+    is_roboflows = file.values.get("train") == "../train/images" and (root / "train" / "images").is_dir()
+    for split, key in keys.items():
+        try:
+            splits[split] = [_source(file, key, one, root, is_roboflows) for one in _listed(file.values[key])]
+        except IoULabError as error:
+            if not (is_roboflows and split == "val"):
+                missing[split] = error
+    return Description(file.path, root, _names(file, root), splits, missing, has_keypoints="kpt_shape" in file.values)
+
+
+def _split_keys(file: YamlFile) -> dict[str, str]:
+    keys = {}
     for key, written in file.values.items():
         split = SPLIT_WORDS.get(key.lower()) if key != "trainval" else None
+        if split in keys:
+            raise file.error(key, f"the {split} split is given twice. Keep one.")
         if split and written and written not in NOTHING:
-            if split in splits or split in missing:
-                raise file.error(key, f"the {split} split is given twice. Keep one.")
-            try:
-                splits[split] = [_source(file, key, one, root) for one in _listed(written)]
-            except IoULabError as error:
-                missing[split] = error
+            keys[split] = key
         elif not split and key not in OTHER_KEYS:
-            near = suggestion(key, ("train", "val", "test", *OTHER_KEYS))
-            if near:
+            if near := suggestion(key, {"train", "val", "test", "path", "names"} - file.values.keys()):
                 raise file.error(key, f"unknown key.{near}")
             log.warning("%s", file.error(key, "this key is not read."))
-    if not splits and not missing:
+    if not keys:
         raise IoULabError(f"{file.path} names no split. Add lines such as 'train: images/train' and 'val: images/val'.")
-    return Description(file.path, root, _names(file, root), splits, missing)
+    return keys
 
 
 def _listed(written: object) -> list[object]:
@@ -76,13 +87,11 @@ def _root(file: YamlFile) -> Path:
     return root
 
 
-def _source(file: YamlFile, key: str, written: object, root: Path) -> Source:
-    path = written_path(_text(file, key, written))
-    # Roboflow writes '../train/images' for a folder beside the yaml, and a folder above may be another dataset's.
-    beside = [root.joinpath(*path.parts[1:])] if path.parts[:1] == ("..",) and path.parts[-1] == "images" else []
-    for candidate in (*beside, root / path):
-        if candidate.exists():
-            return tidy(candidate)
+def _source(file: YamlFile, key: str, written: object, root: Path, is_roboflows: bool) -> Source:
+    text = _text(file, key, written)
+    path = written_path(text.removeprefix("../") if is_roboflows else text)
+    if (root / path).exists():
+        return tidy(root / path)
     script = " Its 'download' script is never run: fetch the data yourself." if "download" in file.values else ""
     raise file.error(
         key, f"nothing at {tidy(root / path)}. Paths count from 'path', and that from the yaml's folder.{script}"
@@ -105,7 +114,7 @@ def _names(file: YamlFile, root: Path) -> tuple[str, ...] | None:
     if written is None:
         return numbered_names(count) if count else None
     if isinstance(written, str) and (root / written_path(written)).is_file():
-        written = [line for _, line in numbered_lines(root / written_path(written))]
+        written = list(name_list(root / written_path(written)))
     if isinstance(written, dict):
         if set(written) != set(map(str, range(len(written)))):
             raise file.error("names", f"the class numbers must run from 0 to {len(written) - 1}, with no gap.")

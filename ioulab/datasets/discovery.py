@@ -1,6 +1,5 @@
 """Describing a dataset that is given as a folder, from the layouts that labelling tools and benchmarks use."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,44 +7,44 @@ from pathlib import Path
 
 from ioulab.datasets.coco import looks_like_coco
 from ioulab.datasets.description import Description, Source, describe_yaml, names_problem
-from ioulab.datasets.lists import KERAS_LINE
-from ioulab.datasets.paths import numbered_lines, pictures_under, split_named_by, walk
-from ioulab.datasets.sidecars import CLASS_LISTS, IMAGE_FOLDERS
+from ioulab.datasets.findings import Findings
+from ioulab.datasets.lists import KERAS_LINE, listed_images
+from ioulab.datasets.paths import SPLIT_WORDS, name_list, numbered_lines, pictures_under, split_named_by, walk
+from ioulab.datasets.sidecars import CLASS_LISTS, IMAGE_FOLDER
 from ioulab.errors import IoULabError
 from ioulab.images import is_picture
 from ioulab.yaml_files import read_yaml
 
-log = logging.getLogger(__name__)
 Splits = dict[str, list[Source]]
 DEPTH = 4  # to VOCdevkit/VOC2007/ImageSets/Main
+SPLIT_KEY = re.compile(rf"(?i)(?:^|[\r\n{{])\W*({'|'.join(SPLIT_WORDS)})\W*:".encode())
+OTHER_COCO_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
 
 
 def describe_folder(root: Path) -> Description:
     folders = dict(walk(root, DEPTH))
-    below = [folder for folder in folders if folder.parent == root and folder != root]
-    if (
-        len(below) == 1
-        and not folders[root]
-        and not split_named_by([below[0].name])
-        and below[0].name.lower() not in IMAGE_FOLDERS
-    ):
-        return describe_folder(below[0])  # as an archive unpacks
-    if data_yaml := _data_yaml(root, folders[root]):
+    if data_yaml := _data_yaml(root, folders):
         return describe_yaml(read_yaml(data_yaml))
+    below = [folder for folder in folders if folder.parent == root and folder != root]
+    is_wrapper = len(below) == 1 and all(name.lower().startswith(("readme", "licen")) for name in folders[root])
+    if is_wrapper and not split_named_by([below[0].name]) and not IMAGE_FOLDER.fullmatch(below[0].name):
+        return describe_folder(below[0])  # as an archive unpacks
     splits = _coco_files(root, folders) or _image_sets(folders) or _list_files(root, folders[root]) or _by_folder(root)
-    return Description(root, root, class_list(folders), splits, {})
+    return Description(root, root, class_list(folders), splits, {}, is_discovered=True)
 
 
-def _data_yaml(root: Path, files: list[str]) -> Path | None:
-    yamls = [root / name for name in files if name.lower().endswith((".yaml", ".yml"))]
-    found = [
-        path
-        for path in yamls
-        if re.search(rb"(?m)^\W*(train|val)\W*:", path.read_bytes()[:100_000].replace(b"\0", b""))
-    ]
-    if len(found) > 1:
-        raise IoULabError(f"{root} has several data yamls: {', '.join(path.name for path in found)}. Name one.")
-    return found[0] if found else None
+def _data_yaml(root: Path, folders: dict[Path, list[str]]) -> Path | None:
+    """At the top, or else one folder down."""
+    for level in ([root], [folder for folder in folders if folder.parent == root]):
+        yamls = [
+            folder / name for folder in level for name in folders[folder] if name.lower().endswith((".yaml", ".yml"))
+        ]
+        found = [path for path in yamls if SPLIT_KEY.search(path.read_bytes()[:100_000].replace(b"\0", b""))]
+        if len(found) > 1:
+            raise IoULabError(f"{root} has several data yamls: {', '.join(map(str, found))}. Name one.")
+        if found:
+            return found[0]
+    return None
 
 
 def _grouped(sources: Iterable[Path], root: Path, with_name: bool) -> dict[str, list[Path]]:
@@ -53,18 +52,18 @@ def _grouped(sources: Iterable[Path], root: Path, with_name: bool) -> dict[str, 
     groups: defaultdict[str | None, list[Path]] = defaultdict(list)
     for path in sources:
         groups[split_named_by(path.relative_to(root).parts[: None if with_name else -1])].append(path)
-    loose = groups.pop(None, [])
-    if loose and "train" in groups:
-        log.warning("%d files belong to no split, and were left out: %s and so on.", len(loose), loose[0])
-    elif loose:
-        groups["train"] = loose
+    if None in groups:
+        groups.setdefault("train", groups[None])
     return {split: paths for split, paths in groups.items() if split}
 
 
 def _coco_files(root: Path, folders: dict[Path, list[str]]) -> Splits:
     files = [folder / name for folder, names in folders.items() for name in names if name.lower().endswith(".json")]
-    # COCO's own annotations folder also has captions, keypoints and more.
-    files = [path for path in files if path.name.startswith("instances")] or list(filter(looks_like_coco, files))
+    files = [path for path in files if not path.name.startswith(OTHER_COCO_TASKS) and looks_like_coco(path)] or [
+        path for path in files if path.name.startswith("person_keypoints")
+    ]
+    if any(split_named_by([path.stem]) == "train" and "trainval" not in path.name for path in files):
+        files = [path for path in files if "trainval" not in path.name]
     groups = _grouped(files, root, with_name=True)
     for split, paths in groups.items():
         if len({path.parent for path in paths}) < len(paths):
@@ -75,21 +74,38 @@ def _coco_files(root: Path, folders: dict[Path, list[str]]) -> Splits:
 
 def _image_sets(folders: dict[Path, list[str]]) -> Splits:
     splits: Splits = defaultdict(list)
-    for folder, names in folders.items():
+    for folder, files in folders.items():
         if [part.lower() for part in folder.parts[-2:]] == ["imagesets", "main"]:
-            lists = {name.lower(): folder / name for name in names if (folder / name).stat().st_size}
+            lists = {name.lower(): folder / name for name in files if (folder / name).stat().st_size}
             val = next((lists[name] for name in ("val.txt", "valid.txt", "validation.txt") if name in lists), None)
-            train = lists.get("train.txt") if val else lists.get("trainval.txt") or lists.get("train.txt")
-            for split, listing in {"train": train, "val": val, "test": lists.get("test.txt")}.items():
-                if listing:
-                    splits[split].append(listing)
+            names = ("train.txt", "trainval.txt") if val else ("trainval.txt", "train.txt")
+            train = next((lists[name] for name in (*names, "default.txt") if name in lists), None)
+            sources: dict[str, Source | None] = {"train": train, "val": val, "test": lists.get("test.txt")}
+            if train and val and train.stem.lower() == "trainval":
+                sources["train"] = _listed_but_not(train, val)
+            for split, source in sources.items():
+                if source:
+                    splits[split].append(source)
     return dict(splits)
 
 
+def _listed_but_not(listing: Path, others: Path) -> list[Path]:
+    findings = Findings()
+    images, taken = (
+        listed_images(listing, listing.parent, findings),
+        set(listed_images(others, others.parent, findings)),
+    )
+    findings.stop_at_faults()
+    return [image for image in images if image not in taken]
+
+
 def _list_files(root: Path, names: list[str]) -> Splits:
-    if any(is_picture(Path(name)) for name in names):  # then the text files are labels, but for Roboflow's one list
-        names = ["_annotations.txt"] if "_annotations.txt" in names else []
-    lists = [root / name for name in names if name.lower().endswith(".txt") and "trainval" not in name]
+    labels = {Path(name).stem for name in names if is_picture(Path(name))}
+    lists = [
+        root / name
+        for name in names
+        if name.lower().endswith(".txt") and name[:-4] not in labels and "trainval" not in name
+    ]
     lists = [path for path in lists if any(KERAS_LINE.fullmatch(line) for _, line in numbered_lines(path)[:1])]
     return {split: list(paths) for split, paths in _grouped(lists, root, with_name=True).items()}
 
@@ -97,14 +113,9 @@ def _list_files(root: Path, names: list[str]) -> Splits:
 def _by_folder(root: Path) -> Splits:
     pictures = pictures_under(root)
     # Beside a folder of images there are often masks and previews.
-    proper = [path for path in pictures if any(part.lower() in IMAGE_FOLDERS for part in path.relative_to(root).parts)]
+    proper = [path for path in pictures if any(map(IMAGE_FOLDER.fullmatch, path.relative_to(root).parts[:-1]))]
     if not pictures:
         raise IoULabError(f"no images in {root}. Give a data yaml, or the folder that holds the images and labels.")
-    if 0 < len(proper) < len(pictures):
-        outsider = min(set(pictures) - set(proper))
-        log.warning(
-            "%d pictures outside the images folder were left out: %s and so on.", len(pictures) - len(proper), outsider
-        )
     return {split: [images] for split, images in _grouped(proper or pictures, root, with_name=False).items()}
 
 
@@ -112,7 +123,8 @@ def class_list(folders: dict[Path, list[str]]) -> tuple[str, ...] | None:
     """From the files that labelling tools keep the class names in, a name on each line."""
     for wanted in CLASS_LISTS:
         files = [folder / wanted for folder, names in folders.items() if wanted in names]
-        lists = {tuple(line for _, line in numbered_lines(file)): file for file in files}
+        lists = {name_list(file): file for file in files}
+        lists = {names: file for names, file in lists.items() if not KERAS_LINE.fullmatch(names[0])}
         if len(lists) > 1:
             first, second, *_ = lists.values()
             raise IoULabError(f"{first} and {second} list different classes. Make them agree, or write a data yaml.")

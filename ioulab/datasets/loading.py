@@ -1,16 +1,19 @@
 """From what `--data` names to a checked dataset. Nothing here writes to it."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ioulab.datasets.classes import dataset_classes, renumbered
 from ioulab.datasets.description import Description, describe_yaml, tidy
 from ioulab.datasets.discovery import class_list, describe_folder
 from ioulab.datasets.findings import Findings
-from ioulab.datasets.paths import walk
-from ioulab.datasets.records import SPLITS, Dataset, Part
+from ioulab.datasets.paths import pictures_under, split_named_by, walk
+from ioulab.datasets.records import SPLITS, Dataset, Part, Record
 from ioulab.datasets.sources import NoLabelsError, SourceReader
 from ioulab.datasets.splits import hold_out, shared_images
 from ioulab.errors import IoULabError
@@ -74,10 +77,41 @@ def read_dataset(description: Description, splits: Sequence[str], findings: Find
             log.warning("The test split is left out: %s", error)
     names, category_ids = dataset_classes(description, [part for of_split in parts.values() for part in of_split])
     records = {
-        split: [record for part in of_split for record in renumbered(part, names) if record.path not in findings.faults]
-        for split, of_split in parts.items()
+        split: [record for part in of_split for record in renumbered(part, names)] for split, of_split in parts.items()
     }
+    records = {split: _without_repeats(of_split, split, findings) for split, of_split in records.items()}
+    if description.is_discovered and "train" in splits:
+        _note_unused_pictures(description, records, findings)
     return Dataset(description.source, names, records, category_ids)
+
+
+def _without_repeats(records: list[Record], split: str, findings: Findings) -> list[Record]:
+    """A training image may be listed twice on purpose, to be seen twice as often."""
+    first: dict[Path, Record] = {}
+    for record in records:
+        if (earlier := first.setdefault(record.path, record)) is record:
+            continue
+        if np.array_equal(earlier.boxes, record.boxes) and np.array_equal(earlier.classes, record.classes):
+            times = "each time" if split == "train" else "once"
+            findings.note(f"Images listed more than once in {split} count {times}", record.path)
+        else:
+            findings.faults[record.path].append(
+                f"{record.path} answers to two entries with different boxes. Give each its own file."
+            )
+    return [
+        record for record in (records if split == "train" else first.values()) if record.path not in findings.faults
+    ]
+
+
+def _note_unused_pictures(description: Description, records: dict[str, list[Record]], findings: Findings) -> None:
+    used = {record.path for of_split in records.values() for record in of_split} | findings.faults.keys()
+    for split in description.splits.keys() - records.keys():
+        with contextlib.suppress(IoULabError):  # a split that is not needed may be faulty
+            parts = _read_split(SourceReader(description, Findings()), split)
+            used |= {record.path for part in parts for record in part.records}
+    for picture in pictures_under(description.root):
+        if picture not in used and split_named_by(picture.relative_to(description.root).parts[:-1]) != "test":
+            findings.note("Pictures that no split lists were left out", picture)
 
 
 def _read_split(reader: SourceReader, split: str) -> list[Part]:

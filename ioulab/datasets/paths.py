@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ioulab.errors import IoULabError
+from ioulab.files import RUN_MARK
 from ioulab.images import is_picture
 
 SPLIT_WORDS = {
@@ -40,10 +41,17 @@ def numbered_lines(path: Path, byte_limit: int = 1 << 30) -> list[tuple[str, str
     return [(f"{path}, line {number}", line) for number, line in lines if line and not line.startswith("#")]
 
 
-def split_named_by(parts: Iterable[str]) -> str | None:
-    """The split that the last of these folder or file names to mention one stands for, as 'obj_valid_data' does."""
-    words = [word for part in parts for word in re.findall("[a-z]+", part.lower()) if word in SPLIT_WORDS]
-    return SPLIT_WORDS[words[-1]] if words else None
+def name_list(path: Path) -> tuple[str, ...]:
+    """A class on each line, where '#' is a name like any other and a blank line would shift the rest."""
+    return tuple(line.strip() for line in read_text(path).rstrip().split("\n"))
+
+
+def split_named_by(parts: Sequence[str]) -> str | None:
+    """By the outermost of these names that is a split's, such as 'val2017', or else mentions one: 'obj_valid_data'."""
+    words = [re.findall("[a-z]+", part.lower()) for part in parts]
+    exact = [SPLIT_WORDS["".join(of_part)] for of_part in words if "".join(of_part) in SPLIT_WORDS]
+    mentioned = [SPLIT_WORDS[word] for of_part in words for word in of_part if word in SPLIT_WORDS]
+    return next(iter(exact + mentioned), None)
 
 
 def walk(folder: Path, depth: int = 64) -> Iterator[tuple[Path, list[str]]]:
@@ -51,6 +59,9 @@ def walk(folder: Path, depth: int = 64) -> Iterator[tuple[Path, list[str]]]:
     visited = set[str]()
     for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
         path, real = Path(parent), os.path.realpath(parent)
+        if RUN_MARK in files and path != folder:
+            folders.clear()
+            continue
         descend = real not in visited and len(path.parts) - len(folder.parts) < depth
         folders[:] = sorted(name for name in folders if descend and not name.startswith((".", "__MACOSX")))
         if real not in visited:

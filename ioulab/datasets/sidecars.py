@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,12 +11,12 @@ from ioulab.datasets.findings import Findings
 from ioulab.datasets.paths import child_folder
 from ioulab.images import is_picture
 
-IMAGE_FOLDERS = ("images", "jpegimages", "image", "img", "imgs")
+IMAGE_FOLDER = re.compile(r"(?i)(.*[_ -])?(?:(?:jpeg)?images?|imgs?)")  # also with a prefix, as train_images
 CLASS_LISTS = ("classes.txt", "_classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt")
 
 
 class Sidecars:
-    """Labels lie in a folder that mirrors `images`, or else beside the images."""
+    """Labels lie in a folder of their own, most often one that mirrors `images`, or else beside the images."""
 
     def __init__(self, suffix: str, folder_names: tuple[str, ...]) -> None:
         self.suffix, self.folder_names = suffix, folder_names
@@ -28,23 +30,30 @@ class Sidecars:
 
     def note_strays(self, images: Sequence[Path], findings: Findings) -> None:
         """A label whose image was renamed or lost would otherwise vanish without a word."""
-        for folder in dict.fromkeys(image.parent for image in images):
-            stems = {path.stem for path in folder.iterdir() if is_picture(path)}
-            for stem, label in sorted(self._labels_for(folder).items()):
-                if stem not in stems and label.name not in CLASS_LISTS and label.parent != folder:
-                    findings.note("Label files with no image of their name were left out", label)
+        folders = dict.fromkeys(image.parent for image in images)
+        pictures = [path for folder in folders for path in sorted(folder.iterdir()) if is_picture(path)]
+        users = Counter(map(self.find, pictures))
+        for label in sorted({label for folder in folders for label in self._labels_for(folder).values()}):
+            if users[label] > 1:
+                findings.note("Label files serve several images of one name", label)
+            elif not users[label] and not label.name.lower().startswith("readme"):
+                findings.note("Label files with no image of their name in the split were left out", label)
 
     def _folders(self, folder: Path) -> list[Path]:
+        """Where the labels of that folder's images may be, the likeliest first."""
+        inner = [child for child in [child_folder(folder, *self.folder_names)] if child]
         for images in (folder, *folder.parents):
-            if images.name.lower() in IMAGE_FOLDERS:
-                mirror = child_folder(images.parent, *self.folder_names) or images.parent / self.folder_names[0]
-                return [mirror / folder.relative_to(images), folder]
-        return [child_folder(folder, *self.folder_names) or folder, folder]
+            if match := IMAGE_FOLDER.fullmatch(images.name):
+                names = [(match[1] or "").lower() + name for name in self.folder_names]
+                mirror = child_folder(images.parent, *names) or images.parent / names[0]
+                return [mirror / folder.relative_to(images), *inner, mirror / "xmls", mirror]
+        return inner or [folder]
 
     def _list_labels(self, folder: Path) -> dict[str, Path]:
-        labels = {}
-        for place in reversed(self._folders(folder)):
-            for name in os.listdir(place) if place.is_dir() else ():  # noqa: PTH208, for speed
-                if name.lower().endswith(self.suffix) and not name.startswith("."):
-                    labels[name[: -len(self.suffix)]] = place / name
-        return labels
+        apart = next(filter(None, map(self._listing, self._folders(folder))), dict[str, Path]())
+        return self._listing(folder) | apart
+
+    def _listing(self, folder: Path) -> dict[str, Path]:
+        names = os.listdir(folder) if folder.is_dir() else ()  # noqa: PTH208, for speed
+        wanted = (name for name in names if name.lower().endswith(self.suffix) and not name.startswith("."))
+        return {name[: -len(self.suffix)]: folder / name for name in wanted if name not in CLASS_LISTS}

@@ -65,12 +65,14 @@ class SourceReader:
         for image in progress(images, "Reading labels"):
             with findings.catching(image):
                 size, label, boxes = checked_size(image, findings), labels.find(image), []
+                if label is None and (other := (self.yolo if is_voc else self.voc).find(image)):
+                    raise IoULabError(f"{other} is in another format than the labels around it. Save it as they are.")
                 if label is None:
                     findings.note("Images with no label file count as background", image)
                 elif is_voc:
                     boxes = voc_boxes(label, image, size, classes, findings)
                 else:
-                    boxes = yolo_boxes(label, image, size, self.class_count, findings)
+                    boxes = yolo_boxes(label, image, size, self.class_count, self.description.has_keypoints, findings)
                 records.append(make_record(image, size, boxes, findings))
         labels.note_strays(images, findings)
         return Part(records, origin, tuple(classes) if is_voc else None)

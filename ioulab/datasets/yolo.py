@@ -17,7 +17,9 @@ BYTE_LIMIT = 64_000_000
 DECIMAL_COMMAS = re.compile(r"\d+(,0+)?([\s;]+-?\d+(,\d+)?){4,}")
 
 
-def yolo_boxes(label: Path, image: Path, size: Size, class_count: int, findings: Findings) -> list[Box]:
+def yolo_boxes(
+    label: Path, image: Path, size: Size, class_count: int, has_keypoints: bool, findings: Findings
+) -> list[Box]:
     boxes = []
     for place, line in numbered_lines(label, BYTE_LIMIT):
         with findings.catching(image):
@@ -25,7 +27,7 @@ def yolo_boxes(label: Path, image: Path, size: Size, class_count: int, findings:
             row = row.replace(",", "." if "," in row and DECIMAL_COMMAS.fullmatch(row) else " ")
             if cells := row.replace(";", " ").split():
                 kind, *values = (number(cell, place, ROW_FORM) for cell in cells)
-                left, top, right, bottom = _corners(values, place, findings)
+                left, top, right, bottom = _corners(values[:4] if has_keypoints else values, place, findings)
                 corners = left * size[0], top * size[1], right * size[0], bottom * size[1]
                 boxes.append(Box(place, class_number(kind, class_count, place), corners))
     return boxes

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, pairwise
+from threading import Thread
 from typing import TypeVar
 
 import numpy as np
@@ -54,11 +55,11 @@ class TorchBackend:
         def take_share() -> None:
             torch.get_num_threads()  # a thread's first call would reset the number
             torch.set_num_threads(threads // lanes)
+            # That also set the default for new threads, which only another thread can put back.
+            (other := Thread(target=torch.set_num_threads, args=(threads,))).start()
+            other.join()
 
-        try:
-            yield from prefetch(run, chain(first, batches), lanes, take_share)
-        finally:
-            torch.set_num_threads(threads)  # the number is each thread's own, but also the default for new threads
+        yield from prefetch(run, chain(first, batches), lanes, take_share)
 
     @torch.inference_mode()
     def forward(self, pixels: Pixels) -> Tensor:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
@@ -21,13 +22,15 @@ from ioulab.datasets.classes import is_numbered
 from ioulab.datasets.loading import describe, load_dataset
 from ioulab.download import download
 from ioulab.errors import IoULabError, suggestion
+from ioulab.files import locate
 from ioulab.images import Pixels, from_array, from_pil, read_image, size_of
 from ioulab.inference.backend import build_predictor
 from ioulab.inference.predictor import Input
 from ioulab.inference.result import Result
 from ioulab.inference.sources import ADDRESS, Source, find_sources
-from ioulab.options import DetectorOptions
+from ioulab.options import DetectOptions, DetectorOptions
 from ioulab.plugins import load_plugins
+from ioulab.schema import from_keywords
 from ioulab.utils.boxes import Detections
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 READERS = 2  # each holds full-size images, and the network is the slow step
+Place = str | int | os.PathLike[str]
 Picture = str | os.PathLike[str] | NDArray[Any] | Image.Image
 
 
@@ -69,11 +73,10 @@ class Detector:
             return [result for _, result in self._detect(prefetch(self._take, pictures, READERS))]
         return next(self._detect([self._take(pictures)]))[1]
 
-    def stream(self, source: str | int | os.PathLike[str], vid_stride: int = 1) -> Generator[Result, None, None]:
+    def stream(self, source: Place | Sequence[Place], vid_stride: int = 1) -> Generator[Result, None, None]:
         """A result per image and frame of anything that detect.py's --source takes. A live source never ends."""
-        if vid_stride < 1:
-            raise IoULabError("vid_stride must be at least 1.")
-        with closing(self.watch(find_sources([str(source)]), vid_stride, _raise)) as sightings:
+        given = from_keywords(DetectOptions, {"source": source, "vid_stride": vid_stride})
+        with closing(self.watch(find_sources(given.source), given.vid_stride, _raise)) as sightings:
             yield from (sighting.result for sighting in sightings)
 
     def watch(
@@ -91,7 +94,10 @@ class Detector:
             for source in group:
                 try:
                     reader = VideoReader(source) if source.kind == "video" else None
-                    if reader and not reader.is_live:
+                    if reader and reader.is_remote_file:  # which FFmpeg could only read from a server that seeks
+                        reader.container.close()
+                        yield from self._watch_download(source, reader.is_still, stride, every_frame)
+                    elif reader and not reader.is_live:
                         yield from self._watch_video(source, reader, stride, every_frame)
                     else:
                         live.append((source, stream_frames(reader) if reader else connect(source)))
@@ -132,6 +138,17 @@ class Detector:
                 _, latest = next(self._detect([self._prepare(pixels, source, moment)]))
             yield Sighting(source, moment, self._result(latest, pixels, source, moment), is_looked_at(moment))
 
+    def _watch_download(self, source: Source, is_still: bool, stride: int, every_frame: bool) -> Iterator[Sighting]:
+        from ioulab.inference.video import VideoReader
+
+        if is_still:
+            yield from self._watch_images([source], _raise)
+            return
+        with _as_file(source) as path:
+            yield from self._watch_video(
+                source, VideoReader(dataclasses.replace(source, place=path)), stride, every_frame
+            )
+
     def _watch_live(self, connections: Sequence[tuple[Source, Connection]], stride: int) -> Iterator[Sighting]:
         from ioulab.inference.live import newest_frames
 
@@ -140,9 +157,12 @@ class Detector:
 
     def _take(self, picture: object) -> _Work:
         if isinstance(picture, Image.Image):
-            return self._prepare(from_pil(picture))
+            try:
+                return self._prepare(from_pil(picture))
+            except OSError as error:
+                raise IoULabError(f"cannot read the PIL image: {error}.") from None
         if isinstance(picture, np.ndarray):
-            return self._prepare(from_array(picture))
+            return self._prepare(from_array(picture.copy()))  # the caller may reuse the buffer
         if not isinstance(picture, str | os.PathLike):
             raise IoULabError(f"a picture is a path, an RGB array or a PIL image, not a {type(picture).__name__}.")
         path = Path(picture).expanduser()
@@ -170,11 +190,18 @@ class _Work(NamedTuple):
     input: Input
 
 
-def _read_still(source: Source) -> Pixels:
+@contextmanager
+def _as_file(source: Source) -> Iterator[Path]:
     if isinstance(source.place, Path):
-        return read_image(source.place)
+        yield source.place
+        return
     with tempfile.TemporaryDirectory() as folder:
         download(source.place, path := Path(folder, source.name))
+        yield path
+
+
+def _read_still(source: Source) -> Pixels:
+    with _as_file(source) as path:
         return read_image(path)
 
 
@@ -186,6 +213,7 @@ def _class_names(model: Model, data: Path | None) -> tuple[str, ...]:
     if data is None:
         return model.names
     if not is_numbered(model.names):
+        locate(data, "dataset")
         log.info("The checkpoint names its own classes, so --data does not.")
         return model.names
     names = describe(data).names or load_dataset(data, ("val",)).names

@@ -44,7 +44,7 @@ class Outputs:
             line_thickness=options.line_thickness, hide_labels=options.hide_labels, hide_conf=options.hide_conf
         )
         if not options.nosave and not sighting.moment:
-            write_image(self.folder / source.name, drawing)
+            write_image(self.folder / (source.stem + (source.suffix or ".jpg")), drawing)
         return drawing
 
     def _write_crops(self, stem: str, result: Result) -> None:

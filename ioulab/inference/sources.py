@@ -9,27 +9,11 @@ from pathlib import Path
 from typing import Literal
 
 from ioulab.datasets.paths import numbered_lines, walk, written_path
-from ioulab.download import without_secrets
-from ioulab.errors import IoULabError
+from ioulab.errors import IoULabError, without_secrets
 from ioulab.files import safe_name, unique_names
 from ioulab.images import SUFFIXES, is_picture
 
-VIDEO_SUFFIXES = (
-    ".asf",
-    ".avi",
-    ".flv",
-    ".gif",
-    ".m4v",
-    ".mkv",
-    ".mov",
-    ".mp4",
-    ".mpeg",
-    ".mpg",
-    ".mts",
-    ".ts",
-    ".webm",
-    ".wmv",
-)
+VIDEO_SUFFIXES = ".3gp .asf .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .webm .wmv"
 LIST_SUFFIXES = (".txt", ".streams")
 ADDRESS = re.compile(r"(https?|rtsps?|rtmps?|tcp|udp)://", re.IGNORECASE)
 
@@ -48,7 +32,7 @@ class Source:
 
     @classmethod
     def of_file(cls, path: Path) -> "Source":
-        kind: Literal["image", "video"] = "video" if path.suffix.lower() in VIDEO_SUFFIXES else "image"
+        kind: Literal["image", "video"] = "video" if path.suffix.lower() in VIDEO_SUFFIXES.split() else "image"
         return cls(kind, path, str(path), path.stem, path.suffix or ".jpg")
 
     @classmethod
@@ -61,7 +45,11 @@ class Source:
 
 
 def find_sources(written: Sequence[str]) -> list[Source]:
-    sources = list(dict.fromkeys(source for one in written for source in _expand(one, Path())))
+    sources = list(
+        dict.fromkeys(
+            source for one in written for source in _expand(one.strip() if ADDRESS.search(one) else one, Path())
+        )
+    )
     # A video's labels are <stem>_<frame>.txt, which an image such as clip_1.jpg must not take.
     videos = {source.stem.casefold() for source in sources if source.kind != "image"}
     clashes = [
@@ -79,7 +67,7 @@ def _expand(written: str, base: Path, in_list: bool = False) -> list[Source]:
     if written.isdecimal() and not path.exists():
         return [Source("camera", written, f"camera {written}", f"camera{written}", "")]
     if path.is_file() and path.suffix.lower() in LIST_SUFFIXES and not in_list:
-        found = [source for _, line in numbered_lines(path) for source in _expand(line.strip('"'), path.parent, True)]
+        found = [source for _, line in numbered_lines(path) for source in _expand(line.strip("\"'"), path.parent, True)]
     elif path.is_dir():
         found = _media([folder / name for folder, names in walk(path) for name in names])
     elif path.exists() or (
@@ -89,13 +77,12 @@ def _expand(written: str, base: Path, in_list: bool = False) -> list[Source]:
     else:
         found = _media(list(map(Path, sorted(glob.glob(str(path), recursive=True)))))  # noqa: PTH207, it may be absolute
     if not found:
-        shown = without_secrets(written) if re.match(r"\w{3,}:/", written) else written
         problem = "no images or videos found" if path.exists() or glob.has_magic(written) else "no such file or folder"
         raise IoULabError(
-            f"--source {shown}: {problem}. These are read: {' '.join([*sorted(SUFFIXES), *VIDEO_SUFFIXES])}."
+            f"--source {written}: {problem}. These are read: {' '.join(sorted(SUFFIXES))} {VIDEO_SUFFIXES}."
         )
     return found
 
 
 def _media(paths: list[Path]) -> list[Source]:
-    return [Source.of_file(path) for path in paths if is_picture(path) or path.suffix.lower() in VIDEO_SUFFIXES]
+    return [Source.of_file(path) for path in paths if is_picture(path) or path.suffix.lower() in VIDEO_SUFFIXES.split()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from ioulab.utils.boxes import Size
 
 TIMEOUT_SECONDS = 10
 USUAL_RATE = Fraction(25)  # for a source that states none
+CUT_SHORT = 0.8  # of the stated length; trimmed files state a little more than they show
 TICK = Fraction(1, 90_000)
 
 
@@ -31,7 +32,7 @@ class Moment(NamedTuple):
 
 class VideoReader:
     def __init__(self, source: Source) -> None:
-        self.shown, self.reformatter = source.shown, VideoReformatter()
+        self.shown, self.reformatter, self.damaged = source.shown, VideoReformatter(), False
         place = str(source.place.absolute()) if isinstance(source.place, Path) else source.place
         # TCP first: over UDP a busy network smears frames. A short probe, as each frame probed is a frame late.
         options = {} if isinstance(source.place, Path) else {"rtsp_flags": "prefer_tcp", "analyzeduration": "500000"}
@@ -45,29 +46,48 @@ class VideoReader:
             self.container.close()
             raise self._unreadable("it has no video")
         self.stream = self.container.streams.video[0]
-        self.is_live = not isinstance(source.place, Path) and not self.container.duration
+        is_remote, form = not isinstance(source.place, Path), self.container.format.name
+        self.is_remote_file = is_remote and (self.container.size or 0) > 0 and form not in ("hls", "dash", "mpjpeg")
+        self.is_still = form in ("image2", "jpeg_pipe", "png_pipe", "webp_pipe")
+        self.is_live = is_remote and not self.is_remote_file and not self.container.duration
+        self.pixel_shape = self.stream.sample_aspect_ratio or 1  # a live frame may be converted after its stream closes
         self.rate = self.stream.guessed_rate or self.stream.average_rate or USUAL_RATE
 
     def _unreadable(self, reason: str | None) -> IoULabError:
         return IoULabError(f"cannot read {self.shown}: {(reason or 'it is damaged').lower()}.")
 
     def frames(self) -> Generator[tuple[Moment, av.VideoFrame], None, None]:
-        """Closes the video at its end."""
-        number, start = 0, None
-        try:
-            with self.container:
-                for number, frame in enumerate(self.container.decode(self.stream), 1):
-                    seconds = float((number - 1) / self.rate) if frame.pts is None else frame.time
-                    start = seconds if start is None else start
-                    yield Moment(number, seconds - start, self.rate), frame
-        except av.FFmpegError as error:
-            raise self._unreadable(f"{error.strerror}, after {number} frames") from None
+        """Closes the video at its end, and then raises if any of it was lost."""
+        number, start, end, stated = 0, None, 0.0, self._stated_seconds()
+        with self.container:
+            for number, frame in enumerate(self._decoded(), 1):
+                seconds = float((number - 1) / self.rate) if frame.pts is None else frame.time
+                start = seconds if start is None else start
+                end = seconds - start + max(float(frame.duration * (frame.time_base or 0)), float(1 / self.rate))
+                yield Moment(number, seconds - start, self.rate), frame
         if not number:
             raise self._unreadable("it has no frames")
+        if self.damaged or end < CUT_SHORT * stated:
+            raise self._unreadable(f"it is {'damaged' if self.damaged else 'cut short'}, and gave only {number} frames")
+
+    def _stated_seconds(self) -> float:
+        if self.stream.frames and self.stream.average_rate:
+            return float(self.stream.frames / self.stream.average_rate)
+        return (self.container.duration or 0) / av.time_base if len(self.container.streams) == 1 else 0
+
+    def _decoded(self) -> Iterator[av.VideoFrame]:
+        try:
+            for packet in self.container.demux(self.stream):
+                try:
+                    yield from self.stream.decode(packet)
+                except av.InvalidDataError:
+                    self.damaged = True
+        except av.FFmpegError:
+            self.damaged = True
 
     def pixels(self, frame: av.VideoFrame) -> Pixels:
         """Upright and with square pixels, as a player shows it."""
-        width = round(frame.width * (self.stream.sample_aspect_ratio or 1))
+        width = round(frame.width * self.pixel_shape)
         pixels = self.reformatter.reformat(frame, width, format="rgb24").to_ndarray()
         return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)), np.uint8)
 

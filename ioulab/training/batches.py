@@ -65,7 +65,10 @@ class Batches:
 
     def _render(self, plans: list[Plan]) -> Batch:
         pixels = torch.from_numpy(render_batch(plans, self.images))
-        return Batch(pixels.pin_memory() if self.run.device.startswith("cuda") else pixels, self.planner.targets(plans))
+        if self.run.device.startswith("cuda"):
+            with torch.cuda.device(self.run.device):  # or a new thread would open the first card too
+                pixels = pixels.pin_memory()
+        return Batch(pixels, self.planner.targets(plans))
 
     def _random(self, stream: int, epoch: int, place: int = 0) -> np.random.Generator:
         return np.random.default_rng((self.run.seed, stream, epoch, place))

@@ -19,7 +19,9 @@ def compiled(network: Network, use_graphs: bool, try_out: Callable[[Forward], Te
     before = {key: tensor.clone() for key, tensor in network.state_dict().items()}
     try:
         forward = torch.compile(network.forward, mode="reduce-overhead" if use_graphs else None, dynamic=False)
-        try_out(forward).float().sum().backward()
+        for _ in range(3 if use_graphs else 1):  # a graph is recorded on the second pass and replayed on the third
+            network.zero_grad()
+            try_out(forward).float().sum().backward()
     except Exception as error:  # noqa: BLE001, a missing compiler or an odd block can raise anything
         log.warning("Compiling failed, so training runs without it: %s", first_line(error))
         return None

@@ -9,7 +9,7 @@ from ioulab.errors import IoULabError
 from ioulab.hyp import Hyp
 from ioulab.models.backbone import Timm
 from ioulab.models.network import Network
-from ioulab.models.spec import ModelSpec, parse_spec, read_spec
+from ioulab.models.spec import ModelSpec, parse_activation, parse_spec, read_spec
 from ioulab.models.transfer import Transfer, transfer_weights
 from ioulab.options import DEFAULT_MODEL, TrainOptions
 
@@ -75,6 +75,9 @@ def _report(transfer: Transfer, network: Network, source: Model, known_classes: 
         )
     else:
         log.info("  Head: not loaded, as its inputs or its number of anchors differ")
+    old, new = (parse_activation(one.spec.header.activation) for one in (source.network, network))
+    if old != new:
+        log.warning("The weights were trained with %s, and this model uses %s.", old[0], new[0])
     if source.network.head.layout.decode != head.layout.decode:
         log.info(
             "  Boxes decode as %s does now, and no longer as %s", head.layout.decode, source.network.head.layout.decode

@@ -1,7 +1,6 @@
 """train.py: the epochs of a run, and what is saved after each."""
 
 import dataclasses
-import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -29,7 +28,6 @@ from ioulab.training.trainer import Trainer
 from ioulab.training.validator import Validator
 
 log = logging.getLogger(__name__)
-BATCH_PICTURES = 3
 
 
 @dataclass(frozen=True)
@@ -62,11 +60,12 @@ class Run:
         self.history = History(record["history"] if record else [])
         self.fingerprint = fingerprint(setup.dataset)
         self.finished = record is not None and record["trainer"] is None
+        self.has_folder, self.can_resume = False, record is not None
         if record and record["trainer"]:
             self.trainer.restore(record["trainer"])
 
     def train(self, on_epoch: Callable[[Row], object] | None = None) -> TrainResult:
-        with _torch_settings(self.settings):
+        with self.folder.lock(), _torch_settings(self.settings):
             self._begin()
             while not self._is_over():
                 row = self._run_epoch(len(self.history.rows))
@@ -78,24 +77,21 @@ class Run:
     def _begin(self) -> None:
         setup, folder, done = self.setup, self.folder, len(self.history.rows)
         log.info("Saving to %s%s", folder.path, f", where {done} of {setup.run.epochs} epochs are done" if done else "")
-        folder.open(self.history.rows)
-        if not done:
-            self._save_last()
-        folder.write_settings(setup.hyp, setup.run)
-        folder.write_dataset_notes(setup.dataset)
-        if not done and not setup.run.noplots:
-            from ioulab.training import plots  # matplotlib is slow to import
-
-            plots.plot_labels(
-                folder.path / "labels.jpg",
-                setup.train_images,
-                setup.model.names,
-                setup.model.network.head.layout.anchors,
-            )
-            for number, batch in enumerate(itertools.islice(setup.batches.of_epoch(0), BATCH_PICTURES)):
-                plots.draw_batch(folder.path / f"train_batch{number}.jpg", batch, setup.model.names)
+        # Under --exist-ok another run's files stay as they are until this one has an epoch to put in their place.
+        if self.can_resume or not folder.last.exists():
+            self._take_folder()
+            if not done and not setup.run.nosave:
+                self._save_last()
         if not self._is_over():
             log.info("\n%s", self.history.header())
+
+    def _take_folder(self) -> None:
+        self.folder.open(self.history.rows, self.setup)
+        self.has_folder = True
+        if not self.history.rows and not self.settings.noplots:
+            from ioulab.training.plots import draw_inputs  # matplotlib is slow to import
+
+            draw_inputs(self.folder.path, self.setup)
 
     def _is_over(self) -> bool:
         out_of_patience = 0 < self.settings.patience <= self.history.epochs_since_best()
@@ -107,15 +103,16 @@ class Run:
         row.update(zip(RATES, self.trainer.optimiser.rates(), strict=True))
         if not self.settings.noval or epoch == self.settings.epochs - 1:
             validated = self.validate(self.trainer.average.network)
-            row.update(
-                zip((*SCORES, AP75), (value or 0.0 for value in report.figures(validated.metrics.overall)), strict=True)
-            )
+            scores = [value or 0.0 for value in report.figures(validated.metrics.overall)]
+            row.update(zip((*SCORES, AP75), scores, strict=True))
             row.update(zip(VAL_LOSSES, validated.loss_terms, strict=True))
         return row | {SECONDS: time.perf_counter() - start}
 
     def _record(self, row: Row) -> None:
         """last.pt goes after the other weights and before the logs: whatever it says is done can be rebuilt from it."""
         settings, epoch = self.settings, len(self.history.rows)
+        if not self.has_folder:
+            self._take_folder()
         self.history.rows.append(row)
         if settings.save_period > 0 and epoch % settings.save_period == 0:
             self._save(self.folder.last.with_name(f"epoch{epoch}.pt"))
@@ -146,6 +143,7 @@ class Run:
             loss_plugins=plugins,
             trainer=state,
         )
+        self.can_resume = True
 
     def _finish(self) -> TrainResult:
         folder, model, rows = self.folder, self.setup.model, self.history.rows
@@ -159,9 +157,9 @@ class Run:
         report.log_table(best.matching, best.metrics)
         report.write_json(folder.path / "metrics.json", best.metrics.plain() | {"loss": model.loss, "epoch": epoch})
         if not self.settings.noplots:
-            from ioulab.training import plots
+            from ioulab.training.plots import plot_results
 
-            plots.plot_results(folder.path / "results.png", rows, f"Loss: {model.loss}")
+            plot_results(folder.path / "results.png", rows, f"Loss: {model.loss}")
             report.draw_all(folder.path, best.matching, best.metrics)
         self.finished = True
         self._save_last()

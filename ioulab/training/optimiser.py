@@ -30,7 +30,7 @@ class Optimiser:
         if kernels:
             muon_type = dtype if dtype is torch.bfloat16 else torch.float32
             new = {kernel for row in new_rows for kernel in _muon_kernels(network.rows[row])}
-            groups = [
+            groups: list[dict[str, Any]] = [
                 {"params": [kernel for kernel in kernels if kernel not in new]},
                 {"params": [kernel for kernel in kernels if kernel in new], "lr": recipe.new_rows_lr0},
             ]
@@ -74,7 +74,7 @@ class Optimiser:
         for member in self.members:
             self.scaler.unscale_(member)
         if self.clip_norm:
-            nn.utils.clip_grad_norm_(self.parameters, self.clip_norm, foreach=True)
+            nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
         for member in self.members:
             self.scaler.step(member)
             member.zero_grad()

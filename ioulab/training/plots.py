@@ -1,6 +1,7 @@
 """A training run's pictures."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,20 @@ from ioulab.drawing import Marks, Panel, contact_sheet
 from ioulab.images import write_image
 from ioulab.training.batches import Batch
 from ioulab.training.history import SCORES, TRAIN_LOSSES, VAL_LOSSES, Row
+from ioulab.training.setup import Setup
 from ioulab.utils.boxes import to_cxcywh
 from ioulab.utils.grid import Anchors
 
-SHEET_IMAGES, NAMED_BARS = 16, 30
+BATCH_PICTURES, SHEET_IMAGES, NAMED_BARS = 3, 16, 30
 
 
-def draw_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
+def draw_inputs(folder: Path, setup: Setup) -> None:
+    _plot_labels(folder / "labels.jpg", setup.train_images, setup.model.names, setup.model.network.head.layout.anchors)
+    for number, batch in enumerate(islice(setup.batches.of_epoch(0), BATCH_PICTURES)):
+        _draw_batch(folder / f"train_batch{number}.jpg", batch, setup.model.names)
+
+
+def _draw_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
     images, classes, boxes = batch.targets
     panels = [
         Panel(pixels, Marks.of_objects(boxes[images == number], classes[images == number], names))
@@ -27,7 +35,7 @@ def draw_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
     write_image(path, contact_sheet(panels))
 
 
-def plot_labels(path: Path, images: ImageStore, names: Sequence[str], anchors: Anchors) -> None:
+def _plot_labels(path: Path, images: ImageStore, names: Sequence[str], anchors: Anchors) -> None:
     figure, (counts, centres, shapes) = new_figure(14, 4.6, columns=3)
     instances = np.bincount(np.concatenate([record.objects()[1] for record in images.records]), minlength=len(names))
     counts.bar(range(len(names)), instances, color=[chart_colour(number) for number in range(len(names))])

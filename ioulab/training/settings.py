@@ -22,7 +22,7 @@ from ioulab.options import TrainOptions
 from ioulab.training.memory import largest_batch
 
 log = logging.getLogger(__name__)
-EPOCHS, IMAGE_SIZE, YOLOV5_BATCH = 100, 640, 16
+EPOCHS, IMAGE_SIZE, PATIENCE, YOLOV5_BATCH = 100, 640, 100, 16
 SMALLEST_BATCH, LARGEST_BATCH, FITTED_BATCH_LIMIT = 8, 64, 256
 ENOUGH_STEPS = 8000  # with fewer, more steps are worth more than larger ones
 RAM_CACHE_SHARE, DEVICE_CACHE_SHARE = 0.5, 0.3  # of what is free
@@ -96,6 +96,9 @@ def resolve(
         "batch_size": batch_size,
         "frozen_rows": frozen_rows(options.freeze, network),
         "new_rows": [],
+        "seed": options.seed or 0,
+        "patience": PATIENCE if options.patience is None else options.patience,
+        "save_period": options.save_period or -1,
         "device": str(device),
         "precision": precision,
         "compile": _compiles(options, len(dataset.splits["train"]) * epochs * size**2, device),

@@ -15,7 +15,7 @@ from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset, Record
 from ioulab.datasets.store import ImageStore
 from ioulab.devices import choose_device, describe_device
-from ioulab.hyp import Hyp, fitted_defaults, read_hyp
+from ioulab.hyp import Hyp, fitted_defaults, read_hyp, read_hyp_keys
 from ioulab.models.network import Network
 from ioulab.options import TrainOptions
 from ioulab.tables import counted
@@ -24,6 +24,7 @@ from ioulab.training.batches import Batches
 from ioulab.training.first_weights import choose_spec, has_pretrained_backbone, load_pretrained
 from ioulab.training.priors import start_at_data_priors
 from ioulab.training.settings import EPOCHS, RunSettings, resolve
+from ioulab.training.trial import try_network
 from ioulab.utils.loss import DECODES, build_loss
 
 log = logging.getLogger(__name__)
@@ -66,17 +67,14 @@ def set_up(options: TrainOptions) -> Setup:
     dataset = training_dataset(options.data or _drawn_shapes(), options.skip_bad, options.single_cls)
     fitted = fitted_defaults(epochs, len(dataset.splits["train"]), pretrained)
     hyp = read_hyp(options.hyp, options.hyp_flags(), fitted)
-    torch.manual_seed(options.seed)
+    torch.manual_seed(options.seed or 0)
     network = Network(spec, len(dataset.names), DECODES[hyp.loss.loss])
+    try_network(network)
     run = resolve(options, epochs, hyp, dataset, network, device)
-    setup = Setup(
-        hyp,
-        run,
-        Model(network, dataset.names, run.imgsz, hyp.loss.label, dataset.source, run.tile),
-        dataset,
-        pretrained,
-    )
+    model = Model(network, dataset.names, run.imgsz, hyp.loss.label, dataset.source, run.tile)
+    setup = Setup(hyp, run, model, dataset, pretrained)
     setup.describe()
+    _note_idle_settings(options, setup)
     advise_on_small_boxes(setup.train_images)
     if not run.noautoanchor:
         check_anchors(network, setup.train_images, hyp.loss.anchor_t)
@@ -92,6 +90,24 @@ def announce(hyp: Hyp, device: torch.device) -> None:
     log.info("Loss: %s", hyp.loss.description)
     for note in hyp.notes:
         log.info("%s", note)
+
+
+def _note_idle_settings(options: TrainOptions, setup: Setup) -> None:
+    """Those that other settings leave without effect. They are no errors, as YOLOv5's stock files hold them all."""
+    hyp, run = setup.hyp, setup.run
+    cases = {
+        "--rect has no mosaics": ("mosaic", "mixup", "plain_finish") * run.rect,
+        "mosaic is 0": ("mixup", "plain_finish") * (hyp.augment.mosaic == 0),
+        "v5 has no class term for one class": ("cls", "cls_pw", "label_smoothing")
+        * (hyp.loss.loss == "v5" and len(setup.model.names) == 1),
+        "Adam's momentum has no warm-up": ("warmup_momentum",) * hyp.recipe.optimizer.startswith("Adam"),
+        "the run is from scratch": ("new_rows_lr0",) * (not setup.pretrained),
+        "--noval gives no scores to go by": ("patience",) * run.noval,
+    }
+    written = read_hyp_keys(options.hyp, options.hyp_flags()) | {"patience": options.patience}
+    for reason, keys in cases.items():
+        if idle := [key for key in keys if written.get(key)]:
+            log.info("Without effect, as %s: %s", reason, ", ".join(idle))
 
 
 def training_dataset(data: Path, skip_bad: bool, single_class: bool) -> Dataset:

@@ -108,12 +108,13 @@ class Trainer:
                 if done % STEPS_PER_READING == 0:
                     self._check_finite([total], epoch)
                     bar.set_postfix_str("box {:.4g}, obj {:.4g}, cls {:.4g}".format(*(total / done).tolist()), False)
-        self._check_finite([total, *self.network.state_dict().values()], epoch)
+        weights = [one.detach().half() for one in self.network.parameters()]  # no sane weight overflows even that
+        self._check_finite([total, *self.network.buffers(), *weights], epoch)
         return [term / steps for term in total.tolist()]
 
     def _check_finite(self, tensors: list[Tensor], epoch: int) -> None:
         if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
             raise DivergedError(
-                f"training diverged in epoch {epoch + 1}: the loss or the weights are no longer finite. Lower lr0 "
+                f"training diverged in epoch {epoch + 1}: the loss or the weights have blown up. Lower lr0 "
                 f"(now {self.hyp.recipe.lr0:g}) or the loss gains in the hyp file. Earlier epochs' weights are kept."
             )
