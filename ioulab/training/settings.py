@@ -24,7 +24,7 @@ from ioulab.training.memory import largest_batch
 log = logging.getLogger(__name__)
 EPOCHS, IMAGE_SIZE, PATIENCE, YOLOV5_BATCH = 100, 640, 100, 16
 SMALLEST_BATCH, LARGEST_BATCH, FITTED_BATCH_LIMIT = 8, 64, 256
-ENOUGH_STEPS = 8000  # with fewer, more steps are worth more than larger ones
+ENOUGH_STEPS = 1000  # with fewer, more steps are worth more than larger ones
 RAM_CACHE_SHARE, DEVICE_CACHE_SHARE = 0.5, 0.3  # of what is free
 COMPILE_FROM_PIXELS = 500_000 * 640**2
 MULTI_SCALE = (0.5, 1.5)
