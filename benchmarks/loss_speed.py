@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from harness import PEERS, print_header, print_row, spread
 from torch import Tensor
 from yolov5.models.yolo import DetectionModel
 from yolov5.utils.loss import ComputeLoss
 
-from benchmarks.harness import print_header, print_row, spread
+from ioulab.cli.process import tune_process
 from ioulab.hyp import build_hyp
 from ioulab.models.network import Network
 from ioulab.models.spec import read_spec
@@ -18,7 +19,7 @@ from ioulab.utils.assign import Targets
 from ioulab.utils.iou import KINDS
 from ioulab.utils.loss import build_loss
 
-BATCH, SIZE, CLASSES, REPEATS = 16, 640, 80, 3
+BATCH, SIZE, CLASSES, REPEATS = 16, 640, 80, 5
 
 
 def milliseconds(loss: Callable[[], Tensor], logits: list[Tensor]) -> float:
@@ -46,9 +47,12 @@ def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
         return build_loss(settings, network.head.layout, SIZE)(flat, targets, (SIZE, SIZE)).total
 
     peer.sort_obj_iou = True  # the largest objectness target of a shared slot, as ours; off, it is faster
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # or its threads race to write that target
     gap = abs(theirs().item() - mine("ciou").item())
+    torch.set_num_threads(threads)
     peer.sort_obj_iou = False
-    slowest = max(KINDS, key=lambda kind: min(milliseconds(partial(mine, kind), [flat]) for _ in range(2)))
+    slowest = max(KINDS, key=lambda kind: min(milliseconds(partial(mine, kind), [flat]) for _ in range(REPEATS)))
     rounds = [
         [milliseconds(theirs, levels), *(milliseconds(partial(mine, kind), [flat]) for kind in ("ciou", slowest))]
         for _ in range(REPEATS)
@@ -58,8 +62,12 @@ def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
 
 
 def main() -> None:
+    tune_process()  # for both, or page faults would be most of what is timed
     torch.manual_seed(0)
-    model, network = DetectionModel("yolov5n.yaml"), Network(read_spec(Path("yolov5n.yaml")), CLASSES, "v5")
+    model, network = (
+        DetectionModel(str(PEERS / "yolov5/models/yolov5n.yaml")),
+        Network(read_spec(Path("yolov5n.yaml")), CLASSES, "v5"),
+    )
     model.hyp = build_hyp({"recipe": "yolov5"}).plain()
     print_header("Objects an image", "YOLOv5, ms", "CIoU, times faster", "Our slowest box loss", "Gap in value")
     for objects in (20, 100, 500):

@@ -50,7 +50,7 @@ class Race(NamedTuple):
 
 RACES = (
     Race("BCCD, YOLOv5", "bccd", 320, 100, 0.511, 6),
-    Race("BCCD, Ultralytics yolo11n", "bccd", 320, 100, 0.551, 12, is_yolov5=False),
+    Race("BCCD, Ultralytics yolo11n", "bccd", 320, 100, 0.551, 10, is_yolov5=False),
     Race("BCCD from `yolov5n.pt`, YOLOv5", "bccd", 320, 50, 0.549, 4, pretrained=True),
     Race("VOC, YOLOv5", "voc07-256", 256, 30, 0.068, 4, sampled=8),
 )

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ioulab.fonts import legible
 from ioulab.images import Pixels, fitted_size, resize, size_of
-from ioulab.utils.boxes import Detections, Floats, Ints
+from ioulab.utils.boxes import Detections, Floats, Ints, areas
 
 Colour = tuple[int, int, int]
 PALETTE: tuple[Colour, ...] = (
@@ -78,6 +78,8 @@ def class_colour(number: int) -> Colour:
 def annotate(pixels: Pixels, marks: Marks, thickness: int | None = None) -> Pixels:
     """A copy with the boxes drawn. Labels lie above all boxes, and move aside for more important ones."""
     canvas, side = pixels.copy(), math.sqrt(pixels.shape[0] * pixels.shape[1])
+    if len(marks.boxes):  # in a large picture of small objects, labels that suit the picture would hide them all
+        side = min(side, max(PANEL_SIDE, 7 * math.sqrt(np.median(areas(marks.boxes)))))
     font_size = max(11, round(side / 45), 4 * (thickness or 0))
     thickness = thickness or math.ceil(side / 360)
     corners = marks.boxes.round().astype(int).tolist()

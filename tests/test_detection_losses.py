@@ -9,6 +9,7 @@ import ioulab
 from ioulab.hyp import build_hyp
 from ioulab.utils.assign import Targets, assign_best_anchor, assign_by_ratio
 from ioulab.utils.grid import Layout, grid_of
+from ioulab.utils.logits import cross_entropy, objectness_and_rows
 from ioulab.utils.loss import DECODES, build_loss, ignored_slots
 
 STRIDES = (8, 16, 32)
@@ -195,3 +196,15 @@ def test_finite_for_no_objects_awkward_ones_wild_logits_and_half_precision(writt
     total.backward()
     assert total.isfinite()
     assert raw.grad.isfinite().all()
+
+
+def test_the_written_out_gradients_are_torchs_own():
+    torch.manual_seed(0)
+    raw, places = (torch.randn(2, 9, 7) * 30).requires_grad_(), torch.tensor([3, 3, 17])
+    target, weights = torch.rand(3, 7), torch.rand(2, 9)
+    objectness, rows = objectness_and_rows(raw, places)
+    ours = (weights * objectness).sum() + cross_entropy(rows, target).sum()
+    bce = torch.nn.functional.binary_cross_entropy_with_logits(raw.flatten(0, 1)[places], target, reduction="sum")
+    theirs = (weights * raw[..., 4]).sum() + bce
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(total, raw) for total in (ours, theirs)))

@@ -13,6 +13,7 @@ from ioulab.utils.box_loss import BoxLoss, PairLosses
 from ioulab.utils.boxes import Size
 from ioulab.utils.grid import Decode, Grid, Layout, grid_of, send
 from ioulab.utils.iou import Pairs, area, power
+from ioulab.utils.logits import cross_entropy, objectness_and_rows
 from ioulab.utils.loss_settings import Family, LossSettings
 
 DECODES: dict[Family, Decode] = {"v3": "v3", "v4": "v3", "v5": "v5"}
@@ -30,21 +31,31 @@ class Loss(NamedTuple):
 class Positives(NamedTuple):
     """The slots that answer for an object, one row each."""
 
-    raw: Tensor  # (n, 5 + classes) float32 logits
+    raw: Tensor  # (n, 4) float32 box logits
+    class_logits: Tensor  # (n, classes)
     places: Tensor  # (n,) among all the batch's slots
     slots: Tensor  # (n,) within the image
     levels: Tensor  # (n, levels) one-hot
     boxes: Tensor  # (n, 4) the objects', pixel xyxy
     classes: Tensor  # (n,)
 
+
+class Output(NamedTuple):
+    """What a loss reads of the network's output."""
+
+    raw: Tensor  # (batch, slots, 5 + classes), with no gradient
+    objectness: Tensor  # (batch, slots) float32 logits
+    positives: Positives
+
     @classmethod
-    def gather(cls, raw: Tensor, targets: Targets, matches: Matches, grid: Grid) -> "Positives":
+    def gather(cls, raw: Tensor, targets: Targets, matches: Matches, grid: Grid) -> "Output":
         places = targets.images[matches.objects] * len(grid) + matches.slots
         levels = np.eye(len(grid.strides), dtype=np.float32)[matches.levels]
         arrays = places, matches.slots, levels, targets.boxes[matches.objects], targets.classes[matches.objects]
         tensors = [send(array, raw.device) for array in arrays]
-        # Plain indexing would sum a shared slot's gradients in an order that varies between runs.
-        return cls(raw.flatten(0, 1).index_select(0, tensors[0]).float(), *tensors)
+        objectness, rows = objectness_and_rows(raw, tensors[0])
+        box_logits, _, class_logits = rows.split((4, 1, raw.shape[2] - 5), dim=1)
+        return cls(raw.detach(), objectness, Positives(box_logits, class_logits, *tensors))
 
 
 class DetectionLoss(ABC):
@@ -55,13 +66,13 @@ class DetectionLoss(ABC):
     def __call__(self, raw: Tensor, targets: Targets, input_size: Size) -> Loss:
         """`raw` is the network's (batch, slots, 5 + classes) logits, of any float type."""
         grid = grid_of(self.layout, input_size, raw.device)
-        return self.compute(raw, Positives.gather(raw, targets, self.assign(targets, grid), grid), targets, grid)
+        return self.compute(Output.gather(raw, targets, self.assign(targets, grid), grid), targets, grid)
 
     @abstractmethod
     def assign(self, targets: Targets, grid: Grid) -> Matches: ...
 
     @abstractmethod
-    def compute(self, raw: Tensor, positives: Positives, targets: Targets, grid: Grid) -> Loss: ...
+    def compute(self, output: Output, targets: Targets, grid: Grid) -> Loss: ...
 
     def box_term(self, positives: Positives, grid: Grid) -> PairLosses:
         predicted = grid.boxes(positives.raw, positives.slots)
@@ -70,25 +81,26 @@ class DetectionLoss(ABC):
             self.box_loss.remember(pairs.iou)
         return pairs
 
-    def objectness_bce(self, raw: Tensor, positives: Positives, pairs: PairLosses) -> Tensor:
+    def objectness_bce(self, output: Output, pairs: PairLosses) -> Tensor:
         """(batch, slots). Where objects share a slot, the largest target counts."""
         if self.settings.obj_target == "one":
             quality = torch.ones_like(pairs.iou)
         else:
             quality = pairs.iou if self.settings.obj_target == "iou" else (1 - pairs.unfocused).clamp(0, 1)
-        logits = raw[..., 4].float().contiguous()
-        target = logits.new_zeros(logits.numel()).scatter_reduce_(0, positives.places, quality.detach(), "amax")
+        logits, places = output.objectness, output.positives.places
+        target = logits.new_zeros(logits.numel()).scatter_reduce_(0, places, quality.detach(), "amax")
         return self.bce(logits, target.view_as(logits), self.settings.obj_pw)
 
     def class_bce(self, positives: Positives) -> Tensor:
-        """(positives, classes)."""
-        logits, off = positives.raw[:, 5:], self.settings.label_smoothing / 2
+        """(positives,) summed over the classes."""
+        logits, off = positives.class_logits, self.settings.label_smoothing / 2
         target = torch.full_like(logits, off).scatter_(1, positives.classes[:, None].long(), 1 - off)
-        return self.bce(logits, target, self.settings.cls_pw)
+        return self.bce(logits, target, self.settings.cls_pw).sum(1)
 
     def bce(self, logits: Tensor, target: Tensor, positive_weight: float) -> Tensor:
-        weight = None if positive_weight == 1 else logits.new_full((), positive_weight)
-        loss = functional.binary_cross_entropy_with_logits(logits, target, pos_weight=weight, reduction="none")
+        loss = cross_entropy(logits, target)
+        if positive_weight != 1:
+            loss = loss - (positive_weight - 1) * target * functional.logsigmoid(logits)
         if self.settings.fl_gamma == 0:
             return loss
         wrong = target * (-logits).sigmoid() + (1 - target) * logits.sigmoid()  # 1 - p_t
@@ -102,16 +114,17 @@ class V5Loss(DetectionLoss):
     def assign(self, targets: Targets, grid: Grid) -> Matches:
         return assign_by_ratio(targets, grid, self.settings.anchor_t)
 
-    def compute(self, raw: Tensor, positives: Positives, targets: Targets, grid: Grid) -> Loss:
+    def compute(self, output: Output, targets: Targets, grid: Grid) -> Loss:
+        raw, _, positives = output
         settings, levels, classes = self.settings, len(grid.strides), raw.shape[2] - 5
         share = positives.levels @ positives.levels.sum(0).clamp(min=1).reciprocal()  # of its level's mean
         pairs = self.box_term(positives, grid)
 
         box = (share * pairs.loss).sum()
-        by_level = self.objectness_bce(raw, positives, pairs).split(grid.level_slots.tolist(), dim=1)
+        by_level = self.objectness_bce(output, pairs).split(grid.level_slots.tolist(), dim=1)
         balance = THREE_LEVEL_BALANCE if levels == 3 else LEVEL_BALANCE[:levels]
         obj = torch.stack([weight * level.mean() for weight, level in zip(balance, by_level, strict=True)]).sum()
-        cls = (share * self.class_bce(positives).mean(1)).sum() if classes > 1 else torch.zeros_like(box)
+        cls = (share * self.class_bce(positives)).sum() / classes if classes > 1 else torch.zeros_like(box)
 
         obj_gain, cls_gain = settings.obj * (self.image_size / 640) ** 2, settings.cls * classes / 80
         terms = torch.stack((settings.box * box, obj_gain * obj, cls_gain * cls)) * (3 / levels)
@@ -124,15 +137,15 @@ class V4Loss(DetectionLoss):
     def assign(self, targets: Targets, grid: Grid) -> Matches:
         return assign_best_anchor(targets, grid)
 
-    def compute(self, raw: Tensor, positives: Positives, targets: Targets, grid: Grid) -> Loss:
-        settings = self.settings
+    def compute(self, output: Output, targets: Targets, grid: Grid) -> Loss:
+        settings, (raw, _, positives) = self.settings, output
         small_box_weight = 2 - area(positives.boxes[:, 2:] - positives.boxes[:, :2]) / (grid.size[0] * grid.size[1])
         pairs = self.box_term(positives, grid)
 
         box = (small_box_weight * pairs.loss).sum()
         slot_weight = settings.lambda_noobj * ~ignored_slots(raw, targets, grid, settings.ignore_iou)
         slot_weight.view(-1).index_fill_(0, positives.places, 1)
-        obj = (slot_weight * self.objectness_bce(raw, positives, pairs)).sum()
+        obj = (slot_weight * self.objectness_bce(output, pairs)).sum()
         cls = self.class_bce(positives).sum()
 
         terms = torch.stack((settings.box * box, settings.obj * obj, settings.cls * cls)) / len(raw)
@@ -147,10 +160,10 @@ class V3Loss(V4Loss):
         low, high = positives.boxes[:, :2], positives.boxes[:, 2:]
         raw_xy, target_xy = positives.raw[:, :2], (low + high) / 2 / stride - cell
         if self.settings.xy_loss == "bce":
-            xy = functional.binary_cross_entropy_with_logits(raw_xy, target_xy, reduction="none")
+            xy = cross_entropy(raw_xy, target_xy)
         else:
             xy = 0.5 * (raw_xy.sigmoid() - target_xy).square()
-        wh = 0.5 * (positives.raw[:, 2:4] - ((high - low) / anchor).log()).square()
+        wh = 0.5 * (positives.raw[:, 2:] - ((high - low) / anchor).log()).square()
         loss = (xy + wh).sum(1)
         iou = Pairs(grid.boxes(positives.raw.detach(), positives.slots), positives.boxes, self.box_loss.context).iou
         return PairLosses(loss, loss, iou)

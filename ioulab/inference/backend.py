@@ -83,5 +83,9 @@ class TorchBackend:
 def build_predictor(model: Model, options: InferenceOptions, sides: Sequence[int], selection: Selection) -> Predictor:
     """`sides` is what --imgsz gave."""
     framing = Framing.square(model.image_size, model.tile).changed(sides, options.tile, model.network.stride)
+    if framing.tile > model.image_size and not model.tile and not sides:
+        log.info(
+            "Tiles run at full resolution. If the model learnt from shrunken images, add --imgsz %d.", model.image_size
+        )
     backend = TorchBackend(model.network, choose_device(options.device), options.half)
     return Predictor(backend, framing, selection, options.augment, options.max_det)

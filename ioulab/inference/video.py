@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import av
+import cv2
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 
 from ioulab.errors import IoULabError
-from ioulab.images import Pixels, resize, size_of
+from ioulab.images import Pixels, resize
 from ioulab.inference.sources import Source
 from ioulab.utils.boxes import Size
 
@@ -102,14 +103,14 @@ class VideoWriter:
         self.stream.width, self.stream.height = size
         self.stream.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
         self.stream.time_base = self.stream.codec_context.time_base = TICK
-        self.stream.codec_context.colorspace = Colorspace.ITU709
-        self.reformatter = VideoReformatter()
+        self.stream.codec_context.colorspace = Colorspace.ITU601  # what both conversions below use
 
     def write(self, pixels: Pixels, seconds: float) -> None:
-        rgb = av.VideoFrame.from_ndarray(pixels if size_of(pixels) == self.size else resize(pixels, self.size), "rgb24")
-        frame = self.reformatter.reformat(
-            rgb, format=self.stream.pix_fmt, dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-        )
+        pixels = resize(pixels, self.size)  # a stream may come back at another size
+        if self.stream.pix_fmt == "yuv420p":  # OpenCV converts several times faster than FFmpeg
+            frame = av.VideoFrame.from_ndarray(cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_RGB2YUV_I420)), "yuv420p")
+        else:
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
         self.last_tick = max(round(seconds / TICK), self.last_tick + 1)
         frame.pts, frame.time_base = self.last_tick, TICK
         self._mux(frame)
