@@ -10,13 +10,14 @@ from pathlib import Path
 import yaml
 from harness import ROOT, SCRATCH, fresh_scratch, into, ours, print_header, print_row, spread, timed
 
-DATASETS = {"bccd": (320, 8, 3), "voc07-256": (256, 2, 2), "raccoon": (256, 15, 3)}  # image size, epochs, seeds
+DATASETS = {"bccd": (320, 8, 3), "raccoon": (256, 12, 3)}  # image size, epochs, seeds
 ARMS: dict[str, dict[str, object]] = {
     "`recipe: fast`": {},
     "AdamW for Muon": {"optimizer": "AdamW"},
     "Fixed head priors": {"head_priors": "fixed"},
     "Full augmentation": {"scale": 0.5, "hsv_s": 0.7, "hsv_v": 0.4, "plain_finish": 0},
     "Momentum 0.937, beta2 0.999": {"momentum": 0.937, "beta2": 0.999},
+    "All of `recipe: yolov5`": {"recipe": "yolov5"},
 }
 
 

@@ -41,12 +41,12 @@ def main() -> None:
     data.write_text(yaml.safe_dump(yaml.safe_load(data.read_text()) | {"path": str(data.parent)}))
     workers = len(os.sched_getaffinity(0))
     common = ["--data", data, "--img", given.img, "--batch-size", given.batch, "--device", given.device]
-    common += ["--epochs", EPOCHS, "--noval", "--noplots", *into("gpu")]
+    common += ["--epochs", EPOCHS, "--noplots", *into("gpu")]
     print_header("Model", "Program", "Images a second", "Whole command, s")
     for size in "ns":
         model = ["--cfg", f"yolov5{size}.yaml"]
         for flags in (["--cache", "ram"], ["--cache", "device"], ["--cache", "device", "--compile"]):
-            timing = timed(ours("train", *common, *model, *flags))
+            timing = timed(ours("train", *common, *model, "--noval", *flags))
             rows = csv.DictReader((SCRATCH / "runs/gpu/results.csv").read_text().splitlines())
             rate = given.images / min(float(row["time/epoch"]) for row in rows)
             failed = ", which failed" if timing.times_of("Compiling failed") else ""

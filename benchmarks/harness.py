@@ -19,6 +19,7 @@ ROOT = HERE.parent
 PEERS, SCRATCH = ROOT / "build" / "peers", ROOT / "build" / "benchmark"
 PEER_PACKAGES = ("yolov5==7.0.14", "ultralytics==8.4.190", "ultralytics-thop")
 PEER_NEEDS = ("pandas", "seaborn", "scipy", "requests", "polars", "gitpython")
+EPOCH_HEADER = "GPU_mem"  # in both peers' output
 Command = list[object]
 
 
@@ -38,8 +39,10 @@ class Timing:
         return (len(times) - 1) / (times[-1] - times[0])
 
     def epoch_seconds(self) -> float:
-        """A peer's fastest epoch: both print a header as each begins."""
-        return min(end - start for start, end in pairwise(self.times_of("GPU_mem")))
+        """A peer's fastest epoch, from the header that begins it to its last training batch."""
+        batches = self.times_of(r"\d+/\d+ +[\d.]+G ")
+        spans = pairwise([*self.times_of(EPOCH_HEADER), self.seconds])
+        return min(max(when for when in batches if when < end) - start for start, end in spans)
 
 
 def install_peers() -> None:

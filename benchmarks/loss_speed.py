@@ -53,6 +53,7 @@ def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
     torch.set_num_threads(threads)
     peer.sort_obj_iou = False
     slowest = max(KINDS, key=lambda kind: min(milliseconds(partial(mine, kind), [flat]) for _ in range(REPEATS)))
+    milliseconds(theirs, levels)  # ours has just been warmed up too
     rounds = [
         [milliseconds(theirs, levels), *(milliseconds(partial(mine, kind), [flat]) for kind in ("ciou", slowest))]
         for _ in range(REPEATS)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 import workloads
 from harness import (
+    EPOCH_HEADER,
     HERE,
     ROOT,
     SCRATCH,
@@ -29,7 +30,7 @@ from harness import (
 )
 
 SEEDS = 3
-PEER_EPOCHS = 3  # that are timed; the rest of a peer's run is reckoned at the fastest of them
+PEER_EPOCHS = 2  # that are timed; a peer's whole run is reckoned at the faster one, with no validation
 PROGRESS_LINE = r"^(image|video) \d+/\d+"
 LEAN = ("--noval", "--noplots", "--device", "cpu")
 
@@ -71,14 +72,14 @@ def _yolov5_training(shared: Path, race: Race, *flags: object) -> Command:
 
 def _peer_seconds(shared: Path, race: Race) -> float:
     if race.is_yolov5:
-        flags = ("--epochs", PEER_EPOCHS, *LEAN, *into("peer"))
+        flags = ("--epochs", PEER_EPOCHS, "--noplots", "--device", "cpu", *into("peer"))  # its --noval crashes
         commands = [_yolov5_training(shared, race, *flags, "--workers", workers) for workers in (0, 2)]
     else:
-        data = workloads.dataset(shared / "datasets" / race.data)
+        data = workloads.dataset(shared / "datasets" / race.data, race.sampled)
         settings = {"val": False, "plots": False, "device": "cpu", "project": SCRATCH / "runs"}
         commands = [ultralytics(data=data, imgsz=race.image_size, epochs=PEER_EPOCHS, **settings)]
-    untimed = race.peer_epochs * race.sampled - PEER_EPOCHS
-    return min(timing.seconds + untimed * timing.epoch_seconds() for timing in map(timed, commands))
+    epochs = race.peer_epochs * race.sampled
+    return min(one.times_of(EPOCH_HEADER)[0] + epochs * one.epoch_seconds() for one in map(timed, commands))
 
 
 def time_to_accuracy(shared: Path, _repeats: int) -> None:
@@ -114,7 +115,7 @@ def _memory(timings: list[Timing]) -> str:
 def same_work(shared: Path, repeats: int) -> None:
     """Whole runs with validation and plots, as users start them."""
     race, flags = RACES[0], ("--epochs", 6, "--batch-size", 16, "--device", "cpu")
-    data = workloads.dataset(shared / "datasets" / race.data)
+    data = workloads.dataset(shared / "datasets" / race.data, race.sampled)
     mine = ours(
         "train", "--data", data, "--img", race.image_size, "--hyp", "hyp.scratch-low.yaml", *flags, *into("ours")
     )

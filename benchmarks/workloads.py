@@ -31,13 +31,13 @@ def _convert(source: Path, kind: str) -> Path:
 
 @cache
 def dataset(source: Path, every: int = 1) -> Path:
-    """A YOLO copy's yaml, with the absolute `path` that YOLOv5 needs, and with every Nth training image."""
+    """A YOLO copy's yaml, with the absolute `path` that YOLOv5 needs, and with every Nth image."""
     folder = SCRATCH / f"{source.name}-{every}"
     shutil.move(_convert(source, "yolo"), folder)
-    for number, image in enumerate(sorted(folder.glob("images/train/*"))):
+    for number, image in enumerate(sorted(folder.glob("images/*/*"))):
         if number % every:
             image.unlink()
-            (folder / "labels/train" / f"{image.stem}.txt").unlink()
+            (folder / "labels" / image.parent.name / f"{image.stem}.txt").unlink()
     description = yaml.safe_load((folder / "data.yaml").read_text())
     (folder / "data.yaml").write_text(yaml.safe_dump({"train": "images/val", **description, "path": str(folder)}))
     return folder / "data.yaml"
