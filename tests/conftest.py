@@ -29,17 +29,15 @@ class Outcome(NamedTuple):
 
 def run_main(*arguments):
     """`main`, with the process-wide settings that it makes undone."""
-    log, level, on_term = (
-        logging.getLogger("ioulab"),
-        logging.getLogger("ioulab").level,
-        signal.getsignal(signal.SIGTERM),
-    )
+    log = logging.getLogger("ioulab")
+    level, handlers = log.level, {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         return main([str(argument) for argument in arguments])
     finally:
         log.handlers, log.propagate = [], True
         log.setLevel(level)
-        signal.signal(signal.SIGTERM, on_term)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def tensors_of(checkpoint):

@@ -191,7 +191,10 @@ def test_ctrl_c_leaves_a_playable_file_and_no_password(cli, camera, demo_weights
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         output = "".join(itertools.islice(process.stdout, 12))
         process.send_signal(signal.SIGINT)
+        watchdog = threading.Timer(60, process.kill)
+        watchdog.start()
         output += process.stdout.read()
+        watchdog.cancel()
     assert process.returncode == 130
     assert len(as_opencv_sees(next(RUN.glob("*.mp4")))[0]) >= 10
     assert "hunter2" not in output + repr(snapshot(RUN))

@@ -24,7 +24,8 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     _log_to_terminal()
     tune_process()
     warnings.filterwarnings("ignore", module="PIL")  # odd EXIF tags, and sizes that are within our own limit
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in (signal.SIGINT, signal.SIGTERM):  # SIGINT too, as a script's background jobs start with it ignored
+        signal.signal(number, _terminate)
     try:
         _run(name, Invocation.of_process(arguments, by_launcher=command is not None))
     except IoULabError as error:
