@@ -17,7 +17,6 @@ ARMS: dict[str, dict[str, object]] = {
     "Fixed head priors": {"head_priors": "fixed"},
     "Full augmentation": {"scale": 0.5, "hsv_s": 0.7, "hsv_v": 0.4, "plain_finish": 0},
     "Momentum 0.937, beta2 0.999": {"momentum": 0.937, "beta2": 0.999},
-    "All of `recipe: yolov5`": {"recipe": "yolov5"},
 }
 
 
