@@ -11,10 +11,10 @@ from torch import Tensor
 from yolov5.models.yolo import DetectionModel
 from yolov5.utils.loss import ComputeLoss
 
-from ioulab.cli.process import tune_process
 from ioulab.hyp import build_hyp
 from ioulab.models.network import Network
 from ioulab.models.spec import read_spec
+from ioulab.process import tune_process
 from ioulab.utils.assign import Targets
 from ioulab.utils.iou import KINDS
 from ioulab.utils.loss import build_loss

@@ -1,6 +1,7 @@
 """Matplotlib figures that touch no global state: no pyplot, no back end, no rcParams."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,22 +12,24 @@ from ioulab.drawing import class_colour
 from ioulab.fonts import legible
 
 INK, FAINT = "#1f2937", "#c4c9d1"
+DPI = 110
 LEGEND_LIMIT = 20  # classes
 
 
 def new_figure(width: float, height: float, rows: int = 1, columns: int = 1) -> tuple[Figure, list[Axes]]:
-    figure = Figure((width, height), dpi=110, layout="constrained")
+    figure = Figure((width, height), dpi=DPI, layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False).flat)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, panels
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path | BinaryIO, dpi: int = DPI) -> None:
+    """To a file in the format of its suffix, or to a buffer as PNG."""
     for text in figure.findobj(Text):
         if not text.get_text().isascii():
             text.set_fontproperties(FontProperties(fname=legible(text.get_text())[1], size=text.get_fontsize()))
-    figure.savefig(path)
+    figure.savefig(path, dpi=dpi)
 
 
 def chart_colour(number: int) -> str:

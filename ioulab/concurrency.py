@@ -1,16 +1,24 @@
 """Work on threads. OpenCV, NumPy and file reads release the interpreter's lock, so no worker processes are needed."""
 
+import contextlib
+import logging
 import os
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from itertools import islice
-from typing import NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tqdm.auto import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 T = TypeVar("T")
 R = TypeVar("R")
+_BARS = threading.RLock()
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 def cores() -> int:
@@ -45,10 +53,31 @@ def prefetch(
         raise failure
 
 
-def progress(items: Iterable[T], title: str, total: int | None = None, unit: str = "image") -> "tqdm[T]":
+def progress(items: Iterable[T], title: str, total: int | None = None, unit: str = "image", **style: Any) -> "tqdm[T]":
     """A progress bar on a terminal, gone when done. Logs and pipes get none."""
-    return tqdm(items, title, total, leave=False, disable=None, unit=unit, dynamic_ncols=True)
+    from tqdm.auto import tqdm
+
+    if _is_quiet.get():
+        tqdm.set_lock(_BARS)  # its own is a semaphore of the system's, which a worker's abrupt end would leave behind
+    return tqdm(
+        items, title, total, leave=False, disable=_is_quiet.get() or None, unit=unit, dynamic_ncols=True, **style
+    )
 
 
-def byte_progress(title: str, total: int | None) -> "tqdm[NoReturn]":
-    return tqdm(None, title, total, leave=False, disable=None, unit="B", unit_scale=True, dynamic_ncols=True)
+def clear_of_bars() -> contextlib.AbstractContextManager[object]:
+    """To print a line without tearing a bar."""
+    bars = sys.modules.get("tqdm")
+    return bars.tqdm.external_write_mode(nolock=True) if bars else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def quietly(level: int = logging.ERROR) -> Iterator[None]:
+    """With no bars and no log below that level: for one run among many, or one rank."""
+    log, token = logging.getLogger("ioulab"), _is_quiet.set(True)
+    usual = log.level
+    log.setLevel(max(level, log.getEffectiveLevel()))
+    try:
+        yield
+    finally:
+        log.setLevel(usual)
+        _is_quiet.reset(token)

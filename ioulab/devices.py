@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from ioulab.errors import IoULabError
+from ioulab.tables import counted
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -17,6 +18,13 @@ def choose_device(name: str | None) -> torch.device:
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise IoULabError("--device mps: torch sees no Apple GPU here. Use --device cpu, or leave it out.")
     return device
+
+
+def several_devices(names: str | None) -> list[torch.device]:
+    """Those of a list such as 'cuda:0,cuda:1'; with none, every CUDA device, or else the fastest there is."""
+    if names is None and torch.cuda.is_available():
+        return [torch.device("cuda", number) for number in range(torch.cuda.device_count())]
+    return [choose_device(name) for name in names.split(",")] if names else [choose_device(None)]
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -39,10 +47,10 @@ def half_type(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16(device) else torch.float32
 
 
-def describe_device(device: torch.device) -> str:
+def describe_device(device: torch.device, threads: int | None = None) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+    return f"cpu ({counted(threads or torch.get_num_threads(), 'thread')})" if device.type == "cpu" else str(device)
 
 
 def free_memory(device: torch.device) -> int:

@@ -8,7 +8,7 @@ from base64 import b64encode
 from collections.abc import Iterator
 from pathlib import Path
 
-from ioulab.concurrency import byte_progress
+from ioulab.concurrency import progress
 from ioulab.errors import IoULabError, first_line, without_secrets
 from ioulab.files import replacing
 
@@ -47,7 +47,7 @@ def _chunks(address: str, path: Path) -> Iterator[bytes]:
     try:
         with urllib.request.urlopen(_request(address), timeout=TIMEOUT_SECONDS) as response:
             promised, received = response.length, 0
-            with byte_progress(path.name, promised) as bar:
+            with progress(range(0), path.name, promised, "B", unit_scale=True) as bar:
                 while chunk := response.read(1 << 20):
                     received += len(chunk)
                     if max(received, promised or 0) > BYTE_LIMIT:

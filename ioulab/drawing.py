@@ -119,10 +119,10 @@ def _tag(text: str, background: Colour, font_size: int) -> Pixels:
     return np.asarray(tag)
 
 
-def contact_sheet(panels: Sequence[Panel]) -> Pixels:
+def contact_sheet(panels: Sequence[Panel], side: int = PANEL_SIDE) -> Pixels:
     """The panels in a grid, each under its title."""
     columns = math.ceil(math.sqrt(len(panels)))
-    panels = [panel.fitted(min(PANEL_SIDE, SHEET_SIDE // columns)) for panel in panels]
+    panels = [panel.fitted(min(side, SHEET_SIDE // columns)) for panel in panels]
     title_height = TITLE_HEIGHT if any(panel.title for panel in panels) else 0
     cell_width, cell_height = (
         np.max([size_of(panel.pixels) for panel in panels], axis=0) + np.array((0, title_height)) + GUTTER

@@ -5,6 +5,15 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+EXTRAS = {  # as in pyproject.toml
+    "onnx": ("onnx", "onnxruntime"),
+    "openvino": ("onnx", "openvino"),
+    "int8": ("onnx", "openvino", "nncf"),
+    "evolve": ("optuna",),
+    "slurm": ("submitit",),
+    "timm": ("timm",),
+}
+
 
 class IoULabError(ValueError):
     """Bad input: the message says where it is and what to do."""
@@ -14,6 +23,10 @@ class IoULabError(ValueError):
         super().__init__(
             re.sub(r"(?i)(?:https?|rt[sm]ps?):/\S*[@?=]\S*", lambda found: without_secrets(found[0]), message)
         )
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        """From a worker process it arrives as its message: subclasses are built from other arguments."""
+        return IoULabError, (str(self),)
 
 
 class SettingError(IoULabError):
@@ -45,6 +58,16 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the import of a package that only some users install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        packages = " ".join(EXTRAS[extra])
+        raise IoULabError(f"{error.name} is not installed, and this needs it. Run: pip install {packages}") from None
 
 
 @contextmanager

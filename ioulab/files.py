@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import shutil
@@ -51,6 +52,23 @@ def make_run_folder(project: Path, name: str, exist_ok: bool) -> Path:
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("ioulab")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system lets go of the lock when the process ends, however it ends."""
+    from filelock import FileLock, Timeout
+
+    try:
+        held = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise IoULabError(f"another process is training in {folder}. Stop it, or use another folder.") from None
+    with held:
+        yield
+
+
+def write_json(path: Path, content: object, indent: int | None = 2) -> None:
+    write_atomically(path, json.dumps(content, indent=indent) + "\n")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -101,7 +102,16 @@ class Hyp:
     loss: LossSettings
     recipe: RecipeSettings
     augment: AugmentSettings
+    written: dict[str, Any]  # the keys that the user gave, and a recipe that they imply
     notes: tuple[str, ...] = ()  # to tell the user
+
+    def fitted(self, defaults: Mapping[str, float]) -> Hyp:
+        """With those defaults in place of `recipe: fast`'s own."""
+        return dataclasses.replace(build_hyp(self.written, defaults), notes=self.notes)
+
+    def written_values(self) -> dict[str, Any]:
+        """As checked."""
+        return {key: value for key, value in self.plain().items() if key in self.written}
 
     def unread_keys(self) -> dict[str, str]:
         """The keys that this run never reads, each with the reason."""
@@ -130,27 +140,20 @@ def fitted_defaults(epochs: int, images: int, pretrained: bool) -> dict[str, flo
     return gains | (rates if pretrained else {})
 
 
-def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> Hyp:
+def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> Hyp:
     """`flags` are hyp keys given on the command line, which win over the file's."""
     if not isinstance(path, Path):  # from Python, the keys themselves
-        return build_hyp({**(path or {}), **flags}, fitted)
+        return build_hyp({**(path or {}), **flags})
     file = read_yaml(locate(path, "hyp"))
     values = file.values
     if len({str(source["optimizer"]).lower() for source in (values, flags) if "optimizer" in source}) > 1:
         values = {key: value for key, value in values.items() if key not in OPTIMIZER_KEYS}
     try:
-        return build_hyp({**values, **flags}, fitted)
+        return build_hyp({**values, **flags})
     except SettingError as error:
         if error.key in flags:
             raise
         raise file.error(error.key, error.problem) from None
-
-
-def read_hyp_keys(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked values of the keys that the user wrote, with the loss and the recipe that a file implies."""
-    keys = read_yaml(locate(path, "hyp")).values if isinstance(path, Path) else path
-    written = [*flags, *([] if keys is None else ["loss", "box_loss", "recipe", *keys])]
-    return {key: value for key, value in read_hyp(path, flags).plain().items() if key in written}
 
 
 def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> Hyp:
@@ -162,7 +165,7 @@ def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> H
     defaults: dict[str, Any] = YOLOV5_RECIPE if pick(RecipeSettings, values).recipe == "yolov5" else dict(fitted)
     optimizer = pick(RecipeSettings, defaults | values).optimizer
     merged = defaults | OPTIMIZER_DEFAULTS[optimizer] | FAMILY_DEFAULTS[pick(LossSettings, values).loss] | values
-    hyp = Hyp(pick(LossSettings, merged), pick(RecipeSettings, merged), pick(AugmentSettings, merged), notes)
+    hyp = Hyp(pick(LossSettings, merged), pick(RecipeSettings, merged), pick(AugmentSettings, merged), values, notes)
     for key, reason in hyp.unread_keys().items():
         if key in values:
             raise SettingError(key, f"{reason}. Remove the line, or change the setting that it belongs to.")

@@ -21,6 +21,7 @@ CONFIDENCE = {"least": 0, "most": 1, "aliases": ("--conf",)}
 NMS_IOU = {"least": 0, "most": 1, "aliases": ("--iou",)}
 DEFAULT_MODEL = Path("yolov5n.yaml")
 TRAINING_RUNS = Path("runs/train")
+CLASSIC_FIVE = ("ciou", "iou", "giou", "diou", "eiou")
 
 
 def _optional_path(written: object) -> Path | None:
@@ -45,6 +46,14 @@ def _device(written: object) -> str | None:
     return f"cuda:{name}" if name.isdigit() else name or None
 
 
+def _devices(written: object) -> str | None:
+    parts = written if isinstance(written, list | tuple) else str(written).strip(", ").split(",")
+    names = [_device(part) or "" for part in parts]
+    if len(names) > 1 and (len(set(names)) < len(names) or not all(name.startswith("cuda:") for name in names)):
+        raise IoULabError(f"{written!r} is no list of devices. Give each CUDA device's number once, as in 0,1.")
+    return ",".join(names) or None
+
+
 DATA_HELP = "a data yaml, a dataset's folder, or a bundled name such as bccd.yaml"
 SKIP_BAD_HELP = "go on without images that have faults, and list them"
 LATEST = "latest"
@@ -64,8 +73,10 @@ class ModelOptions(Settings):
 
 
 @dataclass(frozen=True)
-class TrainOptions(FolderOptions, ModelOptions):
-    hyp: Path | dict[str, Any] | None = setting(None, "hyp file: the loss, recipe and augmentation", parse=_hyp)
+class RunOptions(FolderOptions, ModelOptions):
+    """What train.py and compare.py share."""
+
+    device: str | None = setting(None, "cpu, mps, or CUDA devices' numbers such as 0 or 0,1", parse=_devices)
     data: Path | None = setting(None, f"{DATA_HELP}; unset, a small dataset of drawn shapes")
     cfg: Path | None = setting(None, f"model yaml; unset, that of --weights, or {DEFAULT_MODEL}", parse=_optional_path)
     weights: Path | None = setting(None, "checkpoint to fine-tune; unset or '', from scratch", parse=_optional_path)
@@ -73,7 +84,6 @@ class TrainOptions(FolderOptions, ModelOptions):
     imgsz: int | None = setting(None, "image size in pixels; unset, 640 (less on the drawn shapes)", **IMAGE_SIZE)
     tile: int | None = setting(None, "train on crops of this size, at full resolution", parse=_tile)
     batch_size: int | None = setting(None, "unset, chosen by the recipe; -1 fits it to the GPU", least=-1, **BATCH)
-    resume: str | None = setting(None, "continue a run from its folder or last.pt; alone, the latest run", bare=LATEST)
     seed: int | None = setting(None, "of the first weights, data order and augmentation; unset, 0", least=0, most=2**32)
     optimizer: OptimizerName | None = setting(None, "replaces the hyp key")
     cos_lr: bool = setting(False, "sets the hyp key: the rate falls along a cosine")
@@ -86,16 +96,19 @@ class TrainOptions(FolderOptions, ModelOptions):
     multi_scale: bool = setting(False, "vary each batch's size by up to a half")
     noautoanchor: bool = setting(False, "keep the model's anchors even when they fit badly")
     noval: bool = setting(False, "validate after the last epoch only")
+    val_period: int | None = setting(None, "validate every this many epochs; unset, 1 (a study, ten times)", least=1)
     nosave: bool = setting(False, "save weights after the last epoch only")
     noplots: bool = setting(False, "draw no pictures")
     save_period: int | None = setting(None, "also keep weights/epoch<N>.pt every this many epochs", least=-1)
     precision: Literal["float32", "bfloat16", "float16"] | None = setting(None, "unset, the device's fastest")
     compile: Literal["on", "off"] | None = setting(None, "use torch.compile; unset, for long runs on CUDA", bare="on")
+    threads: int | None = setting(
+        None, "of the network on a CPU; unset, the cores' number or share", least=1, most=1024
+    )
     workers: int | None = setting(None, "threads that prepare batches", least=0, most=256)
     cache: Literal["ram", "device", "disk", "none"] | None = setting(
         None, "for resized images; unset, the nearest that fits", bare="ram"
     )
-    project: Path = setting(TRAINING_RUNS, "folder of runs")
 
     REFUSED: ClassVar[dict[str, str]] = {
         "--image-weights": "to see an image more often, name it more than once in a list file",
@@ -105,8 +118,6 @@ class TrainOptions(FolderOptions, ModelOptions):
             ("--entity", "--upload_dataset", "--bbox_interval", "--artifact_alias"),
             "nothing is uploaded; use the run folder's results.csv, pictures and TensorBoard events",
         ),
-        "--evolve": "this release has no search; train one run per hyp file",
-        "--sync-bn": "this release trains on one device, whose BatchNorm sees the whole batch",
     }
 
     def __post_init__(self) -> None:
@@ -117,6 +128,80 @@ class TrainOptions(FolderOptions, ModelOptions):
     def hyp_flags(self) -> dict[str, object]:
         flags = {"optimizer": self.optimizer, "cos_lr": self.cos_lr or None, "label_smoothing": self.label_smoothing}
         return {key: value for key, value in flags.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class SpreadOptions(Settings):
+    """Where the runs of a study or a search go."""
+
+    jobs: int | None = setting(
+        None, "runs at once; unset, as many as the cores or GPUs have room for", least=1, most=1000
+    )
+    cluster: Literal["slurm", "local"] | None = setting(None, "submit the runs to Slurm; local tries that path here")
+    sbatch: tuple[str, ...] = setting((), "sbatch's options for each run, as in partition=gpu time=2:00:00")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sbatch and self.cluster != "slurm":
+            raise SettingError("sbatch", "applies with --cluster slurm.")
+        for option in self.sbatch:
+            if not re.fullmatch(r"[a-z][\w-]*=[^\n\r]+", option):
+                raise SettingError(
+                    "sbatch", f"write each option as name=value with no dashes before it, not {option!r}."
+                )
+
+
+@dataclass(frozen=True)
+class TrainOptions(SpreadOptions, RunOptions):
+    hyp: Path | dict[str, Any] | None = setting(None, "hyp file: the loss, recipe and augmentation", parse=_hyp)
+    resume: str | None = setting(None, "continue a run from its folder or last.pt; alone, the latest run", bare=LATEST)
+    sync_bn: bool = setting(False, "on several GPUs, BatchNorm sees the whole batch and not one card's share")
+    evolve: int | None = setting(
+        None, "search for hyperparameters with this many trials", least=1, most=100_000, bare="300"
+    )
+    evolve_losses: tuple[str, ...] = setting((), "box losses among which that search also chooses")
+    project: Path = setting(TRAINING_RUNS, "folder of runs; with --evolve, runs/evolve")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("evolve_losses", "jobs", "cluster"):
+            if getattr(self, key) and not self.evolve:
+                raise SettingError(
+                    key, "applies to the trials of --evolve. One run on several GPUs takes --device 0,1."
+                )
+        for key in ("sync_bn", "save_period"):
+            if self.evolve and getattr(self, key) not in (None, False, -1):
+                raise SettingError(
+                    key, "does not apply to --evolve, whose trials take one device each and keep no weights."
+                )
+
+
+@dataclass(frozen=True)
+class CompareOptions(SpreadOptions, RunOptions):
+    hyp: tuple[Path, ...] = setting((), "a hyp file per arm, the baseline first; or one as the base of --box-loss")
+    box_loss: tuple[str, ...] = setting((), "an arm per box loss; unset with no --hyp, ciou iou giou diou eiou")
+    loss: Literal["v4", "v5"] | None = setting(None, "the family of those box losses; v4 has v3 as its baseline")
+    seeds: int | None = setting(None, "runs per arm, with the seeds from --seed on; unset, 5", least=1, most=1000)
+    task: Literal["val", "test"] | None = setting(None, "the split that scores the arms; unset, val")
+    tune_gain: bool = setting(False, "first pick each arm's box gain, on images held out of the training split")
+    resume: str | None = setting(None, "continue the study in that folder; alone, the latest study", bare=LATEST)
+    project: Path = setting(Path("runs/compare"), "folder of studies")
+
+    REFUSED: ClassVar[dict[str, str]] = RunOptions.REFUSED | {
+        "--evolve": "search with train's --evolve, and then compare the hyp file that it writes",
+        "--sync-bn": "each run of a study has one device, whose BatchNorm sees the whole batch",
+    }
+
+
+@dataclass(frozen=True)
+class SimulateOptions(FolderOptions):
+    box_loss: tuple[str, ...] = setting((), "the losses; unset, ciou iou giou diou eiou")
+    plugin: tuple[Path, ...] = setting((), "Python files that define your own box losses")
+    points: int = setting(
+        100, "starting places, each with 343 pairs of shapes; the paper has 5000", least=3, most=20_000
+    )
+    steps: int = setting(200, "of gradient descent", least=10, most=10_000)
+    project: Path = setting(Path("runs/simulate"), "folder of runs")
 
 
 @dataclass(frozen=True)

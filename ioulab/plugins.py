@@ -89,12 +89,13 @@ def _check_on_samples(function: Callable[[Tensor, Tensor], Tensor], name: str) -
             raise IoULabError(f"the {part} of '{name}' is not finite for {case} boxes. Guard its divisions and roots.")
 
 
-def load_plugins(paths: Iterable[Path]) -> None:
+def load_plugins(paths: Iterable[Path], afresh: bool = False) -> None:
+    """`afresh` runs them again, so that nothing is left of what a loss kept from an earlier run."""
     for path in paths:
         spec = importlib.util.spec_from_file_location(f"ioulab_plugin_{path.stem}", path)
         if spec is None or spec.loader is None or not path.is_file():
             raise IoULabError(f"--plugin {path}: no such Python file.")
-        if getattr(sys.modules.get(spec.name), "__file__", None) == spec.origin:
+        if not afresh and getattr(sys.modules.get(spec.name), "__file__", None) == spec.origin:
             continue
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         if (folder := str(path.absolute().parent)) not in sys.path:

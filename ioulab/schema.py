@@ -56,6 +56,11 @@ class Settings:
         for entry in entries(type(self)):
             object.__setattr__(self, entry.key, checked(entry, getattr(self, entry.key)))
 
+    def given(self) -> dict[str, Any]:
+        """The plain values that are not the defaults."""
+        changed = {entry.key for entry in entries(type(self)) if getattr(self, entry.key) != entry.default}
+        return {key: value for key, value in self.plain().items() if key in changed}
+
     def plain(self) -> dict[str, Any]:
         """The values as yaml and checkpoints hold them."""
         return {entry.key: _plain(getattr(self, entry.key)) for entry in entries(type(self))}

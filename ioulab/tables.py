@@ -45,3 +45,11 @@ def csv_text(rows: Iterable[Sequence[object]]) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def signed(value: float) -> str:
+    return f"{value:+.3f}" if round(value, 3) else "0.000"
+
+
+def span(low: float | None, high: float | None) -> str:
+    return "-" if low is None or high is None else f"{signed(low)} to {signed(high)}"

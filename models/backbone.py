@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ioulab.errors import IoULabError, first_line
+from ioulab.errors import IoULabError, first_line, needs_extra
 
 # How timm's transformers are told to take any input size. Each family knows one of these, or none.
 ANY_SIZE = ({"dynamic_img_size": True}, {"strict_img_size": False})
@@ -47,10 +47,8 @@ class Timm(nn.Module):
 
 
 def _create(name: str, pretrained: bool) -> Any:
-    try:
+    with needs_extra("timm"):
         import timm
-    except ImportError:
-        raise IoULabError("this model needs timm. Install it with: pip install timm") from None
     config = timm.models.get_pretrained_cfg(name)
     for extra in ANY_SIZE if config and config.fixed_input_size else ():
         try:

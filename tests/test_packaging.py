@@ -14,7 +14,7 @@ SOURCES = {
     f"{place}/{path.relative_to(ROOT / folder).as_posix()}": path
     for folder, place in FOLDERS.items()
     for path in (ROOT / folder).rglob("*.*")
-    if path.suffix in (".py", ".yaml", ".typed")
+    if path.suffix in (".py", ".yaml", ".typed", ".html")
 }
 LEAVES = {"errors", "schema"}
 

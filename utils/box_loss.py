@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from ioulab.errors import IoULabError, SettingError, suggestion
@@ -41,6 +41,19 @@ def parse_mix(written: object) -> dict[str, float]:
 def parse_box_loss(written: object) -> str:
     """The one spelling of a loss or a mix."""
     return " + ".join(name if weight == 1 else f"{weight}*{name}" for name, weight in parse_mix(written).items())
+
+
+def parse_box_losses(written: Iterable[object]) -> list[str]:
+    """What --box-loss gives. People put commas between the names too."""
+    try:
+        return [
+            parse_box_loss(name)
+            for word in written
+            for name in str(word).split(",")
+            if name.strip() or not str(word).strip(", ")
+        ]
+    except IoULabError as error:
+        raise IoULabError(f"--box-loss: {error}") from None
 
 
 def _known_name(written: object) -> str:

@@ -29,7 +29,7 @@ class Detections:
         boxes, scores, classes = zip(*((part.boxes, part.scores, part.classes) for part in parts), strict=True)
         return cls(np.concatenate(boxes), np.concatenate(scores), np.concatenate(classes))
 
-    def __getitem__(self, chosen: Ints | Flags) -> "Detections":
+    def __getitem__(self, chosen: Ints | Flags | slice) -> "Detections":
         return Detections(self.boxes[chosen], self.scores[chosen], self.classes[chosen])
 
 

@@ -2,14 +2,27 @@
 
 import importlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ioulab.cli.flags import flags_for
 from ioulab.cli.invocation import Invocation
 from ioulab.hyp import read_hyp
-from ioulab.options import DEFAULT_MODEL, CheckOptions, ConvertOptions, DetectOptions, TrainOptions, ValOptions
+from ioulab.options import (
+    DEFAULT_MODEL,
+    CheckOptions,
+    CompareOptions,
+    ConvertOptions,
+    DetectOptions,
+    ModelOptions,
+    SimulateOptions,
+    TrainOptions,
+    ValOptions,
+)
 from ioulab.plugins import load_plugins
 from ioulab.schema import Settings
+from ioulab.tables import printable
 
 log = logging.getLogger(__name__)
 
@@ -23,21 +36,21 @@ class Command(NamedTuple):
 def _train(options: TrainOptions, invocation: Invocation) -> None:
     load_plugins(options.plugin)
     read_hyp(options.hyp, options.hyp_flags())  # a mistake in it is reported before torch is imported
+    (_evolve if options.evolve else _train_once)(options, invocation)
+
+
+def _train_once(options: TrainOptions, invocation: Invocation) -> None:
     from ioulab.checkpoint import OFFICIAL_RELEASE
     from ioulab.training.job import open_run
 
     run = open_run(options)
-    plugins = ("--plugin", *options.plugin) if options.plugin else ()
+    plugins = _plugins(options)
     release = (options.cfg or DEFAULT_MODEL).stem.partition("-")[0] + ".pt"
     if OFFICIAL_RELEASE.fullmatch(release) and options.data and not (run.setup.pretrained or options.resume):
         arguments = [*invocation.arguments, "--weights", release]
         log.info("From scratch. Fine-tuning often does better:\n  %s", invocation.command("train", *arguments))
-    try:
+    with _continued_by(invocation.command("train", "--resume", run.folder.last, *plugins), lambda: run.can_resume):
         result = run.train()
-    except (KeyboardInterrupt, OSError):
-        if run.can_resume:
-            log.info("\nTo continue:\n  %s", invocation.command("train", "--resume", run.folder.last, *plugins))
-        raise
     log.info("\nTry next:")
     skip_bad = ("--skip-bad",) if run.settings.skip_bad else ()
     log.info("  %s", invocation.command("val", "--weights", result.best, *plugins, *skip_bad))
@@ -51,10 +64,56 @@ def _job(module: str, function: str) -> Callable[[Any, Invocation], None]:
     return run
 
 
+def _compare(options: CompareOptions, invocation: Invocation) -> None:
+    from ioulab.study.definition import define
+
+    definition = define(options)  # a mistake in a hyp file is reported before torch is imported
+    from ioulab.study.job import open_study
+
+    study = open_study(definition)
+    with _continued_by(invocation.command("compare", "--resume", study.folder.path, *_plugins(options))):
+        outcome = study.run(invocation.command("compare", *flags_for(definition.repeating_options())))
+    if weights := outcome.choice.usable_weights:
+        log.info(
+            "\nTo ship %s:\n  %s",
+            printable(outcome.choice.name),
+            invocation.command("export", "--weights", weights, *_plugins(options)),
+        )
+
+
+def _evolve(options: TrainOptions, invocation: Invocation) -> None:
+    from ioulab.study.search import Search
+
+    search = Search(options)
+    with _continued_by(
+        invocation.command("train", "--evolve", options.evolve, "--resume", search.folder.path, *_plugins(options))
+    ):
+        confirming = search.run()
+    log.info("To confirm it with fresh seeds:\n  %s", invocation.command("compare", *flags_for(confirming)))
+
+
+@contextmanager
+def _continued_by(command: str, is_possible: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, OSError):
+        if is_possible():
+            log.info("\nTo continue:\n  %s", command)
+        raise
+
+
+def _plugins(options: ModelOptions) -> tuple[object, ...]:
+    return ("--plugin", *options.plugin) if options.plugin else ()
+
+
 COMMANDS = {
     "train": Command("Train a detector with the loss that a hyp file names.", TrainOptions, _train),
     "val": Command("Score checkpoints with COCO's mAP.", ValOptions, _job("evaluation.job", "run_validation")),
     "detect": Command("Find objects in images.", DetectOptions, _job("inference.job", "run_detection")),
+    "compare": Command("Train several losses over several seeds, and say which is best.", CompareOptions, _compare),
+    "simulate": Command(
+        "Show how box losses move a box to its target.", SimulateOptions, _job("simulation.job", "run_simulation")
+    ),
     "check": Command("Report a dataset's faults, counts and box sizes.", CheckOptions, _job("check", "run_check")),
     "convert": Command("Write a dataset as COCO or YOLO.", ConvertOptions, _job("datasets.convert", "run_conversion")),
 }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 from ioulab.errors import IoULabError, SettingError, suggestion
-from ioulab.schema import Entry, S, own_first
+from ioulab.schema import Entry, S, Settings, own_first
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,6 +16,15 @@ class _Parser(argparse.ArgumentParser):
 
 def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
+
+
+def flags_for(options: Settings) -> list[str]:
+    """The shortest arguments that `parse_flags` turns into these options."""
+    words, given = [], options.given()
+    for key in (entry.key for entry in own_first(type(options)) if entry.key in given):
+        values = given[key] if isinstance(given[key], list) else [given[key]]
+        words += [flag_of(key), *(str(value) for value in values if value is not True)]
+    return words
 
 
 def parse_flags(options: type[S], arguments: Sequence[str], program: str, summary: str) -> S:

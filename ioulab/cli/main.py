@@ -4,15 +4,15 @@ import logging
 import os
 import signal
 import sys
-import warnings
 from collections.abc import Sequence
 
 from ioulab import __version__
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
 from ioulab.cli.invocation import Invocation
-from ioulab.cli.process import tune_process
+from ioulab.concurrency import clear_of_bars
 from ioulab.errors import IoULabError, first_line, memory_advice, suggestion
+from ioulab.process import tune_process
 
 log = logging.getLogger("ioulab")
 
@@ -23,7 +23,6 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     name = command or (arguments.pop(0) if arguments else "--help")
     _log_to_terminal()
     tune_process()
-    warnings.filterwarnings("ignore", module="PIL")  # odd EXIF tags, and sizes that are within our own limit
     for number in (signal.SIGINT, signal.SIGTERM):  # SIGINT too, as a script's background jobs start with it ignored
         signal.signal(number, _terminate)
     try:
@@ -69,7 +68,8 @@ class _Terminal(logging.Handler):
         else:
             stream, text = sys.stderr, f"{record.levelname.lower()}: {record.getMessage()}"
         encoding = stream.encoding or "utf-8"  # a redirected stream on Windows cannot hold every class name
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        with clear_of_bars():
+            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def _log_to_terminal() -> None:

@@ -13,12 +13,15 @@ HELD_OUT_SHARE = 0.2
 SAMPLED_BYTES = 1 << 16
 
 
-def hold_out(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
-    """Train and val. An image's side follows from that image alone, so adding images moves none of the old ones."""
-    draws = [_draw(record.path) for record in records]
+def hold_out(records: Sequence[Record], salt: bytes = b"") -> tuple[list[Record], list[Record]]:
+    """Train and val. An image's side follows from that image alone, so adding images moves none of the old ones.
+
+    With another `salt` the split is unrelated to this one.
+    """
+    draws = [_draw(record.path, salt) for record in records]
     labelled = sorted({draw for draw, record in zip(draws, records, strict=True) if not record.ignored.all()})
     if len(labelled) < 2:
-        raise IoULabError("the dataset has no val split, and too few labelled images to hold some out. Add more.")
+        raise IoULabError("the training split has too few labelled images to hold some out for validation. Add more.")
     # In a handful of images chance could leave one side with none.
     cut = min(max(HELD_OUT_SHARE, labelled[0]), labelled[-2])
     train, val = (
@@ -27,7 +30,7 @@ def hold_out(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
     return train, val
 
 
-def _draw(image: Path) -> float:
+def _draw(image: Path, salt: bytes) -> float:
     """From 0 to 1. Copies of one photo draw alike, so that none is trained on while another is scored."""
     original, is_augmented, _ = image.name.partition(".rf.")  # as Roboflow names its variants
     if is_augmented:
@@ -37,7 +40,7 @@ def _draw(image: Path) -> float:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - SAMPLED_BYTES, 0) // 2)
             key = b"%d:" % size + file.read(SAMPLED_BYTES)
-    return int.from_bytes(hashlib.sha256(key).digest()[:6], "big") / 2**48
+    return int.from_bytes(hashlib.sha256(salt + key).digest()[:6], "big") / 2**48
 
 
 def shared_images(train: Sequence[Record], val: Sequence[Record]) -> list[tuple[Path, Path]]:

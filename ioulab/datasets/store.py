@@ -1,7 +1,8 @@
 """A split's images at the size that a network takes. They are resized the same way, cached or not."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -17,10 +18,13 @@ Cache = Literal["ram", "device", "disk", "none"]
 
 
 class ImageStore:
-    def __init__(self, records: Sequence[Record], framing: Framing, cache: Cache = "none") -> None:
+    def __init__(
+        self, records: Sequence[Record], framing: Framing, cache: Cache = "none", decoded: Mapping[Path, Pixels] = {}
+    ) -> None:
+        """`decoded` holds images that are resized already."""
         self.records, self.framing, self.cache = records, framing, cache
         self.sizes = [framing.resized(record.size) for record in records]
-        self._in_memory: dict[int, Pixels] = {}
+        self._in_memory = {index: decoded[one.path] for index, one in enumerate(records) if one.path in decoded}
 
     def __len__(self) -> int:
         return len(self.records)
@@ -64,3 +68,19 @@ class ImageStore:
 
 def cache_bytes(records: Sequence[Record], framing: Framing) -> int:
     return sum(3 * width * height for width, height in (framing.resized(record.size) for record in records))
+
+
+def pack_images(path: Path, records: Sequence[Record], framing: Framing) -> None:
+    """Write the resized images end to end, for `map_images`."""
+    with path.open("wb") as file:
+        for pixels in ImageStore(records, framing).read_all():
+            file.write(pixels.tobytes())
+
+
+def map_images(path: Path, records: Sequence[Record], framing: Framing) -> dict[Path, Pixels]:
+    """The system keeps one copy in memory, however many processes map the file."""
+    packed, images, start = np.asarray(np.memmap(path, np.uint8, "c")), {}, 0
+    for record in records:
+        width, height = framing.resized(record.size)
+        images[record.path] = packed[start : (start := start + 3 * width * height)].reshape(height, width, 3)
+    return images

@@ -4,27 +4,24 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from ioulab.checkpoint import Model, latest_weights, load_model
 from ioulab.concurrency import default_workers
-from ioulab.datasets.classes import SINGLE_CLASS, as_single_class, match_classes
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset
-from ioulab.datasets.store import ImageStore
 from ioulab.devices import choose_device
 from ioulab.errors import IoULabError
 from ioulab.evaluation import report
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
-from ioulab.evaluation.predictions import predict_split
-from ioulab.files import make_run_folder, safe_name, unique_names
+from ioulab.evaluation.predictions import align_classes, match_split
+from ioulab.evaluation.resampling import interval, resampled_ap
+from ioulab.files import make_run_folder, safe_name, unique_names, write_json
 from ioulab.inference.backend import build_predictor
 from ioulab.inference.outputs import write_labels
 from ioulab.options import ValOptions
 from ioulab.plugins import load_plugins
-from ioulab.tables import format_table
-from ioulab.utils.boxes import Detections
+from ioulab.tables import format_table, signed, span
+from ioulab.utils.boxes import Floats
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +34,7 @@ class Validation:
     metrics: Metrics
     milliseconds: dict[str, float]  # per image, by stage
     folder: Path
+    resampled: Floats | None = None  # AP on resampled images, where there are other models to compare with
 
     def plain(self) -> dict[str, object]:
         about = {
@@ -54,11 +52,7 @@ def run_validation(options: ValOptions) -> list[Validation]:
     paths = options.weights or (latest_weights(),)
     models = [load_model(path) for path in paths]
     dataset = load_dataset(options.data or _training_data(models), (_split(options),), options.skip_bad)
-    if options.single_cls or all(model.names == SINGLE_CLASS for model in models):
-        dataset = as_single_class(dataset)
-        matches = [dict.fromkeys(range(len(model.names)), 0) for model in models]
-    else:
-        matches = [match_classes(model.names, dataset.names) for model in models]
+    dataset, matches = align_classes(dataset, [model.names for model in models], options.single_cls)
     choose_device(options.device)
     folder = make_run_folder(options.project, options.name, options.exist_ok)
     subfolders = unique_names([_short_name(path) for path in paths]) if len(paths) > 1 else [""]
@@ -97,20 +91,15 @@ def _validate(
         model, options, [options.imgsz] if options.imgsz else [], options.selection(tuple(classes))
     )
     log.info("\n%s: loss %s, %s, on the %s split", path, model.loss, predictor.framing, _split(options))
-    images, size = ImageStore(dataset.splits[_split(options)], predictor.framing), predictor.framing.frame[0]
+    size = predictor.framing.frame[0]
     workers = default_workers() if options.workers is None else options.workers
     batch_size = options.batch_size
     if options.task == "speed":  # the wait for one image, and not the rate of many
         batch_size, predictor.backend.most_lanes = batch_size or 1, 1
-    renumbered = np.array([classes.get(number, -1) for number in range(len(model.names))])
-    found = [
-        Detections(one.boxes, one.scores, renumbered[one.classes])
-        for one in predict_split(predictor, images, batch_size, workers)
-    ]
-    matching = Matching(images.records, found, len(dataset.names), predictor.most_tiles)
-    result = Validation(
-        path, model.loss, size, measure(matching, dataset.names), predictor.stopwatch.milliseconds_per_image(), folder
-    )
+    matching = match_split(predictor, dataset, _split(options), classes, batch_size, workers)
+    resampled = resampled_ap(list(matching.rankings())) if len(options.weights) > 1 else None
+    milliseconds = predictor.stopwatch.milliseconds_per_image()
+    result = Validation(path, model.loss, size, measure(matching, dataset.names), milliseconds, folder, resampled)
     report.log_table(matching, result.metrics, options.verbose)
     log.info("%s", predictor.speed_line())
     _save(result, matching, dataset, options)
@@ -120,9 +109,9 @@ def _validate(
 def _save(result: Validation, matching: Matching, dataset: Dataset, options: ValOptions) -> None:
     folder = result.folder
     folder.mkdir(exist_ok=True)
-    report.write_json(folder / "metrics.json", result.plain() | {"data": str(dataset.source), "split": _split(options)})
+    write_json(folder / "metrics.json", result.plain() | {"data": str(dataset.source), "split": _split(options)})
     if options.save_json:
-        report.write_json(folder / "predictions.json", report.coco_predictions(matching, dataset.category_ids), None)
+        write_json(folder / "predictions.json", report.coco_predictions(matching, dataset.category_ids), None)
     if options.save_txt or options.save_conf:
         stems = unique_names([record.path.stem for record in matching.records])
         for stem, record, found in zip(stems, matching.records, matching.found, strict=True):
@@ -132,17 +121,20 @@ def _save(result: Validation, matching: Matching, dataset: Dataset, options: Val
 
 
 def _compare(results: list[Validation], folder: Path) -> None:
-    rows = [
-        (
-            one.weights,
-            one.loss,
-            one.image_size,
-            *report.figures(one.metrics.overall),
-            f"{sum(one.milliseconds.values()):.1f}",
+    first, rows, models = results[0], [], []
+    for one in results:
+        assert one.resampled is not None and first.resampled is not None  # noqa: PT018
+        gap, bounds = one.metrics.coco["AP"] - first.metrics.coco["AP"], interval(one.resampled - first.resampled)
+        against = ("-", "-") if one is first else (signed(gap), span(*bounds))
+        figures = report.figures(one.metrics.overall)
+        rows.append(
+            (one.weights, one.loss, one.image_size, *figures, f"{sum(one.milliseconds.values()):.1f}", *against)
         )
-        for one in results
-    ]
-    log.info("\n%s", format_table([("Weights", "Loss", "Size", *report.FIGURE_HEADER, "ms"), *rows], text_columns=2))
-    log.info("These are single runs: seeds alone move mAP50-95 by 0.01 to 0.02 on a small dataset.")
-    models = [one.plain() for one in results]
-    report.write_json(folder / "metrics.json", models[0] | {"models": models})
+        models.append(one.plain() | {"AP_diff": gap, "AP_diff_images": bounds})
+    header = ("Weights", "Loss", "Size", *report.FIGURE_HEADER, "ms", "Difference", "95% over images")
+    log.info("\n%s", format_table([header, *rows], text_columns=2))
+    log.info(
+        "The difference is in mAP50-95 against the first, and its interval comes from resampling the images. It says "
+        "nothing of seeds, which move a small dataset's mAP by 0.01 to 0.02: to rank losses, use compare."
+    )
+    write_json(folder / "metrics.json", models[0] | {"models": models})

@@ -1,6 +1,6 @@
 """COCO's matching and its twelve figures, by hotcoco."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +17,14 @@ SIZES = (1, 2, 3)  # small, medium and large, after all
 MATCH_IOU = 0.5  # of every figure that is not COCO's
 # COCO ignores an object outside the size range, and what matches it by plain IoU: VOC's rule for `difficult`.
 BEYOND_ALL_SIZES = 1e11
+ERROR_TYPES = {
+    "Loc": "localisation",
+    "Cls": "class",
+    "Both": "class and place",
+    "Dupe": "duplicate",
+    "Bkg": "background",
+    "Miss": "missed",
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,17 @@ class Outcomes:
     right: Flags  # per detection
     wrong: Flags  # per detection
     finder_scores: Floats  # per object: the score of the detection that found it, or 0
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The scored detections of one class, best first, and how each fares at each of COCO's IoU thresholds."""
+
+    images: Ints  # (detections,)
+    scores: Floats
+    right: Flags  # (thresholds, detections)
+    ignored: Flags  # (thresholds, detections)
+    objects: Ints  # (images,) how many count
 
 
 class Matching:
@@ -99,7 +118,35 @@ class Matching:
         finder_ids = [finders.get(number, 0) for number in range(1, len(self.ignored) + 1)]
         return Outcomes(verdicts == "tp", verdicts == "fp", np.append(0, self.scores)[finder_ids])
 
+    def rankings(self) -> Iterator[Ranking]:
+        """For each class that has objects. One class at a time, as hotcoco hands its matches over as Python lists."""
+        for kind in np.unique(self.objects.classes[~self.ignored]):
+            objects, detections = self.objects.classes == kind, self.detections.classes == kind
+            coco = self._pose(objects, detections)
+            coco.params.area_rng, coco.params.area_rng_lbl = coco.params.area_rng[:1], ["all"]
+            coco.evaluate()
+            parts = sorted((one for one in coco.eval_imgs if one and one["dtIds"]), key=lambda one: one["image_id"])
+            rows = np.flatnonzero(detections)[[number - 1 for one in parts for number in one["dtIds"]]]
+            order = np.argsort(-self.scores[rows], kind="stable")
+            matched, ignored = (
+                np.hstack([np.zeros((len(self.precision), 0), bool), *(one[key] for one in parts)])[:, order]
+                for key in ("dtMatched", "dtIgnore")
+            )
+            counts = np.bincount(self.objects.images[objects & ~self.ignored], minlength=len(self.records))
+            rows = rows[order]
+            yield Ranking(self.detections.images[rows], self.scores[rows], matched & ~ignored, ignored, counts)
+
     def confusion(self, confidence: float) -> Ints:
         """(true, predicted) counts, with the background last."""
-        coco = self._pose(~self.ignored, self.outcomes.right | self.outcomes.wrong)
-        return np.asarray(coco.confusion_matrix(MATCH_IOU, len(self.scores) + 1, confidence)["matrix"], int)
+        return np.asarray(self._counted().confusion_matrix(MATCH_IOU, len(self.scores) + 1, confidence)["matrix"], int)
+
+    def error_costs(self) -> dict[str, float]:
+        """The AP50 that mending each type of error alone would gain, by TIDE's definitions."""
+        coco = self._counted()
+        coco.evaluate()
+        gains = coco.tide_errors(MATCH_IOU)["delta_ap"]
+        return {name: float(gains[key]) for key, name in ERROR_TYPES.items()}
+
+    def _counted(self) -> hotcoco.COCOeval:
+        """Without the ignored objects and what lies on them."""
+        return self._pose(~self.ignored, self.outcomes.right | self.outcomes.wrong)

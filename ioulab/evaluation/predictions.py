@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ioulab.concurrency import prefetch, progress
-from ioulab.datasets.records import Record
+from ioulab.datasets.classes import SINGLE_CLASS, as_single_class, match_classes
+from ioulab.datasets.records import Dataset, Record
 from ioulab.datasets.store import ImageStore
+from ioulab.evaluation.matching import Matching
 from ioulab.framing import Letterbox
 from ioulab.inference.predictor import Input, Predictor
 from ioulab.utils.boxes import Detections
@@ -34,3 +38,25 @@ def predict_split(
     results = predictor.predict(prefetch(prepare, by_shape, workers), batch_size, observe_batch)
     found = dict(iter(progress(results, "Validating", len(images))))
     return [found[index] for index in range(len(images))]
+
+
+def align_classes(
+    dataset: Dataset, names: Sequence[Sequence[str]], single_class: bool
+) -> tuple[Dataset, list[dict[int, int]]]:
+    """The dataset to score on, and for each model's class names, the dataset's number of each class that it has."""
+    if single_class or all(one == SINGLE_CLASS for one in names):
+        return as_single_class(dataset), [dict.fromkeys(range(len(one)), 0) for one in names]
+    return dataset, [match_classes(one, dataset.names) for one in names]
+
+
+def match_split(
+    predictor: Predictor, dataset: Dataset, split: str, classes: dict[int, int], batch_size: int | None, workers: int
+) -> Matching:
+    """`classes` is from `align_classes`, and the predictor selects no others."""
+    images = ImageStore(dataset.splits[split], predictor.framing)
+    renumbered = np.array([classes.get(number, -1) for number in range(max(classes) + 1)])
+    found = [
+        Detections(one.boxes, one.scores, renumbered[one.classes])
+        for one in predict_split(predictor, images, batch_size, workers)
+    ]
+    return Matching(images.records, found, len(dataset.names), predictor.most_tiles)

@@ -1,6 +1,5 @@
 """What a validation prints and saves."""
 
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,6 @@ from ioulab.datasets.records import image_ids
 from ioulab.evaluation.matching import COCO_DETECTIONS, Matching
 from ioulab.evaluation.metrics import ClassMetrics, Metrics
 from ioulab.evaluation.pictures import draw_samples, draw_worst
-from ioulab.files import write_atomically
 from ioulab.tables import format_table
 from ioulab.utils.boxes import to_xywh
 
@@ -53,10 +51,6 @@ def log_table(matching: Matching, metrics: Metrics, verbose: bool = False) -> No
         log.warning(
             "%d images have over %d objects of one class, and mAP scores only that many detections.", crowded, limit
         )
-
-
-def write_json(path: Path, content: object, indent: int | None = 2) -> None:
-    write_atomically(path, json.dumps(content, indent=indent) + "\n")
 
 
 def draw_all(folder: Path, matching: Matching, metrics: Metrics) -> None:

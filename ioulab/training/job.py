@@ -12,20 +12,19 @@ from typing import Any
 import torch
 
 from ioulab.checkpoint import load_model, save_checkpoint
-from ioulab.concurrency import cores
 from ioulab.datasets.records import fingerprint
 from ioulab.evaluation import report
 from ioulab.evaluation.metrics import Metrics
-from ioulab.files import make_run_folder
+from ioulab.files import locked, make_run_folder, write_json
 from ioulab.options import TrainOptions
 from ioulab.plugins import load_plugins
 from ioulab.training.history import AP75, RATES, SCORES, SECONDS, TRAIN_LOSSES, VAL_LOSSES, History, Row
 from ioulab.training.resume import last_checkpoint, resume
 from ioulab.training.run_folder import RunFolder
 from ioulab.training.settings import RunSettings
-from ioulab.training.setup import Setup, set_up
+from ioulab.training.setup import Loaded, Setup, set_up
 from ioulab.training.trainer import Trainer
-from ioulab.training.validator import Validator
+from ioulab.training.validator import Validated, Validator
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +39,12 @@ class TrainResult:
     sample_source: Path  # a folder of validation images
 
 
-def open_run(options: TrainOptions) -> "Run":
+def open_run(options: TrainOptions, loaded: Loaded | None = None) -> "Run":
     """A new run in a new folder, or a resumed one in its own."""
     load_plugins(options.plugin)
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers are left alone
         last = last_checkpoint(options) if options.resume else None
-        setup, record = resume(options, last) if last else (set_up(options), None)
+        setup, record = resume(options, last, loaded) if last else (set_up(options, loaded), None)
     setup.train_images.fill()
     setup.val_images.fill()
     folder = last.parent.parent if last else make_run_folder(options.project, options.name, options.exist_ok)
@@ -61,18 +60,34 @@ class Run:
         self.fingerprint = fingerprint(setup.dataset)
         self.finished = record is not None and record["trainer"] is None
         self.has_folder, self.can_resume = False, record is not None
+        self.validated: Validated | None = None  # of the latest epoch
         if record and record["trainer"]:
             self.trainer.restore(record["trainer"])
 
     def train(self, on_epoch: Callable[[Row], object] | None = None) -> TrainResult:
-        with self.folder.lock(), _torch_settings(self.settings):
-            self._begin()
-            while not self._is_over():
-                row = self._run_epoch(len(self.history.rows))
-                self._record(row)
+        with self.session():
+            for row in self.epochs():
                 if on_epoch:
                     on_epoch(dict(row))
-            return self._finish()
+            result = self._report_best()
+        log.info("Results saved to %s", self.folder.path)
+        return result
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Holds the folder. A run that leaves it with no error is finished, and drops the optimiser's state."""
+        with locked(self.folder.path), torch_settings(self.settings):
+            self._begin()
+            yield
+            self.finished = True
+            self._save_last()
+
+    def epochs(self) -> Iterator[Row]:
+        """Trains those that are left. Each is saved before it is given."""
+        while not self._is_over():
+            row = self._run_epoch(len(self.history.rows))
+            self._record(row)
+            yield row
 
     def _begin(self) -> None:
         setup, folder, done = self.setup, self.folder, len(self.history.rows)
@@ -101,8 +116,8 @@ class Run:
         start, row = time.perf_counter(), dict[str, float](epoch=epoch)
         row.update(zip(TRAIN_LOSSES, self.trainer.train_epoch(epoch), strict=True))
         row.update(zip(RATES, self.trainer.optimiser.rates(), strict=True))
-        if not self.settings.noval or epoch == self.settings.epochs - 1:
-            validated = self.validate(self.trainer.average.network)
+        self.validated = self.validate(self.trainer.average.network) if self.settings.validates(epoch) else None
+        if validated := self.validated:
             scores = [value or 0.0 for value in report.figures(validated.metrics.overall)]
             row.update(zip((*SCORES, AP75), scores, strict=True))
             row.update(zip(VAL_LOSSES, validated.loss_terms, strict=True))
@@ -145,7 +160,7 @@ class Run:
         )
         self.can_resume = True
 
-    def _finish(self) -> TrainResult:
+    def _report_best(self) -> TrainResult:
         folder, model, rows = self.folder, self.setup.model, self.history.rows
         if len(rows) < self.settings.epochs:
             log.info(
@@ -155,25 +170,21 @@ class Run:
         log.info("\n%s, from epoch %d:", folder.best, epoch + 1)
         best = self.validate(load_model(folder.best).network)
         report.log_table(best.matching, best.metrics)
-        report.write_json(folder.path / "metrics.json", best.metrics.plain() | {"loss": model.loss, "epoch": epoch})
+        write_json(folder.path / "metrics.json", best.metrics.plain() | {"loss": model.loss, "epoch": epoch})
         if not self.settings.noplots:
             from ioulab.training.plots import plot_results
 
             plot_results(folder.path / "results.png", rows, f"Loss: {model.loss}")
             report.draw_all(folder.path, best.matching, best.metrics)
-        self.finished = True
-        self._save_last()
-        log.info("Results saved to %s", folder.path)
         return TrainResult(
             folder.path, folder.best, folder.last, best.metrics, rows, self.setup.val_images.records[0].path.parent
         )
 
 
 @contextmanager
-def _torch_settings(run: RunSettings) -> Iterator[None]:
-    """For the length of the run. Sums differ in their last bits with the threads, so a resumed run keeps its number."""
+def torch_settings(run: RunSettings) -> Iterator[None]:
     threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    torch.set_num_threads(min(run.threads, max(cores(), threads)))
+    torch.set_num_threads(run.threads)
     torch.backends.cudnn.benchmark = not (run.rect or run.multi_scale)
     try:
         with torch.random.fork_rng(devices=[]):

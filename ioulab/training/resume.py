@@ -6,19 +6,34 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ioulab.checkpoint import Model, latest_weights, model_of, read_checkpoint
+from ioulab.concurrency import cores
 from ioulab.datasets.records import fingerprint
 from ioulab.devices import choose_device, training_precision
 from ioulab.errors import IoULabError, SettingError
 from ioulab.framing import round_up
-from ioulab.hyp import Hyp, build_hyp, read_hyp_keys
+from ioulab.hyp import Hyp, build_hyp, read_hyp
 from ioulab.models.spec import ModelSpec, read_spec
 from ioulab.options import LATEST, TrainOptions
 from ioulab.training.settings import RunSettings, frozen_rows
-from ioulab.training.setup import Setup, announce, training_dataset
+from ioulab.training.setup import Loaded, Setup, announce, training_dataset
 
 log = logging.getLogger(__name__)
-MAY_CHANGE = ("data", "device", "precision", "workers", "cache", "noplots", "nosave", "save_period", "patience")
+MAY_CHANGE = (
+    "data",
+    "device",
+    "precision",
+    "workers",
+    "cache",
+    "noplots",
+    "nosave",
+    "save_period",
+    "patience",
+    "threads",
+    "val_period",
+)
 
 
 def last_checkpoint(options: TrainOptions) -> Path:
@@ -29,15 +44,14 @@ def last_checkpoint(options: TrainOptions) -> Path:
     return path / "weights" / "last.pt" if path.is_dir() else path
 
 
-def resume(options: TrainOptions, last: Path) -> tuple[Setup, dict[str, Any]]:
+def resume(options: TrainOptions, last: Path, loaded: Loaded | None = None) -> tuple[Setup, dict[str, Any]]:
     """The setup, and the run's saved record. The first command's options may be given again, but not changed."""
     content = read_checkpoint(last)
     record = content.get("run", {})
     if "history" not in record or last.parent.name != "weights":
         raise IoULabError(f"{last} is not the weights/last.pt of an IoULab run. To start a run from it, use --weights.")
     hyp, model, saved = _saved_hyp(record, last), model_of(content, last), RunSettings(**record["settings"])
-    defaults = TrainOptions().plain()
-    given = {key: value for key, value in options.plain().items() if value != defaults[key]}
+    given = options.given()
     for key in _changed(options, given, hyp, model, saved):
         raise IoULabError(
             f"--resume keeps the run's settings, and this command changes '{key}'. "
@@ -47,17 +61,19 @@ def resume(options: TrainOptions, last: Path) -> tuple[Setup, dict[str, Any]]:
     device = choose_device(run.device)
     if device.type != saved.device.partition(":")[0] and not options.precision:
         run = dataclasses.replace(run, precision=training_precision(device))
-    announce(hyp, device)
+    announce(hyp, device, options.threads)
     if not options.data and not Path(run.data).exists():
         raise IoULabError(f"the run's dataset is no longer at {run.data}. Give its new place with --data.")
-    dataset = training_dataset(Path(run.data), run.skip_bad, run.single_cls)
+    dataset, decoded = loaded or Loaded(training_dataset(Path(run.data), run.skip_bad, run.single_cls))
     if fingerprint(dataset) != record["fingerprint"]:
         raise IoULabError(
             f"{run.data} has other images or labels than the run began with. "
             f"Restore them, or start a new run with --weights {last}."
         )
-    run = dataclasses.replace(run, data=str(dataset.source), device=str(device))
-    setup = Setup(hyp, run, dataclasses.replace(model, data=dataset.source), dataset, pretrained=bool(run.weights))
+    # Sums differ in their last bits with the threads, so a run keeps its number where the machine has as many.
+    threads = options.threads or min(run.threads, max(cores(), torch.get_num_threads()))
+    run = dataclasses.replace(run, data=str(dataset.source), device=str(device), threads=threads)
+    setup = Setup(hyp, run, dataclasses.replace(model, data=dataset.source), dataset, bool(run.weights), decoded)
     setup.describe()
     return setup, record
 
@@ -76,7 +92,9 @@ def _changed(options: TrainOptions, given: dict[str, Any], hyp: Hyp, model: Mode
     """The keys to which the command gives other values than the run has."""
     has = dataclasses.asdict(run) | hyp.plain()
     wants = {key: value for key, value in given.items() if key in has and key not in (*MAY_CHANGE, "cfg", "weights")}
-    wants |= read_hyp_keys(options.hyp, options.hyp_flags())
+    asked = read_hyp(options.hyp, options.hyp_flags())
+    implied = () if options.hyp is None else ("loss", "box_loss", "recipe")
+    wants |= {key: value for key, value in asked.plain().items() if key in (*asked.written, *implied)}
     if options.imgsz:
         wants["imgsz"] = round_up(options.imgsz, model.network.stride)
     if options.tile and not options.imgsz:

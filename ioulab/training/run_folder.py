@@ -3,20 +3,17 @@
 import dataclasses
 import platform
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
 import cv2
-from filelock import FileLock, Timeout
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ioulab import __version__
 from ioulab.datasets.records import Dataset
-from ioulab.errors import IoULabError
 from ioulab.files import DRAFT_SUFFIX, write_atomically
 from ioulab.hyp import Hyp
 from ioulab.tables import csv_text
@@ -33,15 +30,6 @@ class RunFolder:
         self.path = path
         self.best, self.last = path / "weights" / "best.pt", path / "weights" / "last.pt"
         self.events = path / f"events.out.tfevents.{int(time.time())}.ioulab"
-
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        try:
-            held = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise IoULabError(f"another process is training in {self.path}. Stop it, or use another folder.") from None
-        with held:
-            yield
 
     def open(self, history: Sequence[Row], setup: Setup) -> None:
         """Make the folder agree with the epochs that are done, whatever a killed or an earlier run left here."""

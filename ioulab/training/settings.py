@@ -18,7 +18,7 @@ from ioulab.errors import IoULabError
 from ioulab.framing import Framing
 from ioulab.hyp import Hyp
 from ioulab.models.network import Network
-from ioulab.options import TrainOptions
+from ioulab.options import RunOptions, TrainOptions
 from ioulab.training.memory import largest_batch
 
 log = logging.getLogger(__name__)
@@ -60,10 +60,22 @@ class RunSettings:
     threads: int
     workers: int
     cache: Cache
+    val_period: int = 1
+
+    def validates(self, epoch: int) -> bool:
+        return epoch == self.epochs - 1 or (not self.noval and (epoch + 1) % self.val_period == 0)
+
+    @property
+    def largest_side(self) -> float:
+        return self.imgsz * (MULTI_SCALE[1] if self.multi_scale else 1)
 
     @property
     def framing(self) -> Framing:
         return Framing.square(self.imgsz, self.tile)
+
+
+def epochs_of(options: RunOptions) -> int:
+    return options.epochs or (EPOCHS if options.data else shapes.EPOCHS)
 
 
 def resolve(
@@ -102,7 +114,8 @@ def resolve(
         "device": str(device),
         "precision": precision,
         "compile": _compiles(options, len(dataset.splits["train"]) * epochs * size**2, device),
-        "threads": torch.get_num_threads(),
+        "threads": options.threads or torch.get_num_threads(),
+        "val_period": options.val_period or 1,
         "workers": workers if options.workers is None else options.workers,
         "cache": cache,
     }

@@ -2,8 +2,10 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,9 +15,10 @@ from ioulab.datasets import shapes
 from ioulab.datasets.classes import as_single_class
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset, Record
-from ioulab.datasets.store import ImageStore
+from ioulab.datasets.store import ImageStore, cache_bytes
 from ioulab.devices import choose_device, describe_device
-from ioulab.hyp import Hyp, fitted_defaults, read_hyp, read_hyp_keys
+from ioulab.hyp import Hyp, fitted_defaults, read_hyp
+from ioulab.images import Pixels
 from ioulab.models.network import Network
 from ioulab.options import TrainOptions
 from ioulab.tables import counted
@@ -23,11 +26,18 @@ from ioulab.training.anchors import advise_on_small_boxes, check_anchors
 from ioulab.training.batches import Batches
 from ioulab.training.first_weights import choose_spec, has_pretrained_backbone, load_pretrained
 from ioulab.training.priors import start_at_data_priors
-from ioulab.training.settings import EPOCHS, RunSettings, resolve
+from ioulab.training.settings import RunSettings, epochs_of, resolve
 from ioulab.training.trial import try_network
 from ioulab.utils.loss import DECODES, build_loss
 
 log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    """What the runs of a study share."""
+
+    dataset: Dataset
+    decoded: Mapping[Path, Pixels] = {}  # at the run's size
 
 
 @dataclass
@@ -37,18 +47,28 @@ class Setup:
     model: Model
     dataset: Dataset
     pretrained: bool
+    decoded: Mapping[Path, Pixels]
 
     def __post_init__(self) -> None:
         run, splits = self.run, self.dataset.splits
-        self.train_images = ImageStore(splits["train"], run.framing, run.cache)
-        self.val_images = ImageStore(splits["val"], run.framing, "ram" if run.cache == "device" else run.cache)
+        self.train_images = ImageStore(splits["train"], run.framing, run.cache, self.decoded)
+        self.val_images = ImageStore(
+            splits["val"], run.framing, "ram" if run.cache == "device" else run.cache, self.decoded
+        )
         self.batches = Batches(self.train_images, self.hyp.augment, self.run, self.model.network.stride)
 
-    def describe(self) -> None:
-        run, recipe, model = self.run, self.hyp.recipe, self.model
+    def cache_bytes(self) -> int:
+        return sum(cache_bytes(store.records, store.framing) for store in (self.train_images, self.val_images))
+
+    def describe_inputs(self) -> None:
+        run, model = self.run, self.model
         splits = ", ".join(_amount(split, self.dataset.splits[split]) for split in ("train", "val"))
         log.info("Data: %s: %s, %s", run.data, counted(len(model.names), "class", "classes"), splits)
         log.info("Model: %s, %s", run.cfg, counted(model.network.parameter_count(), "parameter"))
+
+    def describe(self) -> None:
+        run, recipe = self.run, self.hyp.recipe
+        self.describe_inputs()
         log.info(
             "Recipe: %s (%s at %g), %s at %d px%s, batch %d, %s, seed %d",
             *(recipe.recipe, recipe.optimizer, recipe.lr0, counted(run.epochs, "epoch"), run.imgsz),
@@ -57,22 +77,22 @@ class Setup:
         )
 
 
-def set_up(options: TrainOptions) -> Setup:
-    device, epochs = choose_device(options.device), options.epochs or (EPOCHS if options.data else shapes.EPOCHS)
+def set_up(options: TrainOptions, loaded: Loaded | None = None) -> Setup:
+    device, epochs = choose_device(options.device), epochs_of(options)
     written = read_hyp(options.hyp, options.hyp_flags())
-    announce(written, device)
+    announce(written, device, options.threads)
     source = load_model(options.weights) if options.weights else None
     spec = choose_spec(options, written, source)
     pretrained = source is not None or has_pretrained_backbone(spec)
-    dataset = training_dataset(options.data or _drawn_shapes(), options.skip_bad, options.single_cls)
+    dataset, decoded = loaded or Loaded(training_dataset(options.data, options.skip_bad, options.single_cls))
     fitted = fitted_defaults(epochs, len(dataset.splits["train"]), pretrained)
-    hyp = read_hyp(options.hyp, options.hyp_flags(), fitted)
+    hyp = written.fitted(fitted)
     torch.manual_seed(options.seed or 0)
     network = Network(spec, len(dataset.names), DECODES[hyp.loss.loss])
     try_network(network)
     run = resolve(options, epochs, hyp, dataset, network, device)
     model = Model(network, dataset.names, run.imgsz, hyp.loss.label, dataset.source, run.tile)
-    setup = Setup(hyp, run, model, dataset, pretrained)
+    setup = Setup(hyp, run, model, dataset, pretrained, decoded)
     setup.describe()
     _note_idle_settings(options, setup)
     advise_on_small_boxes(setup.train_images)
@@ -85,33 +105,37 @@ def set_up(options: TrainOptions) -> Setup:
     return setup
 
 
-def announce(hyp: Hyp, device: torch.device) -> None:
-    log.info("IoULab %s, torch %s, %s", __version__, torch.__version__, describe_device(device))
+def announce(hyp: Hyp, device: torch.device, threads: int | None) -> None:
+    log.info("IoULab %s, torch %s, %s", __version__, torch.__version__, describe_device(device, threads))
     log.info("Loss: %s", hyp.loss.description)
     for note in hyp.notes:
         log.info("%s", note)
 
 
-def _note_idle_settings(options: TrainOptions, setup: Setup) -> None:
-    """Those that other settings leave without effect. They are no errors, as YOLOv5's stock files hold them all."""
+def idle_keys(setup: Setup) -> dict[str, tuple[str, ...]]:
+    """Those that other settings leave without effect, by the reason."""
     hyp, run = setup.hyp, setup.run
-    cases = {
+    return {
         "--rect has no mosaics": ("mosaic", "mixup", "plain_finish") * run.rect,
         "mosaic is 0": ("mixup", "plain_finish") * (hyp.augment.mosaic == 0),
         "v5 has no class term for one class": ("cls", "cls_pw", "label_smoothing")
         * (hyp.loss.loss == "v5" and len(setup.model.names) == 1),
         "Adam's momentum has no warm-up": ("warmup_momentum",) * hyp.recipe.optimizer.startswith("Adam"),
         "the run is from scratch": ("new_rows_lr0",) * (not setup.pretrained),
-        "--noval gives no scores to go by": ("patience",) * run.noval,
+        "--noval gives no scores to go by": ("patience", "val_period") * run.noval,
     }
-    written = read_hyp_keys(options.hyp, options.hyp_flags()) | {"patience": options.patience}
-    for reason, keys in cases.items():
+
+
+def _note_idle_settings(options: TrainOptions, setup: Setup) -> None:
+    """They are no errors, as YOLOv5's stock files hold them all."""
+    written = setup.hyp.written_values() | options.given()
+    for reason, keys in idle_keys(setup).items():
         if idle := [key for key in keys if written.get(key)]:
             log.info("Without effect, as %s: %s", reason, ", ".join(idle))
 
 
-def training_dataset(data: Path, skip_bad: bool, single_class: bool) -> Dataset:
-    dataset = load_dataset(data, ("train", "val"), skip_bad)
+def training_dataset(data: Path | None, skip_bad: bool, single_class: bool) -> Dataset:
+    dataset = load_dataset(data or _drawn_shapes(), ("train", "val"), skip_bad)
     return as_single_class(dataset) if single_class else dataset
 
 

@@ -37,9 +37,12 @@ class Validator:
     loss: DetectionLoss
     run: RunSettings
 
-    def __call__(self, network: Network) -> Validated:
+    def predictor(self, network: Network, classes: tuple[int, ...] | None = None) -> Predictor:
         backend = TorchBackend(network, torch.device(self.run.device))
-        predictor, terms = Predictor(backend, self.run.framing, ValOptions().selection()), []
+        return Predictor(backend, self.run.framing, ValOptions().selection(classes))
+
+    def __call__(self, network: Network) -> Validated:
+        predictor, terms = self.predictor(network), []
 
         def observe(records: Sequence[Record], views: Sequence[Letterbox], raw: Tensor) -> None:
             targets = [_targets_in(view, record) for view, record in zip(views, records, strict=True)]

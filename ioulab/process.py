@@ -1,14 +1,16 @@
-"""Process-wide settings, which is why only the command line makes them."""
+"""Process-wide settings, made only in processes that are our own: a command's, and a study's workers."""
 
 import atexit
 import ctypes
 import gc
 import platform
+import warnings
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def tune_process() -> None:
+    warnings.filterwarnings("ignore", module="PIL")  # odd EXIF tags, and sizes that are within our own limit
     # Importing torch makes a million objects that are never garbage, and the collector keeps walking through them.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -1,0 +1,1 @@
+"""compare.py and --evolve: many runs under one set of conditions."""

@@ -1,0 +1,36 @@
+"""What a finished study prints and writes."""
+
+import logging
+
+from ioulab.files import write_atomically
+from ioulab.study import summary, wording
+from ioulab.study.outcome import Outcome
+from ioulab.tables import format_table, printable
+
+log = logging.getLogger(__name__)
+REPORT, MAIN_FIGURE = "report.html", "differences.png"
+
+
+def publish(outcome: Outcome, noplots: bool) -> None:
+    folder = outcome.folder
+    writers = {
+        "summary.csv": summary.summary_csv,
+        "runs.csv": summary.runs_csv,
+        "table.md": summary.markdown,
+        "table.tex": summary.latex,
+    }
+    for name, write in writers.items():
+        write_atomically(folder / name, write(outcome))
+    for name in (REPORT, MAIN_FIGURE):  # of the study before it grew
+        (folder / name).unlink(missing_ok=True)
+    if outcome.baseline.gains_tried:
+        log.info("\n%s", format_table(summary.gains_table(outcome), text_columns=3))
+    log.info("\n%s", printable(wording.caption(outcome)))
+    log.info("\n%s\n", format_table(summary.main_table(outcome), text_columns=3))
+    for sentence in (wording.conclusion(outcome), *wording.caveats(outcome)):
+        log.info("%s", printable(sentence))
+    if not noplots:
+        from ioulab.study.report import write_report
+
+        write_report(outcome, folder / REPORT, folder / MAIN_FIGURE)
+    log.info("\nResults saved to %s%s", folder, "" if noplots else f": open {folder / REPORT}")
