@@ -23,6 +23,7 @@ The hyp defaults are those of a long run from scratch under `loss: v5` and `reci
 
 
 def _shown(value: object) -> str:
+    value = " ".join(value) if value and isinstance(value, tuple) else value
     return "" if value is None or value == () else f"`{str(value).lower() if isinstance(value, bool) else value}`"
 
 

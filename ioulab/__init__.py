@@ -12,6 +12,8 @@ _HOMES = {
     "IoULabError": "errors",
     "Result": "inference.result",
     "box_loss": "utils.box_loss",
+    "compare": "api",
+    "export": "api",
     "load": "api",
     "register_block": "plugins",
     "register_box_loss": "plugins",
@@ -23,6 +25,8 @@ __all__ = [
     "IoULabError",
     "Result",
     "box_loss",
+    "compare",
+    "export",
     "load",
     "register_block",
     "register_box_loss",
@@ -45,7 +49,7 @@ def _adopt_checkout_folders() -> None:
 _adopt_checkout_folders()
 
 if TYPE_CHECKING:
-    from ioulab.api import load, train, val
+    from ioulab.api import compare, export, load, train, val
     from ioulab.errors import IoULabError
     from ioulab.inference.detector import Detector
     from ioulab.inference.result import Result

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from ioulab.errors import memory_advice
-from ioulab.options import LATEST, DetectorOptions, TrainOptions, ValOptions
+from ioulab.errors import IoULabError, memory_advice
+from ioulab.options import LATEST, CompareOptions, DetectorOptions, ExportOptions, TrainOptions, ValOptions
 from ioulab.schema import from_keywords
 
 if TYPE_CHECKING:
     from ioulab.evaluation.job import Validation
     from ioulab.inference.detector import Detector
+    from ioulab.study.outcome import Outcome
     from ioulab.training.job import TrainResult
 
 FileName = str | os.PathLike[str]
 
 
 def load(weights: FileName | None = None, **options: Any) -> Detector:
-    """A detector from a checkpoint, with detect.py's options for size, thresholds, classes, tiles and device."""
+    """A detector from a checkpoint or an export, with detect.py's options for size, thresholds, classes and so on."""
     from ioulab.inference.detector import Detector
 
     return Detector(from_keywords(DetectorOptions, {"weights": weights, **options}))
@@ -29,10 +31,39 @@ def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **opt
     """As train.py. `hyp` may be a dict, and `on_epoch` is given each row of results.csv once that epoch is saved."""
     from ioulab.training.job import open_run
 
-    if isinstance(options.get("resume"), bool):
-        options["resume"] = LATEST if options["resume"] else None
+    checked = from_keywords(TrainOptions, _with_resume(options))
+    if checked.evolve or "," in (checked.device or ""):
+        raise IoULabError(
+            "a search, and training on several GPUs, start processes of their own. Use the train command."
+        )
     with memory_advice():
-        return open_run(from_keywords(TrainOptions, options)).train(on_epoch)
+        return open_run(checked).train(on_epoch)
+
+
+def compare(**options: Any) -> Outcome:
+    """As compare.py. It starts processes, so a script calls it under `if __name__ == "__main__"`, or with jobs=1."""
+    from ioulab.study.definition import define
+    from ioulab.study.job import open_study
+
+    definition = define(from_keywords(CompareOptions, _with_resume(options)))
+    with memory_advice():
+        return open_study(definition).run(f"ioulab.compare(**{definition.repeating_options().given()})")
+
+
+def export(weights: FileName | None = None, **options: Any) -> list[Path]:
+    """As export.py. Gives what it wrote, in the order of `include`."""
+    from ioulab.exporting.job import run_export
+
+    with memory_advice():
+        return run_export(from_keywords(ExportOptions, {"weights": weights, **options}))
+
+
+def _with_resume(options: dict[str, Any]) -> dict[str, Any]:
+    return (
+        options | {"resume": LATEST if options["resume"] else None}
+        if isinstance(options.get("resume"), bool)
+        else options
+    )
 
 
 @overload

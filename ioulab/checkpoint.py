@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from ioulab import __version__, yolov5_checkpoint
+from ioulab.card import YOLOV5_LOSS, Card
 from ioulab.download import download, mirrored
 from ioulab.errors import IoULabError, suggestion
-from ioulab.files import write_atomically
+from ioulab.files import export_format, write_atomically
 from ioulab.models.catalogue import BLOCKS
 from ioulab.models.network import Network
 from ioulab.models.spec import parse_spec
-from ioulab.options import TRAINING_RUNS
 
 log = logging.getLogger(__name__)
 FORMAT_KEY, FORMAT_VERSION = "ioulab_format", 1
@@ -27,16 +27,9 @@ RELEASES = "https://github.com/ultralytics/yolov5/releases/download/v7.0/"
 OFFICIAL_RELEASE = re.compile(r"yolov5[nsmlx]6?\.pt")
 
 
-@dataclass(frozen=True)
-class Model:
-    """A network, and what it was trained for."""
-
+@dataclass(frozen=True, kw_only=True)
+class Model(Card):
     network: Network
-    names: tuple[str, ...]
-    image_size: int
-    loss: str  # its label, such as "v5 eiou"
-    data: Path | None  # the dataset, where it was during training
-    tile: int = 0
 
 
 def save_checkpoint(path: Path, model: Model, run: dict[str, Any]) -> None:
@@ -70,11 +63,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.exists() and OFFICIAL_RELEASE.fullmatch(path.name):
         log.info("Downloading YOLOv5's %s. Its makers' copyleft licence applies to it, and not IoULab's.", path.name)
         download(mirrored(RELEASES + path.name), path)
+    if path.exists() and export_format(path):
+        raise IoULabError(f"{path} is an export, which only val and detect take. Give the .pt checkpoint.")
     if not path.is_file():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*.pt")])
         raise IoULabError(f"checkpoint not found: {path}.{near} Give a .pt file, such as a run's weights/best.pt.")
-    if path.suffix in (".onnx", ".engine", ".torchscript", ".tflite", ".xml", ".weights"):
-        raise IoULabError(f"{path}: exported models are not read. Give the .pt checkpoint.")
+    if path.suffix in (".engine", ".tflite", ".pb", ".mlmodel", ".weights"):
+        raise IoULabError(f"{path}: {path.suffix} models are not read. Give the .pt checkpoint, or an ONNX export.")
     try:
         content = yolov5_checkpoint.load_inert(path)
     except (IoULabError, PermissionError):
@@ -99,7 +94,8 @@ def model_of(content: dict[str, Any], path: Path) -> Model:
 def _rebuild(content: dict[str, Any], path: Path) -> Model:
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
         if FORMAT_KEY not in content:
-            return Model(*yolov5_checkpoint.rebuild(content, path), loss="YOLOv5's", data=None)
+            network, names, image_size = yolov5_checkpoint.rebuild(content, path)
+            return Model(names, image_size, YOLOV5_LOSS, None, network=network)
         for name, file in content["plugin_blocks"].items():
             if name not in BLOCKS:
                 raise IoULabError(f"{path} needs the block {name}. If you trust {file}, add --plugin {file}.")
@@ -107,14 +103,6 @@ def _rebuild(content: dict[str, Any], path: Path) -> Model:
     network.head.set_anchors(content["anchors"])
     network.load_state_dict(content["tensors"])
     data = Path(content["data"]) if content["data"] else None
-    return Model(network, tuple(content["names"]), content["image_size"], content["loss"], data, content["tile"])
-
-
-def latest_weights(name: str = "best.pt", project: Path = TRAINING_RUNS, runs: str = ".*") -> Path:
-    """The newest of that name among the runs whose folders match the pattern."""
-    found = [path for path in project.glob(f"*/weights/{name}") if re.fullmatch(runs, path.parent.parent.name)]
-    if not found:
-        raise IoULabError(f"no run in {project} has weights/{name}. Train a model first, or name a checkpoint.")
-    latest = max(found, key=lambda path: path.stat().st_mtime_ns)
-    log.info("Using the latest run's %s", latest)
-    return latest
+    return Model(
+        tuple(content["names"]), content["image_size"], content["loss"], data, content["tile"], network=network
+    )

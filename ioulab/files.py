@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import os
 import re
 import shutil
@@ -17,6 +18,14 @@ import ioulab.data
 import ioulab.models
 from ioulab.errors import IoULabError, suggestion
 
+log = logging.getLogger(__name__)
+TRAINING_RUNS = Path("runs/train")
+EXPORT_ENDINGS = {  # after the checkpoint's stem
+    "torchscript": ".torchscript",
+    "onnx": ".onnx",
+    "openvino": "_openvino_model",
+    "int8": "_int8_openvino_model",
+}
 DRAFT_SUFFIX = ".part"
 RUN_MARK = ".ioulab"  # so that a run's pictures are never taken for part of a dataset around it
 _DATA, _MODELS = (Path(package.__path__[0]) for package in (ioulab.data, ioulab.models))
@@ -48,6 +57,23 @@ def make_run_folder(project: Path, name: str, exist_ok: bool) -> Path:
         if exist_ok and folder.is_dir():
             break
     return folder
+
+
+def latest_weights(name: str = "best.pt", project: Path = TRAINING_RUNS, runs: str = ".*") -> Path:
+    """The newest of that name among the runs whose folders match the pattern."""
+    found = [path for path in project.glob(f"*/weights/{name}") if re.fullmatch(runs, path.parent.parent.name)]
+    if not found:
+        raise IoULabError(f"no run in {project} has weights/{name}. Train a model first, or name a checkpoint.")
+    latest = max(found, key=lambda path: path.stat().st_mtime_ns)
+    log.info("Using the latest run's %s", latest)
+    return latest
+
+
+def export_format(path: Path) -> Literal["onnx", "openvino", "torchscript"] | None:
+    """None for anything that may be a checkpoint."""
+    if path.suffix == ".xml" or path.name.endswith(EXPORT_ENDINGS["openvino"]) or any(path.glob("*.xml")):
+        return "openvino"
+    return "onnx" if path.suffix.lower() == ".onnx" else "torchscript" if path.suffix == ".torchscript" else None
 
 
 def cache_folder() -> Path:

@@ -54,6 +54,7 @@ class Letterbox:
 class Framing:
     frame: Size  # an image is resized to fit it or, with tiles, each tile is
     tile: int = 0
+    fills_frame: bool = False  # for an export of fixed size; or else an input is padded to the stride alone
 
     @classmethod
     def square(cls, side: int, tile: int = 0) -> Framing:
@@ -82,7 +83,10 @@ class Framing:
     def views(self, source: Size, stride: int) -> list[Letterbox]:
         """One, or the tiles row by row."""
         resized = self.resized(source)
-        (width, lefts), (height, tops) = (_spans(*lengths, stride) for lengths in zip(resized, self.frame, strict=True))
+        (width, lefts), (height, tops) = (
+            _spans(length, frame, frame if self.fills_frame else stride)
+            for length, frame in zip(resized, self.frame, strict=True)
+        )
         return [Letterbox(source, resized, (width, height), (left, top)) for top in tops for left in lefts]
 
     def __str__(self) -> str:

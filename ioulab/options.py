@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from ioulab.errors import IoULabError, SettingError
+from ioulab.errors import IoULabError, SettingError, suggestion
+from ioulab.files import TRAINING_RUNS
 from ioulab.hyp import OptimizerName
 from ioulab.schema import Rule, Settings, convert, setting
 
@@ -20,7 +21,18 @@ BATCH = {"aliases": ("--batch",), "most": 65_536}
 CONFIDENCE = {"least": 0, "most": 1, "aliases": ("--conf",)}
 NMS_IOU = {"least": 0, "most": 1, "aliases": ("--iou",)}
 DEFAULT_MODEL = Path("yolov5n.yaml")
-TRAINING_RUNS = Path("runs/train")
+EXPORT_FORMATS = ("onnx", "openvino", "torchscript")
+ROUTES_FROM_ONNX = {
+    **dict.fromkeys(("engine", "tensorrt"), "run TensorRT's: trtexec --onnx=best.onnx --saveEngine=best.engine"),
+    **dict.fromkeys(("saved_model", "pb", "tflite"), "run: onnx2tf -i best.onnx"),
+    "edgetpu": "run onnx2tf -i best.onnx -oiqt, and edgetpu_compiler on its full-integer .tflite",
+    "tfjs": "run onnx2tf -i best.onnx, and tensorflowjs_converter on its saved model",
+    "coreml": "load it with ONNX Runtime's CoreML provider; or give coremltools.convert the TorchScript export",
+    "paddle": "run: x2paddle --framework=onnx --model=best.onnx --save_dir=best_paddle_model",
+    "ncnn": "run: pnnx best.onnx",
+    "mnn": "run: MNNConvert -f ONNX --modelFile best.onnx --MNNModel best.mnn",
+    "rknn": "give the file to RKNN-Toolkit2's load_onnx",
+}
 CLASSIC_FIVE = ("ciou", "iou", "giou", "diou", "eiou")
 
 
@@ -52,6 +64,23 @@ def _devices(written: object) -> str | None:
     if len(names) > 1 and (len(set(names)) < len(names) or not all(name.startswith("cuda:") for name in names)):
         raise IoULabError(f"{written!r} is no list of devices. Give each CUDA device's number once, as in 0,1.")
     return ",".join(names) or None
+
+
+def _check_sides(sides: tuple[int, ...]) -> None:
+    if len(sides) > 2:
+        raise SettingError("imgsz", "takes one size, or a height and a width.")
+
+
+def _formats(written: object) -> tuple[str, ...]:
+    names = " ".join(convert(written, tuple[str, ...], Rule(""))).replace(",", " ").lower().split()
+    for name in names or [""]:
+        if name in ROUTES_FROM_ONNX:
+            raise IoULabError(f"{name} is not written here. Export with --include onnx, then {ROUTES_FROM_ONNX[name]}.")
+        if name not in EXPORT_FORMATS:
+            raise IoULabError(
+                f"unknown format '{name}'.{suggestion(name, EXPORT_FORMATS)} Use {', '.join(EXPORT_FORMATS)}."
+            )
+    return tuple(dict.fromkeys(names))
 
 
 DATA_HELP = "a data yaml, a dataset's folder, or a bundled name such as bccd.yaml"
@@ -231,7 +260,7 @@ class InferenceOptions(ModelOptions):
 
 @dataclass(frozen=True)
 class ValOptions(FolderOptions, InferenceOptions):
-    weights: tuple[Path, ...] = setting((), "one checkpoint or several; unset, the latest run's best.pt")
+    weights: tuple[Path, ...] = setting((), "checkpoints or exports; unset, the latest run's best.pt")
     data: Path | None = setting(None, f"{DATA_HELP}; unset, the checkpoint's own")
     task: Literal["val", "test", "train", "speed"] = setting("val", "the split to score; speed times detection on val")
     imgsz: int | None = setting(None, "image size in pixels; unset, the checkpoint's", **IMAGE_SIZE)
@@ -247,7 +276,7 @@ class ValOptions(FolderOptions, InferenceOptions):
 
     REFUSED: ClassVar[dict[str, str]] = {
         "--save-hybrid": "it scores the labels as predictions; use --save-txt",
-        "--dnn": "leave it out: checkpoints run in torch",
+        "--dnn": "leave it out: ONNX files run in ONNX Runtime here, and cv2.dnn reads them in your own code",
     }
 
     def selection(self, classes: tuple[int, ...] | None = None) -> Selection:
@@ -259,7 +288,7 @@ class ValOptions(FolderOptions, InferenceOptions):
 class DetectorOptions(InferenceOptions):
     """What `ioulab.load` takes."""
 
-    weights: Path | None = setting(None, "checkpoint; unset, the latest run's best.pt")
+    weights: Path | None = setting(None, "a checkpoint or an export; unset, the latest run's best.pt")
     imgsz: tuple[int, ...] = setting((), "one size, or height and width; unset, the checkpoint's", **IMAGE_SIZE)
     classes: tuple[str, ...] = setting((), "keep only these classes, by number or name")
     agnostic_nms: bool = setting(False, "boxes suppress each other across classes")
@@ -267,8 +296,7 @@ class DetectorOptions(InferenceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self.imgsz) > 2:
-            raise SettingError("imgsz", "takes one size, or a height and a width.")
+        _check_sides(self.imgsz)
 
     def selection(self, classes: tuple[int, ...] | None) -> Selection:
         return self._selection(TO_DETECT, agnostic=self.agnostic_nms, classes=classes)
@@ -294,6 +322,48 @@ class DetectOptions(FolderOptions, DetectorOptions):
         "--update": "a finished run's checkpoints hold no optimiser state, so there is nothing to strip",
         "--dnn": ValOptions.REFUSED["--dnn"],
     }
+
+
+@dataclass(frozen=True)
+class ExportOptions(ModelOptions):
+    weights: Path | None = setting(None, "checkpoint; unset, the latest run's best.pt")
+    include: tuple[str, ...] = setting(("torchscript",), "onnx, openvino and torchscript, any of them", parse=_formats)
+    imgsz: tuple[int, ...] = setting((), "one size, or height and width; unset, the checkpoint's", **IMAGE_SIZE)
+    batch_size: int = setting(1, "of a fixed export; a dynamic one is checked at it", least=1, **BATCH)
+    dynamic: bool = setting(False, "take any batch and size, so that images need not be padded to a square")
+    simplify: bool = setting(False, "fold the ONNX graph's constants")
+    opset: int | None = setting(None, "of the ONNX file; unset, 17", least=11, most=20)
+    half: bool = setting(False, "16-bit weights and, but for OpenVINO, input and output")
+    int8: bool = setting(False, "quantise the OpenVINO model, on the training images of --data")
+    data: Path | None = setting(None, f"{DATA_HELP}, on which to compare AP and speed")
+    skip_bad: bool = setting(False, SKIP_BAD_HELP)
+    device: str | None = setting(None, "to trace on, as a TorchScript file keeps to it; unset, cpu", parse=_device)
+
+    REFUSED: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(
+            ("--nms", "--agnostic-nms", "--topk-per-class", "--topk-all", "--iou-thres", "--conf-thres"),
+            "exports hold no NMS; detect and ioulab.load run it, as cv2.dnn.NMSBoxes does in your own code",
+        ),
+        "--keras": "export ONNX, and then run onnx2tf on it",
+        "--optimize": "for phones export ONNX, which ONNX Runtime Mobile reads",
+        "--inplace": "leave it out: the exported head is the same either way",
+        "--verbose": "leave it out: it is TensorRT's, which trtexec --verbose gives",
+        "--workspace": "it is TensorRT's: export ONNX, and give trtexec its --memPoolSize",
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_sides(self.imgsz)
+        for key, needed in {"simplify": "onnx", "opset": "onnx", "int8": "openvino"}.items():
+            if getattr(self, key) and needed not in self.include:
+                raise SettingError(key, f"applies to {needed}. Add --include {needed}.")
+        for key in ("int8", "skip_bad"):
+            if getattr(self, key) and not self.data:
+                raise SettingError(key, "needs --data, whose images it calibrates and scores on.")
+
+    @property
+    def formats(self) -> list[str]:
+        return ["int8" if self.int8 and name == "openvino" else name for name in self.include]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ioulab.utils.boxes import Floats
-from ioulab.utils.grid import Anchors, Layout
+from ioulab.utils.decode import Anchors, Layout
 
 OBJECTS_PER_PIXEL = 8 / 640**2
 

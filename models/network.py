@@ -15,7 +15,7 @@ from ioulab.models.blocks import Conv
 from ioulab.models.catalogue import BLOCKS
 from ioulab.models.head import Detect, by_stride, square_anchors
 from ioulab.models.spec import IMAGE, ModelSpec, Row, parse_activation
-from ioulab.utils.grid import Decode, Layout
+from ioulab.utils.decode import Decode, Layout
 
 PROBE_SIZE = 128  # also the largest stride that a model can have
 CHANNEL_LIMIT = 16_384
@@ -47,14 +47,18 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(batch, 3, height, width) RGB in 0..1, to (batch, slots, 5 + classes) logits."""
+        raw: Tensor = self.head(self.features(images))
+        return raw
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        """What the head takes, level by level."""
         outputs = {IMAGE: images}
         for row, module in zip(self.spec.rows, self.rows, strict=False):
             outputs[row.number] = module(_input_of(row, outputs))
             for source in row.sources:
                 if self.last_reader[source] == row.number:
                     outputs.pop(source, None)
-        raw: Tensor = self.head([outputs[source] for source in self.spec.rows[-1].sources])
-        return raw
+        return [outputs[source] for source in self.spec.rows[-1].sources]
 
     def fused(self) -> Network:
         """A copy for inference only."""

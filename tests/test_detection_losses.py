@@ -8,7 +8,8 @@ import torch
 import ioulab
 from ioulab.hyp import build_hyp
 from ioulab.utils.assign import Targets, assign_best_anchor, assign_by_ratio
-from ioulab.utils.grid import Layout, grid_of
+from ioulab.utils.decode import Layout
+from ioulab.utils.grid import grid_of
 from ioulab.utils.logits import cross_entropy, objectness_and_rows
 from ioulab.utils.loss import DECODES, build_loss, ignored_slots
 

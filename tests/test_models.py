@@ -14,7 +14,8 @@ from ioulab.models.transfer import transfer_weights
 from ioulab.training.optimiser import Optimiser
 from ioulab.training.schedule import Pace
 from ioulab.utils.assign import Targets
-from ioulab.utils.grid import Layout, grid_of
+from ioulab.utils.decode import Layout
+from ioulab.utils.grid import grid_of
 from ioulab.utils.loss import DECODES, build_loss
 
 PARAMETERS = {

@@ -3,28 +3,14 @@
 A slot is one anchor in one cell. Slots are numbered by level, then row, column and anchor.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ioulab.utils.boxes import Ints, Size
-
-Decode = Literal["v3", "v5"]
-Anchors = tuple[tuple[tuple[float, float], ...], ...]  # per level, (width, height) in pixels
-LOG_SIZE_CAP = 10  # raw values reach 25, whose boxes' areas overflow
-
-
-@dataclass(frozen=True)
-class Layout:
-    """All that gives a head's raw outputs their meaning."""
-
-    strides: tuple[int, ...]
-    anchors: Anchors
-    decode: Decode
+from ioulab.utils.decode import Layout, decode
 
 
 class Grid:
@@ -60,11 +46,7 @@ class Grid:
 
     def decode(self, raw: Tensor, slots: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Pixel centres and sizes, (..., n, 2) each, from the (..., n, 4 or more) logits of those slots."""
-        cell, stride, anchor = self.geometry(slots)
-        if self.decode_name == "v3":
-            return (raw[..., :2].sigmoid() + cell) * stride, anchor * raw[..., 2:4].clamp(max=LOG_SIZE_CAP).exp()
-        doubled = 2 * raw[..., :4].sigmoid()
-        return (doubled[..., :2] - 0.5 + cell) * stride, anchor * doubled[..., 2:].square()
+        return decode(self.decode_name, raw[..., :2], raw[..., 2:4], *self.geometry(slots), torch)
 
     def boxes(self, raw: Tensor, slots: Tensor | None = None) -> Tensor:
         """As `decode`, giving (..., n, 4) pixel xyxy."""

@@ -11,7 +11,8 @@ from torch.nn import functional
 from ioulab.utils.assign import Matches, Targets, assign_best_anchor, assign_by_ratio
 from ioulab.utils.box_loss import BoxLoss, PairLosses
 from ioulab.utils.boxes import Size
-from ioulab.utils.grid import Decode, Grid, Layout, grid_of, send
+from ioulab.utils.decode import Decode, Layout
+from ioulab.utils.grid import Grid, grid_of, send
 from ioulab.utils.iou import Pairs, area, power
 from ioulab.utils.logits import cross_entropy, objectness_and_rows
 from ioulab.utils.loss_settings import Family, LossSettings

@@ -15,6 +15,7 @@ from ioulab.options import (
     CompareOptions,
     ConvertOptions,
     DetectOptions,
+    ExportOptions,
     ModelOptions,
     SimulateOptions,
     TrainOptions,
@@ -77,7 +78,7 @@ def _compare(options: CompareOptions, invocation: Invocation) -> None:
         log.info(
             "\nTo ship %s:\n  %s",
             printable(outcome.choice.name),
-            invocation.command("export", "--weights", weights, *_plugins(options)),
+            invocation.command("export", "--weights", weights, "--include", "onnx", "--dynamic", *_plugins(options)),
         )
 
 
@@ -108,9 +109,14 @@ def _plugins(options: ModelOptions) -> tuple[object, ...]:
 
 COMMANDS = {
     "train": Command("Train a detector with the loss that a hyp file names.", TrainOptions, _train),
-    "val": Command("Score checkpoints with COCO's mAP.", ValOptions, _job("evaluation.job", "run_validation")),
+    "val": Command(
+        "Score checkpoints and exports with COCO's mAP.", ValOptions, _job("evaluation.job", "run_validation")
+    ),
     "detect": Command("Find objects in images.", DetectOptions, _job("inference.job", "run_detection")),
     "compare": Command("Train several losses over several seeds, and say which is best.", CompareOptions, _compare),
+    "export": Command(
+        "Write a checkpoint for another runtime, and check it.", ExportOptions, _job("exporting.job", "run_export")
+    ),
     "simulate": Command(
         "Show how box losses move a box to its target.", SimulateOptions, _job("simulation.job", "run_simulation")
     ),

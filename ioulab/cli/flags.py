@@ -52,7 +52,8 @@ def parse_flags(options: type[S], arguments: Sequence[str], program: str, summar
 
 def _help(entry: Entry) -> str:
     shows_default = entry.default not in (None, ()) and entry.type is not bool
-    return entry.rule.help + (f" [{entry.default}]" if shows_default else "")
+    default = " ".join(entry.default) if isinstance(entry.default, tuple) else entry.default
+    return entry.rule.help + (f" [{default}]" if shows_default else "")
 
 
 def _shape(entry: Entry) -> dict[str, Any]:

@@ -3,21 +3,21 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from ioulab.checkpoint import Model, latest_weights, load_model
 from ioulab.concurrency import default_workers
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset
-from ioulab.devices import choose_device
 from ioulab.errors import IoULabError
 from ioulab.evaluation import report
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import align_classes, match_split
 from ioulab.evaluation.resampling import interval, resampled_ap
-from ioulab.files import make_run_folder, safe_name, unique_names, write_json
-from ioulab.inference.backend import build_predictor
+from ioulab.files import export_format, latest_weights, make_run_folder, safe_name, unique_names, write_json
 from ioulab.inference.outputs import write_labels
+from ioulab.inference.predictor import Predictor
+from ioulab.inference.weights import Weights, exports_beside, open_weights
 from ioulab.options import ValOptions
 from ioulab.plugins import load_plugins
 from ioulab.tables import format_table, signed, span
@@ -46,20 +46,30 @@ class Validation:
         return self.metrics.plain() | about
 
 
+class _Entrant(NamedTuple):
+    weights: Weights
+    predictor: Predictor
+    classes: dict[int, int]
+    has_rivals: bool
+
+
 def run_validation(options: ValOptions) -> list[Validation]:
-    """One result per checkpoint."""
+    """One result per model."""
     load_plugins(options.plugin)
-    paths = options.weights or (latest_weights(),)
-    models = [load_model(path) for path in paths]
+    paths = list(options.weights or (latest_weights(),))
+    if options.task == "speed" and len(paths) == 1:
+        paths += exports_beside(paths[0])
+    models = [open_weights(path, options.device, options.half) for path in paths]
     dataset = load_dataset(options.data or _training_data(models), (_split(options),), options.skip_bad)
-    dataset, matches = align_classes(dataset, [model.names for model in models], options.single_cls)
-    choose_device(options.device)
+    dataset, matches = align_classes(dataset, [model.card.names for model in models], options.single_cls)
+    sides = [options.imgsz] if options.imgsz else []
+    entrants = [
+        _Entrant(model, model.predictor(options, sides, options.selection(tuple(classes))), classes, len(paths) > 1)
+        for model, classes in zip(models, matches, strict=True)
+    ]
     folder = make_run_folder(options.project, options.name, options.exist_ok)
     subfolders = unique_names([_short_name(path) for path in paths]) if len(paths) > 1 else [""]
-    results = [
-        _validate(path, model, classes, dataset, options, folder / subfolder)
-        for path, model, classes, subfolder in zip(paths, models, matches, subfolders, strict=True)
-    ]
+    results = [_validate(one, dataset, options, folder / name) for one, name in zip(entrants, subfolders, strict=True)]
     if len(results) > 1:
         _compare(results, folder)
     log.info("Results saved to %s", folder)
@@ -70,34 +80,31 @@ def _split(options: ValOptions) -> str:
     return "val" if options.task == "speed" else options.task
 
 
-def _training_data(models: list[Model]) -> Path:
-    data = models[0].data
-    if data is None or not data.exists() or any(model.data != data for model in models):
-        raise IoULabError("give --data: the checkpoints name no one dataset that is on this machine.")
+def _training_data(models: list[Weights]) -> Path:
+    data, *others = (model.training_data() for model in models)
+    if data is None or not data.exists() or any(other != data for other in others):
+        raise IoULabError("give --data: the models name no one dataset that is on this machine.")
     log.info("No --data: using the training run's %s", data)
     return data
 
 
 def _short_name(path: Path) -> str:
     """'exp2-best' for runs/train/exp2/weights/best.pt."""
-    run = path.absolute().parent.parent.name
-    return safe_name(f"{run}-{path.stem}" if path.absolute().parent.name == "weights" else path.stem)
+    run, name = path.absolute().parent.parent.name, path.name if export_format(path) else path.stem
+    return safe_name(f"{run}-{name}" if path.absolute().parent.name == "weights" else name)
 
 
-def _validate(
-    path: Path, model: Model, classes: dict[int, int], dataset: Dataset, options: ValOptions, folder: Path
-) -> Validation:
-    predictor = build_predictor(
-        model, options, [options.imgsz] if options.imgsz else [], options.selection(tuple(classes))
-    )
+def _validate(entrant: _Entrant, dataset: Dataset, options: ValOptions, folder: Path) -> Validation:
+    path, model, predictor, classes = entrant.weights.path, entrant.weights.card, entrant.predictor, entrant.classes
     log.info("\n%s: loss %s, %s, on the %s split", path, model.loss, predictor.framing, _split(options))
-    size = predictor.framing.frame[0]
+    size = max(predictor.framing.frame)
     workers = default_workers() if options.workers is None else options.workers
     batch_size = options.batch_size
     if options.task == "speed":  # the wait for one image, and not the rate of many
         batch_size, predictor.backend.most_lanes = batch_size or 1, 1
+        predictor.warm_up()
     matching = match_split(predictor, dataset, _split(options), classes, batch_size, workers)
-    resampled = resampled_ap(list(matching.rankings())) if len(options.weights) > 1 else None
+    resampled = resampled_ap(list(matching.rankings())) if entrant.has_rivals else None
     milliseconds = predictor.stopwatch.milliseconds_per_image()
     result = Validation(path, model.loss, size, measure(matching, dataset.names), milliseconds, folder, resampled)
     report.log_table(matching, result.metrics, options.verbose)

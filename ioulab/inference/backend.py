@@ -1,91 +1,89 @@
-"""Running a torch network for inference."""
+"""What the path from image to boxes needs of a network, whichever runtime runs it."""
+
+from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice, pairwise
-from threading import Thread
-from typing import TypeVar
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ioulab.checkpoint import Model
+from ioulab.card import ExportCard
 from ioulab.concurrency import prefetch
-from ioulab.devices import choose_device, half_type, network_input
-from ioulab.framing import Framing
 from ioulab.images import Pixels
-from ioulab.inference.cpu_kernels import pack_convolutions
-from ioulab.inference.predictor import Predictor
-from ioulab.models.network import Network
-from ioulab.options import InferenceOptions
 from ioulab.utils.boxes import Floats, Size
-from ioulab.utils.grid import grid_of
-from ioulab.utils.nms import Selection
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-class TorchBackend:
-    def __init__(self, network: Network, device: torch.device, half: bool = False) -> None:
-        self.device, self.dtype = device, half_type(device) if half else torch.float32
-        if half and self.dtype is torch.float32:
-            log.warning("--half: this CPU has no fast 16-bit type, so the network runs in float32.")
-        self.network = network.fused().to(device, self.dtype)
-        if device.type == "cpu":
-            pack_convolutions(self.network)
-        self.stride = network.stride
-        self.most_lanes = 4  # batches in flight on a CPU; more would queue for the interpreter
+class Backend(ABC):
+    stride: int
+    threads: int  # that it may use on a CPU
+    description: str  # of the runtime and the device
+    is_on_cpu = True
+    most_lanes = 4  # batches in flight on a CPU; more would queue for the interpreter
+    fixed_batch: int | None = None
 
     def batch_size(self, frame: Size) -> int:
         """A CPU is fastest while a batch's features stay in its cache; a GPU wants many images at once."""
-        pixels = 640 * 640 * (1 if self.device.type == "cpu" else 32)
-        return max(1, min(32, pixels // (frame[0] * frame[1])))
+        pixels = 640 * 640 * (1 if self.is_on_cpu else 32)
+        return self.fixed_batch or max(1, min(32, pixels // (frame[0] * frame[1])))
 
     def map(self, run: Callable[[T], R], batches: Iterator[T]) -> Iterator[R]:
         """In order. A CPU gets more done with a batch on each core than with all its cores on one batch."""
-        threads, first = torch.get_num_threads(), list(islice(batches, 2))
-        lanes = min(threads, self.most_lanes) if self.device.type == "cpu" and len(first) > 1 else 1
-        if lanes == 1:
-            yield from map(run, chain(first, batches))
-            return
+        first = list(islice(batches, 2))
+        lanes = min(self.threads, self.most_lanes) if self.is_on_cpu and len(first) > 1 else 1
+        yield from prefetch(run, chain(first, batches), lanes if lanes > 1 else 0, lambda: self.enter_lane(lanes))
 
-        def take_share() -> None:
-            torch.get_num_threads()  # a thread's first call would reset the number
-            torch.set_num_threads(threads // lanes)
-            # That also set the default for new threads, which only another thread can put back.
-            (other := Thread(target=torch.set_num_threads, args=(threads,))).start()
-            other.join()
+    @abstractmethod
+    def enter_lane(self, lanes: int) -> None:
+        """Called in each of that many threads, to give it its share of the cores."""
 
-        yield from prefetch(run, chain(first, batches), lanes, take_share)
+    @abstractmethod
+    def forward(self, pixels: Pixels) -> Any:
+        """From (batch, height, width, 3) uint8 to whatever `candidates` takes."""
 
-    @torch.inference_mode()
-    def forward(self, pixels: Pixels) -> Tensor:
-        """(batch, height, width, 3) uint8 to (batch, slots, 5 + classes) logits."""
-        raw: Tensor = self.network(network_input(torch.from_numpy(pixels), self.device, self.dtype))
-        return raw
-
-    @torch.inference_mode()
-    def candidates(self, raw: Tensor, input_size: Size, confidence: float) -> list[Floats]:
+    @abstractmethod
+    def candidates(self, raw: Any, input_size: Size, confidence: float) -> list[Floats]:
         """Per image, rows of cx, cy, w, h, objectness and class probabilities, for the slots that could pass."""
-        images, slots = (raw[..., 4].float().sigmoid() > confidence).nonzero(as_tuple=True)
-        chosen = raw[images, slots].float()
-        probabilities = chosen[:, 4:].sigmoid()
-        if self.network.head.classes == 1:
-            probabilities[:, 1] = 1
-        centre, size = grid_of(self.network.head.layout, input_size, raw.device).decode(chosen, slots)
-        rows = torch.cat((centre, size, probabilities), dim=1).cpu().numpy()
-        return [rows[start:end] for start, end in pairwise(np.searchsorted(images.cpu().numpy(), range(len(raw) + 1)))]
 
 
-def build_predictor(model: Model, options: InferenceOptions, sides: Sequence[int], selection: Selection) -> Predictor:
-    """`sides` is what --imgsz gave."""
-    framing = Framing.square(model.image_size, model.tile).changed(sides, options.tile, model.network.stride)
-    if framing.tile > model.image_size and not model.tile and not sides:
-        log.info(
-            "Tiles run at full resolution. If the model learnt from shrunken images, add --imgsz %d.", model.image_size
-        )
-    backend = TorchBackend(model.network, choose_device(options.device), options.half)
-    return Predictor(backend, framing, selection, options.augment, options.max_det)
+class ExportBackend(Backend):
+    card: ExportCard
+
+    def __init__(self, card: ExportCard) -> None:
+        self.card, self.stride, self.fixed_batch = card, card.stride, card.batch_size
+        self.own_thread = threading.local()
+
+    def enter_lane(self, lanes: int) -> None:
+        self.own_thread.lanes = lanes
+
+    @property
+    def lanes(self) -> int:
+        return int(getattr(self.own_thread, "lanes", 1))
+
+    @abstractmethod
+    def run(self, pixels: Pixels) -> Any:
+        """On a batch of a size that the file takes. Gives something with a place for each image."""
+
+    def forward(self, pixels: Pixels) -> Any:
+        if self.fixed_batch in (None, len(pixels)):
+            return self.run(pixels)
+        assert self.fixed_batch and len(pixels) < self.fixed_batch  # noqa: PT018
+        return self.run(np.resize(pixels, (self.fixed_batch, *pixels.shape[1:])))[: len(pixels)]
+
+    def candidates(self, raw: Any, input_size: Size, confidence: float) -> list[Floats]:
+        found = [rows[rows[:, 4] > confidence].astype(np.float32, copy=False) for rows in raw]
+        for rows in found if len(self.card.names) == 1 else ():
+            rows[:, 5] = 1  # YOLOv5's own exports give a class that was never trained
+        return found
+
+
+def note_fixed_precision(half: bool) -> None:
+    if half:
+        log.warning("--half: this file runs in the type that it was exported in.")

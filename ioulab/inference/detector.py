@@ -16,18 +16,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ioulab.checkpoint import Model, latest_weights, load_model
+from ioulab.card import Card
 from ioulab.concurrency import prefetch
 from ioulab.datasets.classes import is_numbered
 from ioulab.datasets.loading import describe, load_dataset
 from ioulab.download import download
 from ioulab.errors import IoULabError, suggestion
-from ioulab.files import locate
+from ioulab.files import latest_weights, locate
 from ioulab.images import Pixels, from_array, from_pil, read_image, size_of
-from ioulab.inference.backend import build_predictor
 from ioulab.inference.predictor import Input
 from ioulab.inference.result import Result
 from ioulab.inference.sources import ADDRESS, Source, find_sources
+from ioulab.inference.weights import open_weights
 from ioulab.options import DetectOptions, DetectorOptions
 from ioulab.plugins import load_plugins
 from ioulab.schema import from_keywords
@@ -56,12 +56,13 @@ class Detector:
 
     def __init__(self, options: DetectorOptions) -> None:
         load_plugins(options.plugin)
-        self.model = load_model(options.weights or latest_weights())
+        self.weights = open_weights(options.weights or latest_weights(), options.device, options.half)
+        self.model, backend = self.weights.card, self.weights.backend
         self.names = _class_names(self.model, options.data)
         classes = tuple(_class_number(written, self.names) for written in options.classes) or None
-        self.predictor = build_predictor(self.model, options, options.imgsz, options.selection(classes))
+        self.predictor = self.weights.predictor(options, options.imgsz, options.selection(classes))
         # On a CPU batches gain little, and without them an image's boxes are the same to the bit from any interface.
-        self._batch_size = 1 if self.predictor.backend.device.type == "cpu" else None
+        self._batch_size = 1 if backend.is_on_cpu and not backend.fixed_batch else None
 
     @overload
     def __call__(self, pictures: Picture) -> Result: ...
@@ -209,12 +210,12 @@ def _raise(error: IoULabError) -> None:
     raise error
 
 
-def _class_names(model: Model, data: Path | None) -> tuple[str, ...]:
+def _class_names(model: Card, data: Path | None) -> tuple[str, ...]:
     if data is None:
         return model.names
     if not is_numbered(model.names):
         locate(data, "dataset")
-        log.info("The checkpoint names its own classes, so --data does not.")
+        log.info("The model names its own classes, so --data does not.")
         return model.names
     names = describe(data).names or load_dataset(data, ("val",)).names
     if len(names) != len(model.names):

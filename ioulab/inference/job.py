@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ioulab.concurrency import prefetch
 from ioulab.datasets.loading import load_dataset
-from ioulab.devices import describe_device
 from ioulab.errors import IoULabError
 from ioulab.files import make_run_folder
 from ioulab.images import Pixels
@@ -26,8 +25,8 @@ WRITERS = 2
 def run_detection(options: DetectOptions) -> None:
     """Unreadable sources are named and passed over, and raise once the others are done."""
     detector = Detector(options)
-    sources = find_sources(options.source or _validation_images(options.data or detector.model.data))
-    device = describe_device(detector.predictor.backend.device)
+    sources = find_sources(options.source or _validation_images(options.data or detector.weights.training_data()))
+    device = detector.predictor.backend.description
     log.info("Model: %s, loss %s, on %s", counted(len(detector.names), "class", "classes"), detector.model.loss, device)
     failures, numbers = [], {source: number for number, source in enumerate(sources, 1)}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from ioulab.utils.seams import join_tiles
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ioulab.inference.backend import TorchBackend
+    from ioulab.inference.backend import Backend
 
 Tag = TypeVar("Tag")
 Observer = Callable[[Sequence[Tag], Sequence[Letterbox], "Tensor"], None]  # of a batch and its raw output
@@ -65,7 +66,7 @@ class Stopwatch:
 
 @dataclass
 class Predictor:
-    backend: TorchBackend
+    backend: Backend
     framing: Framing
     selection: Selection  # of each tile
     augment: bool = False
@@ -88,7 +89,8 @@ class Predictor:
     ) -> Iterator[tuple[Tag, Detections]]:
         """In order. Neighbours of one padded shape share a batch."""
         pieces = (_Piece(tag, one, view) for tag, one in inputs for view in one.views)
-        batches = _batches(pieces, batch_size or self.backend.batch_size(self.framing.frame))
+        usual = self.backend.batch_size(self.framing.frame)
+        batches = _batches(pieces, min(batch_size or usual, self.backend.fixed_batch or sys.maxsize))
         tiles = []
         for done in self.backend.map(lambda batch: zip(batch, self._run(batch, observe), strict=True), batches):
             for piece, found in done:
@@ -112,6 +114,10 @@ class Predictor:
             return [
                 _in_source(select(rows, self.selection), view) for rows, view in zip(candidates, views, strict=True)
             ]
+
+    def warm_up(self) -> None:
+        """So that a runtime's compiling is not timed as its inference."""
+        self._candidates(np.zeros((1, *self.framing.frame[::-1], 3), np.uint8))
 
     def _candidates(self, pixels: Pixels) -> list[Floats]:
         size = pixels.shape[2], pixels.shape[1]

@@ -14,7 +14,7 @@ from ioulab.simulation.regression import CENTRE
 from ioulab.utils.boxes import Floats, from_cxcywh
 
 ERROR_RANGE = (1e-3, 10)
-FRAMES, FRAME_MILLISECONDS, PAUSE_MILLISECONDS, SCENE_SIDE = 50, 80, 1500, 280
+FRAMES, FRAME_MILLISECONDS, PAUSE_MILLISECONDS, SCENE_SIDE = 60, 90, 1500, 280
 START = (200, 204, 212)
 
 
@@ -62,7 +62,8 @@ def animate(path: Path, paths: Mapping[str, Floats], target: Floats) -> None:
         )
         return Panel(blank, marks, f"{name}, step {step}")
 
-    steps = np.unique(np.linspace(0, len(next(iter(paths.values()))) - 1, FRAMES + 1).astype(int)).tolist()
+    last = len(next(iter(paths.values()))) - 1  # the first steps, where most happens, get the most frames
+    steps = np.unique((np.linspace(0, 1, FRAMES + 1) ** 2 * last).astype(int)).tolist()
     sheets = (
         contact_sheet([panel(number, name, step) for number, name in enumerate(paths)], SCENE_SIDE) for step in steps
     )

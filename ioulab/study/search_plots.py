@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from ioulab.charts import FAINT, as_text, chart_colour, new_figure, save_figure
@@ -49,8 +49,9 @@ def plot_parameters(
         axes.scatter(places, [trial.value or 0 for trial in trials], 16, colours)
         axes.scatter([chosen], [best.value or 0], 130, chart_colour(1), marker="*")
         axes.set_title(f"{key} = {chosen if isinstance(chosen, str) else format(chosen, '.4g')}", size=10)
-        if getattr(distribution, "log", False):
+        if isinstance(distribution, FloatDistribution) and distribution.log:
             axes.set_xscale("log")
+            axes.set_xlim(distribution.low / 1.1, distribution.high * 1.1)
             axes.xaxis.set(
                 major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter=NullFormatter()
             )

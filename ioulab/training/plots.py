@@ -15,7 +15,7 @@ from ioulab.training.batches import Batch
 from ioulab.training.history import SCORES, TRAIN_LOSSES, VAL_LOSSES, Row
 from ioulab.training.setup import Setup
 from ioulab.utils.boxes import to_cxcywh
-from ioulab.utils.grid import Anchors
+from ioulab.utils.decode import Anchors
 
 BATCH_PICTURES, SHEET_IMAGES, NAMED_BARS = 3, 16, 30
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from ioulab.checkpoint import Model, latest_weights, model_of, read_checkpoint
+from ioulab.checkpoint import Model, model_of, read_checkpoint
 from ioulab.concurrency import cores
 from ioulab.datasets.records import fingerprint
 from ioulab.devices import choose_device, training_precision
 from ioulab.errors import IoULabError, SettingError
+from ioulab.files import latest_weights
 from ioulab.framing import round_up
 from ioulab.hyp import Hyp, build_hyp, read_hyp
 from ioulab.models.spec import ModelSpec, read_spec

@@ -91,7 +91,7 @@ def set_up(options: TrainOptions, loaded: Loaded | None = None) -> Setup:
     network = Network(spec, len(dataset.names), DECODES[hyp.loss.loss])
     try_network(network)
     run = resolve(options, epochs, hyp, dataset, network, device)
-    model = Model(network, dataset.names, run.imgsz, hyp.loss.label, dataset.source, run.tile)
+    model = Model(dataset.names, run.imgsz, hyp.loss.label, dataset.source, run.tile, network=network)
     setup = Setup(hyp, run, model, dataset, pretrained, decoded)
     setup.describe()
     _note_idle_settings(options, setup)

@@ -13,8 +13,8 @@ from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import predict_split
 from ioulab.framing import Letterbox
-from ioulab.inference.backend import TorchBackend
 from ioulab.inference.predictor import Predictor
+from ioulab.inference.torch_backend import TorchBackend
 from ioulab.models.network import Network
 from ioulab.options import ValOptions
 from ioulab.training.settings import RunSettings

@@ -1,0 +1,111 @@
+"""What a model was trained for, and how an exported file says so. Nothing here needs torch."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ioulab import __version__
+from ioulab.datasets.description import numbered_names
+from ioulab.errors import IoULabError
+from ioulab.framing import Framing
+from ioulab.utils.boxes import Size
+from ioulab.utils.decode import Layout
+
+OWN_KEY, FORMAT_VERSION = "ioulab", 1
+YOLOV5_SIZE, YOLOV5_STRIDE, YOLOV5_LOSS = 640, 32, "YOLOv5's"
+
+
+@dataclass(frozen=True)
+class Card:
+    names: tuple[str, ...]
+    image_size: int
+    loss: str  # its label, such as "v5 eiou"
+    data: Path | None  # the dataset, where it was during training
+    tile: int = 0
+
+    @property
+    def framing(self) -> Framing:
+        return Framing.square(self.image_size, self.tile)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportCard(Card):
+    """It never names the dataset: the file is made to be given away, and a path tells of its maker."""
+
+    stride: int
+    frame: Size  # that images are resized to fit
+    is_fixed: bool  # and padded to fill
+    batch_size: int | None  # None for any
+    layout: Layout | None = None  # None in YOLOv5's files
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.frame, self.tile, self.is_fixed)
+
+    def metadata(self) -> dict[str, str]:
+        """YOLOv5's keys, spelt as it spells them, and one of our own."""
+        assert self.layout is not None
+        own = {"format": FORMAT_VERSION, "written_by": __version__, "loss": self.loss, "tile": self.tile}
+        own |= {"frame": self.frame, "dynamic": not self.is_fixed} | dataclasses.asdict(self.layout)
+        return {
+            "stride": str(self.stride),
+            "names": repr(dict(enumerate(self.names))),
+            "imgsz": str(list(self.frame[::-1])),
+            OWN_KEY: json.dumps(own),
+        }
+
+    @classmethod
+    def read(
+        cls, path: Path, metadata: Mapping[str, Any], input_shape: list[int | None], columns: int | None
+    ) -> ExportCard:
+        """None in the shape is any length. `columns` is the output's last, if the file states it."""
+        try:
+            card = cls._parse(path, metadata, input_shape, columns)
+        except IoULabError:
+            raise
+        except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
+            raise IoULabError(f"the names and sizes in {path} are damaged. Export it again.") from None
+        if columns not in (None, 5 + len(card.names)) or "task" in metadata:
+            raise not_a_detector(path)
+        return card
+
+    @classmethod
+    def _parse(
+        cls, path: Path, metadata: Mapping[str, Any], shape: list[int | None], columns: int | None
+    ) -> ExportCard:
+        if len(shape) != 4 or shape[1] not in (3, None) or not ("names" in metadata or (columns or 0) > 5):
+            raise not_a_detector(path)
+        own, (batch, _, height, width) = json.loads(metadata.get(OWN_KEY, "{}")), shape
+        if own.get("format", 0) > FORMAT_VERSION:
+            raise IoULabError(f"{path} was written by IoULab {own['written_by']}, a later release. Upgrade to open it.")
+        names = metadata.get("names") or numbered_names((columns or 0) - 5)
+        names = ast.literal_eval(names) if isinstance(names, str) else names
+        names = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
+        usual = own.get("frame", (YOLOV5_SIZE, YOLOV5_SIZE))
+        frame = (width, height) if width and height else (int(usual[0]), int(usual[1]))
+        anchors = tuple(tuple((width, height) for width, height in level) for level in own.get("anchors", ()))
+        return cls(
+            tuple(map(str, names)),
+            max(frame),
+            str(own.get("loss", YOLOV5_LOSS)),
+            None,
+            int(own.get("tile", 0)),
+            stride=int(metadata.get("stride", YOLOV5_STRIDE)),
+            frame=frame,
+            is_fixed=bool(width and height),
+            batch_size=batch,
+            layout=Layout(tuple(own["strides"]), anchors, own["decode"]) if own else None,
+        )
+
+
+def not_a_detector(path: Path) -> IoULabError:
+    return IoULabError(
+        f"{path} is not a detector in YOLOv5's form, from (batch, 3, height, width) to (batch, boxes, 5 + classes). "
+        "Segmentation, YOLOv8 and later, and exports with NMS inside are not read."
+    )

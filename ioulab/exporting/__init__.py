@@ -1,0 +1,1 @@
+"""export.py: writing a checkpoint for other runtimes, and checking what was written."""

@@ -1,0 +1,171 @@
+"""export.py: each file is written aside, reloaded and checked. Only when all have passed do they take their places."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from ioulab.card import ExportCard
+from ioulab.checkpoint import load_model
+from ioulab.devices import choose_device
+from ioulab.errors import IoULabError
+from ioulab.exporting import writers
+from ioulab.exporting.samples import Samples, drawn_pictures
+from ioulab.exporting.verification import AP_TOLERANCES, TOLERANCES, MismatchError, largest_gap, probes
+from ioulab.files import DRAFT_SUFFIX, EXPORT_ENDINGS, latest_weights
+from ioulab.framing import Framing
+from ioulab.inference.backend import Backend
+from ioulab.inference.openvino_backend import OpenVinoBackend
+from ioulab.inference.torch_backend import TorchBackend
+from ioulab.inference.weights import open_export
+from ioulab.options import ExportOptions
+from ioulab.plugins import load_plugins
+from ioulab.tables import format_table
+
+log = logging.getLogger(__name__)
+NOTABLE_AP_LOSS = 0.01
+
+
+@dataclass(frozen=True)
+class Measured:
+    name: str
+    megabytes: float
+    gap: float | None = None  # from the checkpoint's outputs
+    coco: dict[str, float] | None = None  # with --data
+    milliseconds: float | None = None
+
+
+def run_export(options: ExportOptions) -> list[Path]:
+    """The exports, in the order of --include."""
+    writers.import_libraries(options.formats)
+    load_plugins(options.plugin)
+    export = _Export(options, options.weights or latest_weights())
+    folder = export.checkpoint.parent
+    try:
+        scratch = tempfile.TemporaryDirectory(DRAFT_SUFFIX, ".", folder)
+    except OSError as error:
+        raise IoULabError(
+            f"cannot write beside {export.checkpoint}: {error.strerror}. Copy it to a folder of yours."
+        ) from None
+    with scratch:
+        drafts = {kind: Path(scratch.name, export.checkpoint.stem + EXPORT_ENDINGS[kind]) for kind in options.formats}
+        rows = export.measure_checkpoint()
+        for kind, draft in drafts.items():
+            log.info("Writing and checking %s", draft.name)
+            export.write(kind, draft)
+            rows.append(export.check(kind, draft))
+        for draft in drafts.values():
+            _put_in_place(draft, folder / draft.name)
+    _log_table(rows)
+    log.info("\nSaved in %s", folder)
+    return [folder / draft.name for draft in drafts.values()]
+
+
+class _Export:
+    def __init__(self, options: ExportOptions, checkpoint: Path) -> None:
+        self.options, self.checkpoint, model = options, checkpoint, load_model(checkpoint)
+        network, device = model.network, choose_device(options.device or "cpu")
+        framing = model.framing.changed(options.imgsz, None, network.stride)
+        self.card = ExportCard(
+            *(model.names, max(framing.frame), model.loss, None, framing.tile),
+            stride=network.stride,
+            frame=framing.frame,
+            is_fixed=not options.dynamic,
+            batch_size=None if options.dynamic else options.batch_size,
+            layout=network.head.layout,
+        )
+        self.source = writers.Source(network, self.card, device)
+        self.reference = TorchBackend(network, choose_device("cpu"))  # a GPU's float32 convolutions are not exact
+        self.samples = options.data and Samples.read(options.data, model.names, options.int8, options.skip_bad)
+        self.pictures = self.samples.pictures() if self.samples else drawn_pictures()
+        self.reference_ap = 0.0
+        shape = "any batch and size" if options.dynamic else f"batch {options.batch_size} and that size only"
+        log.info("%s: loss %s, %s, for %s", checkpoint, model.loss, framing, shape)
+
+    def measure_checkpoint(self) -> list[Measured]:
+        """As it runs and, before a fixed size, padded as that is."""
+        framing, name = self.card.framing, self.checkpoint.name
+        rows = [self._measure(name, self.checkpoint, self.reference, dataclasses.replace(framing, fills_frame=False))]
+        if self.samples and framing.fills_frame:
+            rows.append(self._measure(f"{name}, padded alike", self.checkpoint, self.reference, framing))
+        self.reference_ap = rows[-1].coco["AP"] if rows[-1].coco else 0.0
+        return rows
+
+    def write(self, kind: str, draft: Path) -> None:
+        options = self.options
+        if kind == "onnx":
+            writers.write_onnx(draft, self.source, options.half, options.opset, options.simplify)
+        elif kind == "torchscript":
+            writers.write_torchscript(draft, self.source, options.half)
+        else:
+            calibration = self.samples.calibration(self.card) if self.samples and kind == "int8" else ()
+            writers.write_openvino(draft, self.checkpoint.stem, self.source, options.half, calibration)
+
+    def check(self, kind: str, draft: Path) -> Measured:
+        precision = "int8" if kind == "int8" else "float16" if self.options.half else "float32"
+        on_card = kind == "torchscript" and self.options.half  # where it is meant to run, and a CPU is slow
+        backend = open_export(draft, self.options.device if on_card else "cpu")
+        if backend.card != self.card:
+            raise MismatchError(draft.name, "its names or sizes read back differently")
+        # Our own use of an OpenVINO model stops short of the file's decode, which others will run.
+        backends = [backend, *([OpenVinoBackend(draft, "cpu", False, skips_decode=False)] if draft.is_dir() else [])]
+        # INT8 moves single slots further than any bound allows. It answers for its AP, and its decode for itself.
+        reference = backends.pop(0) if kind == "int8" else self.reference
+        batches = list(probes(self.card, self.pictures, self.options.batch_size))
+        gap = max(largest_gap(draft.name, one, reference, batches) for one in backends)
+        if gap > TOLERANCES[precision]:
+            advice = (
+                "; export it without --half"
+                if self.options.half
+                else "; a block may branch on its input's values or size"
+            )
+            raise MismatchError(draft.name, f"its outputs differ by up to {gap:.2g}{advice}")
+        measured = self._measure(draft.name, draft, backend, self.card.framing)
+        lost = self.reference_ap - measured.coco["AP"] if measured.coco else 0.0
+        if lost > AP_TOLERANCES[precision]:
+            advice = "" if precision == "float32" else f"; export it without --{'int8' if kind == 'int8' else 'half'}"
+            raise MismatchError(
+                draft.name, f"its AP is {self.reference_ap - lost:.3f}, against {self.reference_ap:.3f}{advice}"
+            )
+        if lost > NOTABLE_AP_LOSS:
+            log.warning("%s loses %.3f AP.", draft.name, lost)
+        return dataclasses.replace(measured, gap=None if kind == "int8" else gap)
+
+    def _measure(self, name: str, path: Path, backend: Backend, framing: Framing) -> Measured:
+        megabytes = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path])) / 1e6
+        if not self.samples:
+            return Measured(name, megabytes)
+        return Measured(
+            name, megabytes, None, self.samples.score(backend, framing), self.samples.latency(backend, framing)
+        )
+
+
+def _put_in_place(draft: Path, path: Path) -> None:
+    """Of a folder, file by file: whatever else its user keeps there stays."""
+    if draft.is_dir():
+        path.mkdir(exist_ok=True)
+        for file in draft.iterdir():
+            file.replace(path / file.name)
+    else:
+        draft.replace(path)
+
+
+def _log_table(rows: list[Measured]) -> None:
+    def cells(one: Measured) -> dict[str, object]:
+        always = {
+            "Model": one.name,
+            "MB": f"{one.megabytes:.1f}",
+            "Largest gap": None if one.gap is None else f"{one.gap:.1e}",
+        }
+        return always | (
+            {"mAP50": one.coco["AP50"], "mAP50-95": one.coco["AP"], "ms": f"{one.milliseconds:.1f}"} if one.coco else {}
+        )
+
+    log.info("\n%s", format_table([list(cells(rows[0])), *(list(cells(one).values()) for one in rows)]))
+    log.info(
+        "Largest gap: from the checkpoint, over every output: of a probability, or of a box as a share of its size."
+    )
+    log.info("ms: from one image to its boxes." if rows[0].coco else "With --data, this also compares AP and speed.")

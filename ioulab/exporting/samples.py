@@ -1,0 +1,89 @@
+"""The images that an export is calibrated, checked and scored on."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ioulab.card import ExportCard
+from ioulab.concurrency import default_workers, prefetch
+from ioulab.datasets import shapes
+from ioulab.datasets.loading import describe, load_dataset
+from ioulab.datasets.records import SPLITS, Dataset, Record
+from ioulab.datasets.store import ImageStore
+from ioulab.evaluation.predictions import align_classes, match_split
+from ioulab.framing import Framing
+from ioulab.images import Pixels, read_image
+from ioulab.inference.backend import Backend
+from ioulab.inference.predictor import Predictor
+from ioulab.options import ValOptions
+from ioulab.tables import counted
+
+log = logging.getLogger(__name__)
+CHECKED_IMAGES, CALIBRATION_IMAGES, TIMED_RUNS = 4, 300, 12
+
+
+def drawn_pictures() -> list[Pixels]:
+    """For the check without a dataset. Every slot is compared, so they need hold nothing that the model knows."""
+    return [shapes.draw_scene(np.random.default_rng(seed))[0] for seed in range(CHECKED_IMAGES)]
+
+
+@dataclass(frozen=True)
+class Samples:
+    dataset: Dataset
+    split: str  # that is scored
+    classes: dict[int, int]
+    training: list[Record]  # to calibrate on
+
+    @classmethod
+    def read(cls, data: Path, names: tuple[str, ...], calibrates: bool, skip_bad: bool) -> Samples:
+        present = describe(data).splits
+        split = "val" if "val" in present or "train" in present else next(iter(present), SPLITS[1])
+        source = "train" if calibrates and "train" in present else split
+        dataset, (classes,) = align_classes(
+            load_dataset(data, list(dict.fromkeys((source, split))), skip_bad), [names], False
+        )
+        if calibrates and source == split:
+            log.info(
+                "The dataset has no training split, so INT8 is calibrated on the %s images that also score it.", split
+            )
+        return cls(dataset, split, classes, dataset.splits[source])
+
+    def pictures(self) -> list[Pixels]:
+        return [read_image(record.path) for record in self.dataset.splits[self.split][:CHECKED_IMAGES]]
+
+    def calibration(self, card: ExportCard) -> list[Pixels]:
+        """Batches, framed as the export will see its images."""
+        random, framing = np.random.default_rng(0), card.framing
+        chosen = ImageStore(
+            [self.training[index] for index in random.permutation(len(self.training))[:CALIBRATION_IMAGES]], framing
+        )
+        inputs = []
+        for record, resized in zip(
+            chosen.records, prefetch(chosen.__getitem__, range(len(chosen)), default_workers()), strict=True
+        ):
+            views = framing.views(record.size, card.stride)
+            inputs.append(views[random.integers(len(views))].apply(resized).copy())
+        log.info("Calibrating INT8 on %s", counted(len(inputs), "image"))
+        count = card.batch_size or 1
+        return [
+            np.stack([inputs[(start + place) % len(inputs)] for place in range(count)])
+            for start in range(0, len(inputs), count)
+        ]
+
+    def score(self, backend: Backend, framing: Framing) -> dict[str, float]:
+        predictor = Predictor(backend, framing, ValOptions().selection(tuple(self.classes)))
+        return match_split(predictor, self.dataset, self.split, self.classes, None, default_workers()).coco_figures()
+
+    def latency(self, backend: Backend, framing: Framing) -> float:
+        """The median milliseconds from one decoded image to its boxes, with nothing else in flight."""
+        record, milliseconds = self.dataset.splits[self.split][0], []
+        pixels = read_image(record.path)
+        for _ in range(TIMED_RUNS):
+            predictor = Predictor(backend, framing, ValOptions(task="speed").selection())
+            list(predictor.predict([(None, predictor.prepare(pixels, record.size))]))
+            milliseconds.append(sum(predictor.stopwatch.milliseconds_per_image().values()))
+        return float(np.median(milliseconds))

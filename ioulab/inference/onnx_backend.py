@@ -1,0 +1,67 @@
+"""ONNX files, in ONNX Runtime."""
+
+import functools
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ioulab import runtimes
+from ioulab.card import ExportCard, not_a_detector
+from ioulab.concurrency import cores
+from ioulab.errors import IoULabError, first_line
+from ioulab.images import Pixels
+from ioulab.inference.backend import ExportBackend, note_fixed_precision
+
+INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+FATAL_ONLY = 4  # whatever else it would log, it also raises
+
+
+class OnnxBackend(ExportBackend):
+    most_lanes = 8
+
+    def __init__(self, path: Path, device: str | None, half: bool) -> None:
+        self.path, self.runtime, self.threads = path, runtimes.onnxruntime(), cores()
+        self.providers = self._providers(device)
+        self._session, self._lock = functools.cache(self._open), threading.Lock()
+        session = self._session(1)
+        self.is_on_cpu = session.get_providers()[0] == CPU
+        self.description = f"ONNX Runtime, {'cpu' if self.is_on_cpu else 'cuda'}"
+        (source, *more), output = session.get_inputs(), session.get_outputs()[0]
+        if more or source.type not in INPUT_TYPES or len(output.shape) != 3:
+            raise not_a_detector(path)
+        self.input, self.output, self.dtype = source.name, output.name, INPUT_TYPES[source.type]
+        *shape, columns = (length if isinstance(length, int) else None for length in (*source.shape, output.shape[2]))
+        super().__init__(ExportCard.read(path, session.get_modelmeta().custom_metadata_map, shape, columns))
+        note_fixed_precision(half and self.dtype is np.float32)
+
+    def _providers(self, device: str | None) -> list[Any]:
+        if device == "cpu" or (device is None and CUDA not in self.runtime.get_available_providers()):
+            return [CPU]
+        if device == "mps" or CUDA not in self.runtime.get_available_providers():
+            raise IoULabError(
+                f"--device {device}: this ONNX Runtime has only the CPU. For CUDA, install onnxruntime-gpu."
+            )
+        return [(CUDA, {"device_id": int((device or "").partition(":")[2] or 0)}), CPU]
+
+    def _open(self, lanes: int) -> Any:
+        """Each lane's own thread works too, beside a pool that all lanes share."""
+        options = self.runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = self.threads - lanes + 1, FATAL_ONLY
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads take cores from decoding
+        try:
+            return self.runtime.InferenceSession(str(self.path), options, self.providers)
+        except Exception as error:  # noqa: BLE001, its errors share no base class
+            reason = first_line(error).rpartition("failed:")[2].strip(" .")
+            raise IoULabError(f"ONNX Runtime cannot open {self.path}: {reason}. Copy or export it again.") from None
+
+    def run(self, pixels: Pixels) -> Any:
+        with self._lock:
+            session = self._session(self.lanes)
+        images = np.divide(pixels.transpose(0, 3, 1, 2), np.float32(255), order="C").astype(self.dtype, copy=False)
+        rows = session.run([self.output], {self.input: images})[0]
+        if rows.shape[2] != 5 + len(self.card.names):
+            raise not_a_detector(self.path)
+        return rows

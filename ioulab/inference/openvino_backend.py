@@ -1,0 +1,131 @@
+"""OpenVINO's models. It takes the pixels as they are, and of our own exports only what passes is decoded."""
+
+import functools
+import math
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ioulab import runtimes
+from ioulab.card import ExportCard, not_a_detector
+from ioulab.concurrency import cores
+from ioulab.errors import IoULabError
+from ioulab.images import Pixels
+from ioulab.inference.backend import ExportBackend, note_fixed_precision
+from ioulab.utils.boxes import Floats, Size
+from ioulab.utils.decode import NUMPY, decode
+from ioulab.yaml_files import read_yaml
+
+LOGITS = "logits{}"  # the name of each level's tensor before the decode
+METADATA = "framework"  # the section that holds an ONNX file's own
+
+
+class OpenVinoBackend(ExportBackend):
+    most_lanes = 8
+
+    def __init__(self, path: Path, device: str | None, half: bool, skips_decode: bool = True) -> None:
+        if device not in (None, "cpu"):
+            raise IoULabError(f"--device {device}: OpenVINO's models run on the CPU here. Leave it out.")
+        self.runtime, self.threads, self.description = runtimes.openvino(), cores(), "OpenVINO, cpu"
+        self.core, xml = self.runtime.Core(), _xml_of(path)
+        try:
+            model = self.core.read_model(xml)
+        except RuntimeError:
+            raise IoULabError(
+                f"OpenVINO cannot open {xml} and the .bin beside it. Copy or export both again."
+            ) from None
+        if len(model.inputs) != 1 or len(output := model.output(0).partial_shape) != 3:
+            raise not_a_detector(path)
+        *shape, columns = (
+            one.get_length() if one.is_static else None for one in (*model.input(0).partial_shape, output[2])
+        )
+        super().__init__(ExportCard.read(path, _metadata(model, xml), shape, columns))
+        levels = self._logits(model) if skips_decode else []
+        self.layout = self.card.layout if levels else None
+        self.model = self._taking_pixels(self.runtime.Model(levels or model.outputs[:1], model.get_parameters()))
+        self.precision = (
+            "bf16" if half and "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") else "f32"
+        )
+        note_fixed_precision(half and self.precision == "f32")
+        self._compiled, self._lock = functools.cache(self._compile), threading.Lock()
+
+    def _logits(self, model: Any) -> list[Any]:
+        """Each level's, as (batch, rows, columns, channels); none where the file does not name them."""
+        names = [LOGITS.format(level) for level in range(len(self.card.layout.strides))] if self.card.layout else []
+        tensors = {name: output for node in model.get_ops() for output in node.outputs() for name in output.names}
+        if not all(name in tensors for name in names):
+            return []
+        return [self.runtime.opset13.transpose(tensors[name], np.array((0, 2, 3, 1))).output(0) for name in names]
+
+    def _taking_pixels(self, model: Any) -> Any:
+        runtime = self.runtime
+        steps = runtime.preprocess.PrePostProcessor(model)
+        steps.input().tensor().set_element_type(runtime.Type.u8).set_layout(runtime.Layout("NHWC"))
+        steps.input().model().set_layout(runtime.Layout("NCHW"))
+        steps.input().preprocess().convert_element_type(runtime.Type.f32).scale(255.0)
+        return steps.build()
+
+    def _compile(self, lanes: int) -> Any:
+        # Left alone it picks bfloat16 where the CPU has it, and pins its threads to cores that decoding also needs.
+        settings = {"INFERENCE_PRECISION_HINT": self.precision, "ENABLE_CPU_PINNING": False}
+        settings |= {
+            "NUM_STREAMS": str(lanes),
+            "INFERENCE_NUM_THREADS": self.threads,
+            "ENABLE_HYPER_THREADING": lanes > 1,
+        }
+        return self.core.compile_model(self.model, "CPU", settings)
+
+    def run(self, pixels: Pixels) -> Any:
+        """What it gives is overwritten by this thread's next call."""
+        if not hasattr(self.own_thread, "request"):
+            with self._lock:
+                self.own_thread.request = self._compiled(self.lanes).create_infer_request()
+        outputs = self.own_thread.request.infer(pixels, share_inputs=True, share_outputs=True).to_tuple()
+        return list(zip(*outputs, strict=True)) if self.layout else outputs[0]
+
+    def candidates(self, raw: Any, input_size: Size, confidence: float) -> list[Floats]:
+        decoded = [self._decode(levels, confidence) for levels in raw] if self.layout else raw
+        return super().candidates(decoded, input_size, confidence)
+
+    def _decode(self, levels: tuple[Floats, ...], confidence: float) -> Floats:
+        """One image's slots whose objectness could pass, in the order of the file's own output."""
+        assert self.layout is not None
+        least = (
+            math.log(confidence / (1 - confidence)) - 1e-3
+            if 0 < confidence < 1
+            else math.copysign(math.inf, confidence - 0.5)
+        )
+        parts = []
+        for logits, stride, anchors in zip(levels, self.layout.strides, self.layout.anchors, strict=True):
+            slots = logits.reshape(*logits.shape[:2], len(anchors), -1)
+            anchor, row, column = np.nonzero(slots[..., 4].transpose(2, 0, 1) > least)
+            chosen, cell = slots[row, column, anchor], np.stack((column, row), axis=1, dtype=np.float32)
+            box = decode(
+                self.layout.decode,
+                chosen[:, :2],
+                chosen[:, 2:4],
+                cell,
+                stride,
+                np.array(anchors, np.float32)[anchor],
+                NUMPY,
+            )
+            parts.append(np.concatenate((*box, NUMPY.sigmoid(chosen[:, 4:])), axis=1))
+        return np.concatenate(parts)
+
+
+def _xml_of(path: Path) -> Path:
+    found = sorted(path.glob("*.xml")) if path.is_dir() else [path]
+    if len(found) != 1:
+        raise IoULabError(
+            f"{path} holds {len(found)} .xml files. Give a .pt or .onnx file, or an OpenVINO model's .xml."
+        )
+    return found[0]
+
+
+def _metadata(model: Any, xml: Path) -> dict[str, Any]:
+    """The model's own, or else that of the yaml file which YOLOv5 puts beside it."""
+    if model.has_rt_info([METADATA, "names"]):
+        return dict(model.get_rt_info([METADATA]).value)
+    return read_yaml(xml.with_suffix(".yaml")).values if xml.with_suffix(".yaml").is_file() else {}

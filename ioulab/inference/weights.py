@@ -1,0 +1,96 @@
+"""From what --weights names, a checkpoint or an export, to a predictor. Each runtime is imported only if it is used."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ioulab.card import Card, ExportCard
+from ioulab.errors import IoULabError, suggestion
+from ioulab.files import EXPORT_ENDINGS, export_format
+from ioulab.framing import Framing
+from ioulab.inference.backend import Backend, ExportBackend
+from ioulab.inference.predictor import Predictor
+from ioulab.options import InferenceOptions
+from ioulab.utils.nms import Selection
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    card: Card
+    backend: Backend
+
+    def training_data(self) -> Path | None:
+        """An export does not name it, but its checkpoint may lie beside it."""
+        if not isinstance(self.card, ExportCard):
+            return self.card.data
+        from ioulab.checkpoint import load_model
+
+        path = self.path.absolute().parent if self.path.suffix == ".xml" else self.path.absolute()
+        stems = [path.name.removesuffix(ending) for ending in EXPORT_ENDINGS.values() if path.name.endswith(ending)]
+        checkpoints = [path.with_name(f"{stem}.pt") for stem in stems]
+        return next((load_model(checkpoint).data for checkpoint in checkpoints if checkpoint.is_file()), None)
+
+    def predictor(self, options: InferenceOptions, sides: Sequence[int], selection: Selection) -> Predictor:
+        """`sides` is what --imgsz gave."""
+        card, usual = self.card, self.card.framing
+        if usual.fills_frame:
+            framing = self._fixed_framing(usual, options, sides)
+        else:
+            framing = usual.changed(sides, options.tile, self.backend.stride)
+        if framing.tile > card.image_size and not card.tile and not sides and not usual.fills_frame:
+            log.info(
+                "Tiles run at full resolution. If the model learnt from shrunken images, add --imgsz %d.",
+                card.image_size,
+            )
+        return Predictor(self.backend, framing, selection, options.augment, options.max_det)
+
+    def _fixed_framing(self, usual: Framing, options: InferenceOptions, sides: Sequence[int]) -> Framing:
+        framing = usual.changed(sides or usual.frame[::-1], options.tile, self.backend.stride)
+        # YOLOv5's users repeat the longer side, as its own exports need.
+        if options.augment or (framing.frame != usual.frame and list(sides) != [max(usual.frame)]):
+            raise IoULabError(
+                f"{self.path} takes only {usual.frame[1]} x {usual.frame[0]} pixels (height x width). "
+                f"Leave {'--augment' if options.augment else '--imgsz'} out, or export it with --dynamic."
+            )
+        return dataclasses.replace(usual, tile=framing.tile)
+
+
+def open_weights(path: Path, device: str | None, half: bool) -> Weights:
+    if export_format(path):
+        backend = open_export(path, device, half)
+        return Weights(path, backend.card, backend)
+    from ioulab.checkpoint import load_model
+    from ioulab.devices import choose_device
+    from ioulab.inference.torch_backend import TorchBackend
+
+    model = load_model(path)
+    return Weights(path, model, TorchBackend(model.network, choose_device(device), half))
+
+
+def open_export(path: Path, device: str | None, half: bool = False) -> ExportBackend:
+    if not path.exists():
+        near = suggestion(path.name, [file.name for file in path.parent.glob("*")])
+        raise IoULabError(f"model not found: {path}.{near} export writes it beside the checkpoint.")
+    if export_format(path) == "onnx":
+        from ioulab.inference.onnx_backend import OnnxBackend
+
+        return OnnxBackend(path, device, half)
+    if export_format(path) == "openvino":
+        from ioulab.inference.openvino_backend import OpenVinoBackend
+
+        return OpenVinoBackend(path, device, half)
+    from ioulab.inference.torchscript_backend import TorchScriptBackend
+
+    return TorchScriptBackend(path, device, half)
+
+
+def exports_beside(checkpoint: Path) -> list[Path]:
+    paths = (checkpoint.with_name(checkpoint.stem + ending) for ending in EXPORT_ENDINGS.values())
+    return [path for path in paths if path.exists() and not export_format(checkpoint)]

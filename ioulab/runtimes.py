@@ -1,0 +1,43 @@
+"""Importing ONNX Runtime and OpenVINO. Left alone, both report their use to their makers."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ioulab.errors import needs_extra
+
+TELEMETRY = "openvino_telemetry"
+
+
+def onnxruntime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it starts; its call for this comes too late for the first event
+    with needs_extra("onnx"):
+        runtime = importlib.import_module("onnxruntime")
+    runtime.disable_telemetry_events()
+    return runtime
+
+
+def openvino() -> Any:
+    with needs_extra("openvino"), _without_telemetry():
+        return importlib.import_module("openvino")
+
+
+def nncf() -> Any:
+    with needs_extra("int8"), _without_telemetry():
+        return importlib.import_module("nncf")
+
+
+@contextlib.contextmanager
+def _without_telemetry() -> Iterator[None]:
+    """Where that package cannot be imported, every release of both uses a stub that sends nothing."""
+    loaded = sys.modules.get(TELEMETRY)
+    sys.modules[TELEMETRY] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[TELEMETRY]
+        if loaded:
+            sys.modules[TELEMETRY] = loaded
