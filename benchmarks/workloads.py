@@ -8,6 +8,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import yaml
 from harness import ROOT, SCRATCH, into, ours, timed
 from pycocotools.coco import COCO
@@ -20,6 +21,7 @@ from ioulab.images import read_image, resize, write_image
 from ioulab.inference.video import USUAL_RATE, VideoWriter
 
 VIDEO_SIZE, PHOTO_SIZE, PHOTOS = (1280, 720), (4000, 3000), 16
+VAL_EVERY, BOXES_PER_IMAGE, CLASSES = 24, 860 / 120, 80  # as in COCO
 
 
 def _convert(source: Path, kind: str) -> Path:
@@ -40,6 +42,24 @@ def dataset(source: Path, every: int = 1) -> Path:
             (folder / "labels" / image.parent.name / f"{image.stem}.txt").unlink()
     description = yaml.safe_load((folder / "data.yaml").read_text())
     (folder / "data.yaml").write_text(yaml.safe_dump({"train": "images/val", **description, "path": str(folder)}))
+    return folder / "data.yaml"
+
+
+def linked_dataset(shared: Path, images: int) -> Path:
+    """The yaml of a YOLO dataset of COCO's proportions, whose images are links and whose boxes are random."""
+    folder, random, voc = SCRATCH / f"linked-{images}", np.random.default_rng(0), shared / "datasets/voc07-256/images"
+    pools = {"train": [*sorted(voc.glob("train/*")), *sorted(shared.glob("datasets/coco-val/val2017/*"))], "val": sorted(voc.glob("val/*"))}
+    for split, count in (("train", images - images // VAL_EVERY), ("val", images // VAL_EVERY)):
+        for kind in ("images", "labels"):
+            (folder / kind / split).mkdir(parents=True)
+        for number, boxes in enumerate(random.geometric(1 / BOXES_PER_IMAGE, count)):
+            (folder / "images" / split / f"{number:012}.jpg").symlink_to(pools[split][number % len(pools[split])])
+            sizes = random.uniform(0.15, 0.8, (boxes, 2)) ** 2
+            rows = np.column_stack((random.integers(CLASSES, size=boxes), random.uniform(sizes / 2, 1 - sizes / 2), sizes))
+            text = "".join("{:.0f} {:.6f} {:.6f} {:.6f} {:.6f}\n".format(*row) for row in rows.tolist())
+            (folder / "labels" / split / f"{number:012}.txt").write_text(text)
+    description = {"path": str(folder), "train": "images/train", "val": "images/val", "names": [f"class {number}" for number in range(CLASSES)]}
+    (folder / "data.yaml").write_text(yaml.safe_dump(description))
     return folder / "data.yaml"
 
 

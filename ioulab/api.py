@@ -30,14 +30,15 @@ def load(weights: FileName | None = None, **options: Any) -> Detector:
 def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **options: Any) -> TrainResult:
     """As train.py. `hyp` may be a dict, and `on_epoch` is given each row of results.csv once that epoch is saved."""
     from ioulab.training.job import open_run
+    from ioulab.training.ranks import is_launched, joined
 
     checked = from_keywords(TrainOptions, _with_resume(options))
-    if checked.evolve or "," in (checked.device or ""):
+    if checked.evolve or ("," in (checked.device or "") and not is_launched()):
         raise IoULabError(
             "a search, and training on several GPUs, start processes of their own. Use the train command."
         )
-    with memory_advice():
-        return open_run(checked).train(on_epoch)
+    with memory_advice(), joined(checked.device) as ranks:
+        return open_run(checked, ranks=ranks).train(on_epoch)
 
 
 def compare(**options: Any) -> Outcome:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import sys
 import threading
 from collections import deque
@@ -12,6 +11,8 @@ from contextvars import ContextVar
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ioulab.machine import cores
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -19,10 +20,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 _BARS = threading.RLock()
 _is_quiet = ContextVar("is_quiet", default=False)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_workers() -> int:

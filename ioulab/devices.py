@@ -1,10 +1,10 @@
 """Choosing a device and its number type."""
 
-import psutil
 import torch
 from torch import Tensor
 
 from ioulab.errors import IoULabError
+from ioulab.machine import free_ram
 from ioulab.tables import counted
 
 
@@ -54,7 +54,7 @@ def describe_device(device: torch.device, threads: int | None = None) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    return int(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available)
+    return int(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_ram())
 
 
 def network_input(pixels: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -61,7 +61,8 @@ def _device(written: object) -> str | None:
 def _devices(written: object) -> str | None:
     parts = written if isinstance(written, list | tuple) else str(written).strip(", ").split(",")
     names = [_device(part) or "" for part in parts]
-    if len(names) > 1 and (len(set(names)) < len(names) or not all(name.startswith("cuda:") for name in names)):
+    are_cards = len(set(names)) == len(names) and all(name.startswith("cuda:") for name in names)
+    if len(names) > 1 and not are_cards and set(names) != {"cpu"}:
         raise IoULabError(f"{written!r} is no list of devices. Give each CUDA device's number once, as in 0,1.")
     return ",".join(names) or None
 
@@ -141,6 +142,9 @@ class RunOptions(FolderOptions, ModelOptions):
 
     REFUSED: ClassVar[dict[str, str]] = {
         "--image-weights": "to see an image more often, name it more than once in a list file",
+        **dict.fromkeys(
+            ("--local_rank", "--local-rank"), "start several processes with torchrun, or with --device 0,1"
+        ),
         "--quad": "for larger inputs use --imgsz or --multi-scale",
         "--bucket": "runs are written under --project; copy that folder to your bucket",
         **dict.fromkeys(

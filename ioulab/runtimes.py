@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ def openvino() -> Any:
 
 
 def nncf() -> Any:
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # which it imports, to warn of no CUDA
     with needs_extra("int8"), _without_telemetry():
         return importlib.import_module("nncf")
 

@@ -40,7 +40,7 @@ class Conv(nn.Module):
 
     def fuse(self) -> None:
         """Fold the BatchNorm into the convolution, for inference."""
-        if isinstance(self.norm, nn.BatchNorm2d):
+        if isinstance(self.norm, nn.BatchNorm2d | nn.SyncBatchNorm):
             self.conv, self.norm = fuse_conv_bn_eval(self.conv, self.norm), nn.Identity()
         if hasattr(self.activation, "inplace"):  # in training this would cost a copy for the backward pass
             self.activation.inplace = True  # type: ignore[assignment]

@@ -75,6 +75,10 @@ class DetectionLoss(ABC):
     @abstractmethod
     def compute(self, output: Output, targets: Targets, grid: Grid) -> Loss: ...
 
+    @abstractmethod
+    def weight_of_part(self, share: float) -> float:
+        """Of the total of that share of a batch, in the total of the whole."""
+
     def box_term(self, positives: Positives, grid: Grid) -> PairLosses:
         predicted = grid.boxes(positives.raw, positives.slots)
         pairs = self.box_loss(predicted, positives.boxes, grid.size, positives.levels)
@@ -115,6 +119,9 @@ class V5Loss(DetectionLoss):
     def assign(self, targets: Targets, grid: Grid) -> Matches:
         return assign_by_ratio(targets, grid, self.settings.anchor_t)
 
+    def weight_of_part(self, share: float) -> float:
+        return 1.0
+
     def compute(self, output: Output, targets: Targets, grid: Grid) -> Loss:
         raw, _, positives = output
         settings, levels, classes = self.settings, len(grid.strides), raw.shape[2] - 5
@@ -137,6 +144,9 @@ class V4Loss(DetectionLoss):
 
     def assign(self, targets: Targets, grid: Grid) -> Matches:
         return assign_best_anchor(targets, grid)
+
+    def weight_of_part(self, share: float) -> float:
+        return share
 
     def compute(self, output: Output, targets: Targets, grid: Grid) -> Loss:
         settings, (raw, _, positives) = self.settings, output

@@ -4,7 +4,7 @@ import importlib
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ioulab.cli.flags import flags_for
 from ioulab.cli.invocation import Invocation
@@ -25,6 +25,9 @@ from ioulab.plugins import load_plugins
 from ioulab.schema import Settings
 from ioulab.tables import printable
 
+if TYPE_CHECKING:
+    from ioulab.training.ranks import Ranks
+
 log = logging.getLogger(__name__)
 
 
@@ -37,20 +40,33 @@ class Command(NamedTuple):
 def _train(options: TrainOptions, invocation: Invocation) -> None:
     load_plugins(options.plugin)
     read_hyp(options.hyp, options.hyp_flags())  # a mistake in it is reported before torch is imported
-    (_evolve if options.evolve else _train_once)(options, invocation)
+    from ioulab.training.ranks import is_launched, joined
+
+    if options.evolve:
+        _evolve(options, invocation)
+    elif "," in (options.device or "") and not is_launched():
+        from ioulab.cli.launch import launch_ranks
+
+        launch_ranks(options.device or "")
+    else:
+        with joined(options.device) as ranks:
+            _train_once(options, invocation, ranks)
 
 
-def _train_once(options: TrainOptions, invocation: Invocation) -> None:
+def _train_once(options: TrainOptions, invocation: Invocation, ranks: "Ranks") -> None:
     from ioulab.checkpoint import OFFICIAL_RELEASE
     from ioulab.training.job import open_run
 
-    run = open_run(options)
+    run = open_run(options, ranks=ranks)
     plugins = _plugins(options)
     release = (options.cfg or DEFAULT_MODEL).stem.partition("-")[0] + ".pt"
     if OFFICIAL_RELEASE.fullmatch(release) and options.data and not (run.setup.pretrained or options.resume):
         arguments = [*invocation.arguments, "--weights", release]
         log.info("From scratch. Fine-tuning often does better:\n  %s", invocation.command("train", *arguments))
-    with _continued_by(invocation.command("train", "--resume", run.folder.last, *plugins), lambda: run.can_resume):
+    devices = ("--device", options.device) if "," in (options.device or "") else ()
+    with _continued_by(
+        invocation.command("train", "--resume", run.folder.last, *devices, *plugins), lambda: run.can_resume
+    ):
         result = run.train()
     log.info("\nTry next:")
     skip_bad = ("--skip-bad",) if run.settings.skip_bad else ()
@@ -97,7 +113,7 @@ def _evolve(options: TrainOptions, invocation: Invocation) -> None:
 def _continued_by(command: str, is_possible: Callable[[], bool] = lambda: True) -> Iterator[None]:
     try:
         yield
-    except (KeyboardInterrupt, OSError):
+    except (KeyboardInterrupt, OSError, RuntimeError):  # the last is how a rank learns that another has died
         if is_possible():
             log.info("\nTo continue:\n  %s", command)
         raise

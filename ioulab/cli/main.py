@@ -15,6 +15,7 @@ from ioulab.errors import IoULabError, first_line, memory_advice, suggestion
 from ioulab.process import tune_process
 
 log = logging.getLogger("ioulab")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # SIGINT too, as a script's background jobs start with it ignored
 
 
 def main(arguments: Sequence[str] | None = None, command: str | None = None) -> int:
@@ -23,7 +24,7 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
     name = command or (arguments.pop(0) if arguments else "--help")
     _log_to_terminal()
     tune_process()
-    for number in (signal.SIGINT, signal.SIGTERM):  # SIGINT too, as a script's background jobs start with it ignored
+    for number in STOP_SIGNALS:
         signal.signal(number, _terminate)
     try:
         _run(name, Invocation.of_process(arguments, by_launcher=command is not None))
@@ -38,6 +39,9 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
         return 128 + int(interruption.args[0] if interruption.args else signal.SIGINT)
     else:
         return 0
+    finally:
+        for number in STOP_SIGNALS:  # what is left is the interpreter's own ending, where an exception is only noise
+            signal.signal(number, signal.SIG_DFL)
     return 1
 
 

@@ -1,6 +1,8 @@
 """A split's images at the size that a network takes. They are resized the same way, cached or not."""
 
+import functools
 import hashlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -15,16 +17,27 @@ from ioulab.images import Pixels, read_image, resize
 from ioulab.utils.boxes import Floats, sizes
 
 Cache = Literal["ram", "device", "disk", "none"]
+FILLED_PIXELS, IMAGE_COST = 1_000_000_000, 100_000  # a few seconds' decoding; opening a file costs as that many pixels
 
 
 class ImageStore:
     def __init__(
-        self, records: Sequence[Record], framing: Framing, cache: Cache = "none", decoded: Mapping[Path, Pixels] = {}
+        self,
+        records: Sequence[Record],
+        framing: Framing,
+        cache: Cache = "none",
+        decoded: Mapping[Path, Pixels] = {},
+        room: float = math.inf,
     ) -> None:
-        """`decoded` holds images that are resized already."""
+        """`decoded` holds images that are resized already. Memory keeps the first that fit `room` bytes."""
         self.records, self.framing, self.cache = records, framing, cache
-        self.sizes = [framing.resized(record.size) for record in records]
-        self._in_memory = {index: decoded[one.path] for index, one in enumerate(records) if one.path in decoded}
+        self.sizes = list(map(functools.cache(framing.resized), (record.size for record in records)))
+        self._in_memory = {
+            index: decoded[one.path] for index, one in enumerate(records) if decoded and one.path in decoded
+        }
+        ends = np.cumsum([0, *(3 * width * height for width, height in self.sizes)])
+        self._kept = len(records) if decoded else int((ends[1:] <= room).sum()) * (cache == "ram")
+        self.whole_bytes, self.kept_bytes = int(ends[-1]), int(ends[self._kept])
 
     def __len__(self) -> int:
         return len(self.records)
@@ -34,16 +47,20 @@ class ImageStore:
         if index in self._in_memory:
             return self._in_memory[index]
         pixels = self._from_disk_cache(index) if self.cache == "disk" else self._decode(index)
-        if self.cache == "ram":
+        if index < self._kept:
             self._in_memory[index] = pixels
         return pixels
 
-    def read_all(self) -> Iterable[Pixels]:
-        return progress(prefetch(self.__getitem__, range(len(self)), default_workers()), "Caching", len(self))
+    def read(self, indices: Sequence[int] | None = None) -> Iterable[Pixels]:
+        """Those images, or all."""
+        indices = range(len(self)) if indices is None else indices
+        return progress(prefetch(self.__getitem__, indices, default_workers()), "Caching", len(indices))
 
-    def fill(self) -> None:
-        """Fill the cache now, so that a damaged image stops a run before it starts."""
-        for _ in self.read_all() if self.cache in ("ram", "disk") else ():
+    def fill(self, indices: Sequence[int]) -> None:
+        """Cache them now, so that a damaged one stops a run before it starts. Many are left to be cached in passing."""
+        wanted = [index for index in indices if self.cache == "disk" or index < self._kept]
+        is_brief = sum(math.prod(self.records[index].size) + IMAGE_COST for index in wanted) <= FILLED_PIXELS
+        for _ in self.read(wanted) if is_brief else ():
             pass
 
     def box_sizes(self) -> Floats:
@@ -67,13 +84,13 @@ class ImageStore:
 
 
 def cache_bytes(records: Sequence[Record], framing: Framing) -> int:
-    return sum(3 * width * height for width, height in (framing.resized(record.size) for record in records))
+    return ImageStore(records, framing).whole_bytes
 
 
 def pack_images(path: Path, records: Sequence[Record], framing: Framing) -> None:
     """Write the resized images end to end, for `map_images`."""
     with path.open("wb") as file:
-        for pixels in ImageStore(records, framing).read_all():
+        for pixels in ImageStore(records, framing).read():
             file.write(pixels.tobytes())
 
 

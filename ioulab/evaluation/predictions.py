@@ -23,21 +23,26 @@ Observer = Callable[[Sequence[Record], Sequence[Letterbox], "Tensor"], None]  # 
 
 
 def predict_split(
-    predictor: Predictor, images: ImageStore, batch_size: int | None, workers: int, observe: Observer | None = None
+    predictor: Predictor,
+    images: ImageStore,
+    indices: Sequence[int],
+    batch_size: int | None,
+    workers: int,
+    observe: Observer | None = None,
 ) -> list[Detections]:
-    """In the split's order."""
-    by_shape = sorted(range(len(images)), key=lambda index: predictor.views(images.records[index].size)[0].padded)
+    """Of those images, in their order."""
+    by_shape = sorted(indices, key=lambda index: predictor.views(images.records[index].size)[0].padded)
 
     def prepare(index: int) -> tuple[int, Input]:
         return index, predictor.prepare(images[index], images.records[index].size)
 
-    def observe_batch(indices: Sequence[int], views: Sequence[Letterbox], raw: Tensor) -> None:
+    def observe_batch(batch: Sequence[int], views: Sequence[Letterbox], raw: Tensor) -> None:
         if observe:
-            observe([images.records[index] for index in indices], views, raw)
+            observe([images.records[index] for index in batch], views, raw)
 
     results = predictor.predict(prefetch(prepare, by_shape, workers), batch_size, observe_batch)
-    found = dict(iter(progress(results, "Validating", len(images))))
-    return [found[index] for index in range(len(images))]
+    found = dict(iter(progress(results, "Validating", len(indices))))
+    return [found[index] for index in indices]
 
 
 def align_classes(
@@ -57,6 +62,6 @@ def match_split(
     renumbered = np.array([classes.get(number, -1) for number in range(max(classes) + 1)])
     found = [
         Detections(one.boxes, one.scores, renumbered[one.classes])
-        for one in predict_split(predictor, images, batch_size, workers)
+        for one in predict_split(predictor, images, range(len(images)), batch_size, workers)
     ]
     return Matching(images.records, found, len(dataset.names), predictor.most_tiles)

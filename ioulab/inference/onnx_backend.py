@@ -9,10 +9,10 @@ import numpy as np
 
 from ioulab import runtimes
 from ioulab.card import ExportCard, not_a_detector
-from ioulab.concurrency import cores
 from ioulab.errors import IoULabError, first_line
 from ioulab.images import Pixels
 from ioulab.inference.backend import ExportBackend, note_fixed_precision
+from ioulab.machine import cores
 
 INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"

@@ -10,10 +10,10 @@ import numpy as np
 
 from ioulab import runtimes
 from ioulab.card import ExportCard, not_a_detector
-from ioulab.concurrency import cores
 from ioulab.errors import IoULabError
 from ioulab.images import Pixels
 from ioulab.inference.backend import ExportBackend, note_fixed_precision
+from ioulab.machine import cores
 from ioulab.utils.boxes import Floats, Size
 from ioulab.utils.decode import NUMPY, decode
 from ioulab.yaml_files import read_yaml

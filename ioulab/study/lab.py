@@ -15,11 +15,13 @@ from typing import Any
 import torch
 
 from ioulab import __version__
-from ioulab.concurrency import cores, quietly
+from ioulab.concurrency import quietly
 from ioulab.datasets.store import pack_images
 from ioulab.devices import describe_device, free_memory, several_devices
+from ioulab.errors import IoULabError
 from ioulab.files import DRAFT_SUFFIX
 from ioulab.hyp import Hyp, fitted_defaults
+from ioulab.machine import cores
 from ioulab.options import RunOptions, SpreadOptions
 from ioulab.study.conditions import asked_key, automatic_settings, inputs_key, run_options, settle
 from ioulab.study.pool import OwnProcess, Pool, Processes
@@ -27,6 +29,8 @@ from ioulab.study.progress import duration
 from ioulab.study.worker import Bench, all_records
 from ioulab.training.job import torch_settings
 from ioulab.training.memory import largest_batch
+from ioulab.training.ranks import ALONE, is_launched
+from ioulab.training.settings import cache_room
 from ioulab.training.setup import Loaded, set_up, training_dataset
 from ioulab.training.trainer import Trainer
 
@@ -40,6 +44,8 @@ VALIDATION_COST = 0.5  # of an image, against training on it
 class Lab:
     def __init__(self, options: RunOptions, spread: SpreadOptions) -> None:
         self.options, self.spread = options, spread
+        if is_launched():
+            raise IoULabError("a study or a search spreads its own runs over the devices. Start it without torchrun.")
         if spread.cluster:
             from ioulab.study.cluster import Cluster
 
@@ -88,7 +94,7 @@ class Lab:
         per_image = 2**40 / largest_batch(self.setup.model.network, run.largest_side, run.precision, 2**40)
         cached = self.setup.cache_bytes()
         on_device = PROCESS_BYTES + 2 * run.batch_size * per_image + cached * (run.cache == "device")
-        free = free_memory(torch.device("cpu")) - cached * (run.cache == "ram")
+        free = free_memory(torch.device("cpu")) - min(cached, cache_room(ALONE)) * (run.cache == "ram")
         if device.type == "cpu":
             return max(min(cores() // run.threads, int(free // on_device)), 1)
         if device.type != "cuda":
@@ -124,7 +130,12 @@ class Lab:
         """Images are decoded once, into a file in the folder that every process maps."""
         packed = folder.absolute() / f".images{DRAFT_SUFFIX}"
         packed.unlink(missing_ok=True)  # a killed study's
-        shares = self.setup.run.cache in ("ram", "device") and self.spread.cluster != "slurm"
+        wants_memory, is_here = self.setup.run.cache in ("ram", "device"), self.spread.cluster != "slurm"
+        shares = wants_memory and is_here and self.setup.cache_bytes() <= cache_room(ALONE)
+        if self.setup.run.cache == "ram" and is_here and not shares and len(seats) > 1:  # each would fill the memory
+            self.conditions = dataclasses.replace(
+                self.conditions, options=dataclasses.replace(self.conditions.options, cache="none")
+            )
         try:
             if shares:
                 pack_images(packed, all_records(self.dataset), self.conditions.framing)

@@ -15,6 +15,7 @@ from ioulab.framing import round_up
 from ioulab.hyp import AugmentSettings
 from ioulab.training.device_render import DeviceRenderer
 from ioulab.training.plan import Plan, Planner
+from ioulab.training.ranks import ALONE, Ranks
 from ioulab.training.render import render_batch
 from ioulab.training.settings import MULTI_SCALE, RunSettings
 from ioulab.utils.assign import Targets
@@ -53,8 +54,9 @@ class Batches:
     def __len__(self) -> int:
         return math.ceil(len(self.samples) / self.run.batch_size)
 
-    def of_epoch(self, epoch: int) -> Iterator[Batch]:
-        planned = (self._plans(epoch, slate) for slate in self._slates(epoch))
+    def of_epoch(self, epoch: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
+        """Of each batch, this rank's share: together the ranks see just what one process would."""
+        planned = (self._plans(epoch, slate, ranks) for slate in self._slates(epoch))
         if self.run.cache == "device":
             return (Batch(self.device_renderer(plans), self.planner.targets(plans)) for plans in planned)
         return prefetch(self._render, planned, self.run.workers)
@@ -87,10 +89,12 @@ class Batches:
             width, height = (round_up(length * side // run.imgsz or 1, self.stride) for length in frame)
             yield Slate(step, members, (width, height), side / run.imgsz)
 
-    def _plans(self, epoch: int, slate: Slate) -> list[Plan]:
+    def _plans(self, epoch: int, slate: Slate, ranks: Ranks) -> list[Plan]:
+        members, mosaics = slate.members.tolist(), epoch < self.mosaic_epochs
+        randoms = {
+            place: self._random(SAMPLE, epoch, slate.step * len(members) + place) for place in ranks.share(len(members))
+        }
         return [
-            self.planner.plan(
-                image, slate.size, slate.zoom, epoch < self.mosaic_epochs, self._random(SAMPLE, epoch, place)
-            )
-            for place, image in enumerate(slate.members.tolist(), slate.step * len(slate.members))
+            self.planner.plan(members[place], slate.size, slate.zoom, mosaics, random)
+            for place, random in randoms.items()
         ]

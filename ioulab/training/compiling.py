@@ -2,23 +2,23 @@
 
 import logging
 from collections.abc import Callable
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ioulab.errors import first_line
 from ioulab.models.network import Network
 
 log = logging.getLogger(__name__)
-Forward = Callable[[Tensor], Tensor]
 
 
-def compiled(network: Network, use_graphs: bool, try_out: Callable[[Forward], Tensor]) -> Forward | None:
+def compiled(network: Network, use_graphs: bool, try_out: Callable[[nn.Module], Tensor]) -> nn.Module | None:
     """Compiling happens at the first call and the first backward pass, so `try_out` makes both. It leaves no trace."""
     log.info("Compiling the network, which takes a minute or two.")
     before = {key: tensor.clone() for key, tensor in network.state_dict().items()}
     try:
-        forward = torch.compile(network.forward, mode="reduce-overhead" if use_graphs else None, dynamic=False)
+        forward = cast(nn.Module, torch.compile(network, mode="reduce-overhead" if use_graphs else None, dynamic=False))
         for _ in range(3 if use_graphs else 1):  # a graph is recorded on the second pass and replayed on the third
             network.zero_grad()
             try_out(forward).float().sum().backward()

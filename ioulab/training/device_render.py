@@ -19,7 +19,7 @@ class DeviceRenderer:
         self.device, self.widths = device, [width for width, _ in images.sizes]
         self.starts = np.cumsum([0, *(width * height for width, height in images.sizes)])
         self.pixels = torch.empty((self.starts[-1], 3), dtype=torch.uint8, device=device)  # all images, end to end
-        for index, image in enumerate(images.read_all()):
+        for index, image in enumerate(images.read()):
             self.pixels[self.starts[index] : self.starts[index + 1]] = torch.tensor(image).view(-1, 3)
         self.warp, self.tint = warp, tint  # which training may compile
 

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 
 from ioulab.checkpoint import Model, model_of, read_checkpoint
-from ioulab.concurrency import cores
 from ioulab.datasets.records import fingerprint
 from ioulab.devices import choose_device, training_precision
 from ioulab.errors import IoULabError, SettingError
 from ioulab.files import latest_weights
 from ioulab.framing import round_up
 from ioulab.hyp import Hyp, build_hyp, read_hyp
+from ioulab.machine import cores
 from ioulab.models.spec import ModelSpec, read_spec
 from ioulab.options import LATEST, TrainOptions
-from ioulab.training.settings import RunSettings, frozen_rows
+from ioulab.training.ranks import Ranks
+from ioulab.training.settings import RunSettings, check_ranks, frozen_rows, threads_of
 from ioulab.training.setup import Loaded, Setup, announce, training_dataset
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ MAY_CHANGE = (
     "patience",
     "threads",
     "val_period",
+    "sync_bn",
 )
 
 
@@ -45,9 +47,9 @@ def last_checkpoint(options: TrainOptions) -> Path:
     return path / "weights" / "last.pt" if path.is_dir() else path
 
 
-def resume(options: TrainOptions, last: Path, loaded: Loaded | None = None) -> tuple[Setup, dict[str, Any]]:
+def resume(options: TrainOptions, last: Path, loaded: Loaded | None, ranks: Ranks) -> tuple[Setup, dict[str, Any]]:
     """The setup, and the run's saved record. The first command's options may be given again, but not changed."""
-    content = read_checkpoint(last)
+    content = ranks.from_first(lambda: read_checkpoint(last))
     record = content.get("run", {})
     if "history" not in record or last.parent.name != "weights":
         raise IoULabError(f"{last} is not the weights/last.pt of an IoULab run. To start a run from it, use --weights.")
@@ -59,22 +61,30 @@ def resume(options: TrainOptions, last: Path, loaded: Loaded | None = None) -> t
             f"Leave that out, or start a new run with --weights {last}."
         )
     run = dataclasses.replace(saved, **{key: given[key] for key in MAY_CHANGE if key in given})
-    device = choose_device(run.device)
+    device = choose_device(ranks.device or run.device)
     if device.type != saved.device.partition(":")[0] and not options.precision:
         run = dataclasses.replace(run, precision=training_precision(device))
-    announce(hyp, device, options.threads)
+    # Sums differ in their last bits with the threads, so a run keeps its number where the machine has as many.
+    keeps_threads = saved.ranks == ranks.count and saved.threads * ranks.count_here <= max(
+        cores(), torch.get_num_threads()
+    )
+    run = dataclasses.replace(
+        run, ranks=ranks.count, threads=run.threads if keeps_threads else threads_of(options, ranks)
+    )
+    check_ranks(run.batch_size, options.sync_bn, device, ranks)
+    run = dataclasses.replace(run, sync_bn=run.sync_bn and device.type == "cuda")
+    announce(hyp, device, run.threads)
     if not options.data and not Path(run.data).exists():
         raise IoULabError(f"the run's dataset is no longer at {run.data}. Give its new place with --data.")
-    dataset, decoded = loaded or Loaded(training_dataset(Path(run.data), run.skip_bad, run.single_cls))
+    with ranks.one_per_machine_first():
+        dataset, decoded = loaded or Loaded(training_dataset(Path(run.data), run.skip_bad, run.single_cls))
     if fingerprint(dataset) != record["fingerprint"]:
         raise IoULabError(
             f"{run.data} has other images or labels than the run began with. "
             f"Restore them, or start a new run with --weights {last}."
         )
-    # Sums differ in their last bits with the threads, so a run keeps its number where the machine has as many.
-    threads = options.threads or min(run.threads, max(cores(), torch.get_num_threads()))
-    run = dataclasses.replace(run, data=str(dataset.source), device=str(device), threads=threads)
-    setup = Setup(hyp, run, dataclasses.replace(model, data=dataset.source), dataset, bool(run.weights), decoded)
+    run = dataclasses.replace(run, data=str(dataset.source), device=str(device))
+    setup = Setup(hyp, run, dataclasses.replace(model, data=dataset.source), dataset, bool(run.weights), decoded, ranks)
     setup.describe()
     return setup, record
 

@@ -17,13 +17,16 @@ from ioulab.devices import free_memory, training_precision
 from ioulab.errors import IoULabError
 from ioulab.framing import Framing
 from ioulab.hyp import Hyp
+from ioulab.machine import cores, free_ram
 from ioulab.models.network import Network
 from ioulab.options import RunOptions, TrainOptions
 from ioulab.training.memory import largest_batch
+from ioulab.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 EPOCHS, IMAGE_SIZE, PATIENCE, YOLOV5_BATCH = 100, 640, 100, 16
 SMALLEST_BATCH, LARGEST_BATCH, FITTED_BATCH_LIMIT = 8, 64, 256
+LEAST_PER_RANK = 4  # images; BatchNorm's statistics are too rough on fewer
 ENOUGH_STEPS = 1000  # with fewer, more steps are worth more than larger ones
 RAM_CACHE_SHARE, DEVICE_CACHE_SHARE = 0.5, 0.3  # of what is free
 COMPILE_FROM_PIXELS = 500_000 * 640**2
@@ -61,6 +64,8 @@ class RunSettings:
     workers: int
     cache: Cache
     val_period: int = 1
+    ranks: int = 1  # the processes that share each batch
+    sync_bn: bool = False
 
     def validates(self, epoch: int) -> bool:
         return epoch == self.epochs - 1 or (not self.noval and (epoch + 1) % self.val_period == 0)
@@ -78,25 +83,45 @@ def epochs_of(options: RunOptions) -> int:
     return options.epochs or (EPOCHS if options.data else shapes.EPOCHS)
 
 
+def threads_of(options: RunOptions, ranks: Ranks) -> int:
+    """torchrun gives each rank one, whatever the cores."""
+    usual = max(cores() // ranks.count_here, 1) if ranks.count > 1 else min(torch.get_num_threads(), cores())
+    return options.threads or usual
+
+
+def cache_room(ranks: Ranks) -> int:
+    """The bytes of images that one process may keep in memory."""
+    return int(RAM_CACHE_SHARE * free_ram() / ranks.count_here)
+
+
+def check_ranks(batch_size: int, sync_bn: bool, device: torch.device, ranks: Ranks) -> None:
+    if batch_size < ranks.count:
+        raise IoULabError(
+            f"a batch of {batch_size} cannot be shared by {ranks.count} processes. --batch-size is the total."
+        )
+    if sync_bn and ranks.count > 1 and device.type != "cuda":
+        raise IoULabError("--sync-bn works on GPUs only. Leave it out.")
+
+
 def resolve(
-    options: TrainOptions, epochs: int, hyp: Hyp, dataset: Dataset, network: Network, device: torch.device
+    options: TrainOptions, hyp: Hyp, dataset: Dataset, network: Network, device: torch.device, ranks: Ranks
 ) -> RunSettings:
     usual = Framing.square(IMAGE_SIZE if options.data else shapes.IMAGE_SIZE)
     framing = usual.changed([options.imgsz] if options.imgsz else [], options.tile, network.stride)
-    size = framing.frame[0]
+    size, epochs, images = framing.frame[0], epochs_of(options), len(dataset.splits["train"])
     cached = cache_bytes([record for split in dataset.splits.values() for record in split], framing)
-    cache = options.cache or _cache(cached, device)
+    cache = options.cache or (
+        "device" if device.type == "cuda" and cached < DEVICE_CACHE_SHARE * free_memory(device) else "ram"
+    )
     # From memory a CPU prepares a batch in a small part of a step, and threads would only fight the network for cores.
-    workers = 0 if device.type == "cpu" and cache == "ram" else default_workers()
+    is_in_memory = device.type == "cpu" and cache == "ram" and cached <= cache_room(ranks)
+    workers = 0 if is_in_memory else max(min(default_workers(), cores() // ranks.count_here), 1)
     precision = options.precision or training_precision(device)
-    free = free_memory(device) - cached * (cache == "device" or (cache, device.type) == ("ram", "cpu"))
-    if free <= 0:
-        raise IoULabError(
-            f"the resized images take {cached / 1e9:.1f} GB, more than is free. Use --cache disk or none."
-        )
-    room = largest_batch(network, size * (MULTI_SCALE[1] if options.multi_scale else 1), precision, free)
-    batch_size = _batch_size(options.batch_size, hyp, len(dataset.splits["train"]), epochs, room, device)
-    if batch_size == 1 and size <= network.stride:
+    free = _free_beside_cache(device, cache, cached, ranks)
+    room = ranks.count * largest_batch(network, size * (MULTI_SCALE[1] if options.multi_scale else 1), precision, free)
+    batch_size = _batch_size(options.batch_size, hyp, images, epochs, room, device, ranks)
+    check_ranks(batch_size, options.sync_bn, device, ranks)
+    if batch_size < 2 * ranks.count and size <= network.stride:
         raise IoULabError("BatchNorm needs more than one value per channel. Raise --batch-size or --imgsz.")
     resolved = {
         "data": str(dataset.source),
@@ -113,8 +138,9 @@ def resolve(
         "save_period": options.save_period or -1,
         "device": str(device),
         "precision": precision,
-        "compile": _compiles(options, len(dataset.splits["train"]) * epochs * size**2, device),
-        "threads": options.threads or torch.get_num_threads(),
+        "compile": _compiles(options, images * epochs * size**2, device),
+        "threads": threads_of(options, ranks),
+        "ranks": ranks.count,
         "val_period": options.val_period or 1,
         "workers": workers if options.workers is None else options.workers,
         "cache": cache,
@@ -123,10 +149,16 @@ def resolve(
     return RunSettings(**{field.name: values[field.name] for field in dataclasses.fields(RunSettings)})
 
 
-def _cache(cached_bytes: int, device: torch.device) -> Cache:
-    if device.type == "cuda" and cached_bytes < DEVICE_CACHE_SHARE * free_memory(device):
-        return "device"
-    return "ram" if cached_bytes < RAM_CACHE_SHARE * free_memory(torch.device("cpu")) else "none"
+def _free_beside_cache(device: torch.device, cache: Cache, cached: int, ranks: Ranks) -> int:
+    """For one rank."""
+    free = free_memory(device) // (ranks.count_here if device.type == "cpu" else 1)
+    if cache == "device" and cached >= free:
+        raise IoULabError(
+            f"the resized images take {cached / 1e9:.1f} GB, more than the device has free. Use --cache ram."
+        )
+    return free - (
+        cached if cache == "device" else min(cached, cache_room(ranks)) * ((cache, device.type) == ("ram", "cpu"))
+    )
 
 
 def _compiles(options: TrainOptions, pixels: int, device: torch.device) -> bool:
@@ -138,11 +170,13 @@ def _compiles(options: TrainOptions, pixels: int, device: torch.device) -> bool:
     return options.compile == "on" if options.compile else repays
 
 
-def _batch_size(given: int | None, hyp: Hyp, images: int, epochs: int, room: int, device: torch.device) -> int:
-    """`room` is the batch whose activations alone would fill the device."""
+def _batch_size(
+    given: int | None, hyp: Hyp, images: int, epochs: int, room: int, device: torch.device, ranks: Ranks
+) -> int:
+    """`room` is the batch whose activations alone would fill the devices."""
     comfortable = max(room // 2, 1)
     if given == -1 and device.type == "cuda":
-        return min(comfortable, FITTED_BATCH_LIMIT, images)
+        return min(comfortable, FITTED_BATCH_LIMIT * ranks.count, max(images, ranks.count))
     if given == -1:
         log.info("--batch-size -1 fits the batch to a CUDA device. On %s the recipe chooses it.", device.type)
     elif given:
@@ -152,11 +186,11 @@ def _batch_size(given: int | None, hyp: Hyp, images: int, epochs: int, room: int
             )
         return given
     if hyp.recipe.recipe == "yolov5":
-        return min(YOLOV5_BATCH, comfortable)
-    size, largest = SMALLEST_BATCH, 2 * SMALLEST_BATCH if device.type == "cpu" else LARGEST_BATCH
+        return min(max(YOLOV5_BATCH, LEAST_PER_RANK * ranks.count), comfortable)
+    size, largest = SMALLEST_BATCH, 2 * SMALLEST_BATCH if device.type == "cpu" else LARGEST_BATCH * ranks.count
     while size < largest and images * epochs >= 2 * size * ENOUGH_STEPS:
         size *= 2
-    return min(size, comfortable)
+    return min(max(size, LEAST_PER_RANK * ranks.count), comfortable)
 
 
 def frozen_rows(freeze: tuple[int, ...], network: Network) -> list[int]:

@@ -15,7 +15,7 @@ from ioulab.datasets import shapes
 from ioulab.datasets.classes import as_single_class
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset, Record
-from ioulab.datasets.store import ImageStore, cache_bytes
+from ioulab.datasets.store import ImageStore
 from ioulab.devices import choose_device, describe_device
 from ioulab.hyp import Hyp, fitted_defaults, read_hyp
 from ioulab.images import Pixels
@@ -26,7 +26,8 @@ from ioulab.training.anchors import advise_on_small_boxes, check_anchors
 from ioulab.training.batches import Batches
 from ioulab.training.first_weights import choose_spec, has_pretrained_backbone, load_pretrained
 from ioulab.training.priors import start_at_data_priors
-from ioulab.training.settings import RunSettings, epochs_of, resolve
+from ioulab.training.ranks import ALONE, Ranks
+from ioulab.training.settings import RunSettings, cache_room, epochs_of, resolve, threads_of
 from ioulab.training.trial import try_network
 from ioulab.utils.loss import DECODES, build_loss
 
@@ -48,17 +49,19 @@ class Setup:
     dataset: Dataset
     pretrained: bool
     decoded: Mapping[Path, Pixels]
+    ranks: Ranks
 
     def __post_init__(self) -> None:
-        run, splits = self.run, self.dataset.splits
-        self.train_images = ImageStore(splits["train"], run.framing, run.cache, self.decoded)
+        run, splits, room = self.run, self.dataset.splits, cache_room(self.ranks)
         self.val_images = ImageStore(
-            splits["val"], run.framing, "ram" if run.cache == "device" else run.cache, self.decoded
+            splits["val"], run.framing, "ram" if run.cache == "device" else run.cache, self.decoded, room
         )
+        room -= self.val_images.kept_bytes // self.ranks.count
+        self.train_images = ImageStore(splits["train"], run.framing, run.cache, self.decoded, room)
         self.batches = Batches(self.train_images, self.hyp.augment, self.run, self.model.network.stride)
 
     def cache_bytes(self) -> int:
-        return sum(cache_bytes(store.records, store.framing) for store in (self.train_images, self.val_images))
+        return self.train_images.whole_bytes + self.val_images.whole_bytes
 
     def describe_inputs(self) -> None:
         run, model = self.run, self.model
@@ -75,24 +78,33 @@ class Setup:
             f" on tiles of {run.tile}" if run.tile else "",
             *(run.batch_size, run.precision, run.seed),
         )
+        if run.ranks > 1:
+            norms = "the whole batch" if run.sync_bn else "each one's share"
+            log.info("Ranks: %d share each batch, and BatchNorm sees %s", run.ranks, norms)
+        if run.cache == "ram" and (share := self.train_images.kept_bytes / self.train_images.whole_bytes) < 1:
+            log.info(
+                "Cache: %.0f%% of the training images fit in memory, and the others are read as needed", 100 * share
+            )
 
 
-def set_up(options: TrainOptions, loaded: Loaded | None = None) -> Setup:
-    device, epochs = choose_device(options.device), epochs_of(options)
+def set_up(options: TrainOptions, loaded: Loaded | None = None, ranks: Ranks = ALONE) -> Setup:
+    device, epochs = choose_device(ranks.device or options.device), epochs_of(options)
     written = read_hyp(options.hyp, options.hyp_flags())
-    announce(written, device, options.threads)
-    source = load_model(options.weights) if options.weights else None
-    spec = choose_spec(options, written, source)
+    announce(written, device, threads_of(options, ranks))
+    with ranks.one_per_machine_first():
+        source = load_model(options.weights) if options.weights else None
+        spec = choose_spec(options, written, source)
+        dataset, decoded = loaded or Loaded(training_dataset(options.data, options.skip_bad, options.single_cls))
     pretrained = source is not None or has_pretrained_backbone(spec)
-    dataset, decoded = loaded or Loaded(training_dataset(options.data, options.skip_bad, options.single_cls))
     fitted = fitted_defaults(epochs, len(dataset.splits["train"]), pretrained)
     hyp = written.fitted(fitted)
     torch.manual_seed(options.seed or 0)
     network = Network(spec, len(dataset.names), DECODES[hyp.loss.loss])
     try_network(network)
-    run = resolve(options, epochs, hyp, dataset, network, device)
+    run = ranks.from_first(lambda: resolve(options, hyp, dataset, network, device, ranks))
+    run = dataclasses.replace(run, device=str(device), threads=threads_of(options, ranks))
     model = Model(dataset.names, run.imgsz, hyp.loss.label, dataset.source, run.tile, network=network)
-    setup = Setup(hyp, run, model, dataset, pretrained, decoded)
+    setup = Setup(hyp, run, model, dataset, pretrained, decoded, ranks)
     setup.describe()
     _note_idle_settings(options, setup)
     advise_on_small_boxes(setup.train_images)
@@ -122,6 +134,7 @@ def idle_keys(setup: Setup) -> dict[str, tuple[str, ...]]:
         * (hyp.loss.loss == "v5" and len(setup.model.names) == 1),
         "Adam's momentum has no warm-up": ("warmup_momentum",) * hyp.recipe.optimizer.startswith("Adam"),
         "the run is from scratch": ("new_rows_lr0",) * (not setup.pretrained),
+        "there is one process": ("sync_bn",) * (run.ranks == 1),
         "--noval gives no scores to go by": ("patience", "val_period") * run.noval,
     }
 

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from ioulab.inference.predictor import Predictor
 from ioulab.inference.torch_backend import TorchBackend
 from ioulab.models.network import Network
 from ioulab.options import ValOptions
+from ioulab.training.ranks import Ranks
 from ioulab.training.settings import RunSettings
 from ioulab.utils.assign import Targets
 from ioulab.utils.boxes import Floats, Ints, areas, clip
@@ -36,6 +38,7 @@ class Validator:
     names: tuple[str, ...]
     loss: DetectionLoss
     run: RunSettings
+    ranks: Ranks
 
     def predictor(self, network: Network, classes: tuple[int, ...] | None = None) -> Predictor:
         backend = TorchBackend(network, torch.device(self.run.device))
@@ -49,9 +52,13 @@ class Validator:
             loss = self.loss(raw, Targets.stack(*zip(*targets, strict=True)), views[0].padded)
             terms.extend([loss.terms.tolist()] * len(views))
 
-        found = predict_split(predictor, self.images, None, self.run.workers, observe)
-        matching = Matching(self.images.records, found, len(self.names), predictor.most_tiles)
-        means = [statistics.fmean(term) for term in zip(*terms, strict=True)]  # exact, so in any order the same
+        own = predict_split(predictor, self.images, self.ranks.share(len(self.images)), None, self.run.workers, observe)
+        founds, all_terms, tiles = zip(*self.ranks.gather((own, terms, predictor.most_tiles)), strict=True)
+        found = [founds[index % len(founds)][index // len(founds)] for index in range(len(self.images))]
+        matching = Matching(self.images.records, found, len(self.names), max(tiles))
+        means = [
+            statistics.fmean(term) for term in zip(*chain(*all_terms), strict=True)
+        ]  # exact, so in any order the same
         return Validated(matching, measure(matching, self.names), means)
 
 
