@@ -48,17 +48,27 @@ def dataset(source: Path, every: int = 1) -> Path:
 def linked_dataset(shared: Path, images: int) -> Path:
     """The yaml of a YOLO dataset of COCO's proportions, whose images are links and whose boxes are random."""
     folder, random, voc = SCRATCH / f"linked-{images}", np.random.default_rng(0), shared / "datasets/voc07-256/images"
-    pools = {"train": [*sorted(voc.glob("train/*")), *sorted(shared.glob("datasets/coco-val/val2017/*"))], "val": sorted(voc.glob("val/*"))}
+    pools = {
+        "train": [*sorted(voc.glob("train/*")), *sorted(shared.glob("datasets/coco-val/val2017/*"))],
+        "val": sorted(voc.glob("val/*")),
+    }
     for split, count in (("train", images - images // VAL_EVERY), ("val", images // VAL_EVERY)):
         for kind in ("images", "labels"):
             (folder / kind / split).mkdir(parents=True)
         for number, boxes in enumerate(random.geometric(1 / BOXES_PER_IMAGE, count)):
             (folder / "images" / split / f"{number:012}.jpg").symlink_to(pools[split][number % len(pools[split])])
             sizes = random.uniform(0.15, 0.8, (boxes, 2)) ** 2
-            rows = np.column_stack((random.integers(CLASSES, size=boxes), random.uniform(sizes / 2, 1 - sizes / 2), sizes))
+            rows = np.column_stack(
+                (random.integers(CLASSES, size=boxes), random.uniform(sizes / 2, 1 - sizes / 2), sizes)
+            )
             text = "".join("{:.0f} {:.6f} {:.6f} {:.6f} {:.6f}\n".format(*row) for row in rows.tolist())
             (folder / "labels" / split / f"{number:012}.txt").write_text(text)
-    description = {"path": str(folder), "train": "images/train", "val": "images/val", "names": [f"class {number}" for number in range(CLASSES)]}
+    description = {
+        "path": str(folder),
+        "train": "images/train",
+        "val": "images/val",
+        "names": [f"class {number}" for number in range(CLASSES)],
+    }
     (folder / "data.yaml").write_text(yaml.safe_dump(description))
     return folder / "data.yaml"
 

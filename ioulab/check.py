@@ -1,10 +1,12 @@
 """ioulab check: what a person needs to know about a dataset before training on it."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
 import numpy as np
 
+from ioulab.concurrency import default_workers, prefetch, progress
 from ioulab.datasets.findings import Findings
 from ioulab.datasets.loading import load_whole, note_shared_images, with_held_out_val
 from ioulab.datasets.records import Dataset, Record
@@ -28,8 +30,8 @@ PERCENTILES = (0, 5, 50, 95, 100)
 
 def run_check(options: CheckOptions) -> None:
     """Raises at the end if the dataset has faults."""
-    spec, findings = read_spec(options.cfg), Findings(decode_all=True)
-    dataset = load_whole(options.data, findings)
+    spec, findings = read_spec(options.cfg), Findings()
+    dataset = _decodable(load_whole(options.data, findings), findings)
     log.info("%s: %s", dataset.source, counted(len(dataset.names), "class", "classes"))
     labelled = [record for records in dataset.splits.values() for record in records if not record.ignored.all()]
     if len(labelled) > 1 and "train" in dataset.splits:
@@ -48,6 +50,28 @@ def run_check(options: CheckOptions) -> None:
     if not labelled:
         raise IoULabError("no labels: none of the images has a box.")
     log.info("No faults.")
+
+
+def _decodable(dataset: Dataset, findings: Findings) -> Dataset:
+    """Without the images that fail to decode, which a scan's look at their two ends cannot tell."""
+
+    def fault_of(path: Path) -> str | None:
+        try:
+            read_image(path)
+        except IoULabError as fault:
+            return str(fault)
+        return None
+
+    paths = list(dict.fromkeys(record.path for records in dataset.splits.values() for record in records))
+    for path, fault in zip(
+        paths, progress(prefetch(fault_of, paths, default_workers()), "Decoding", len(paths)), strict=True
+    ):
+        if fault:
+            findings.faults[path].append(fault)
+    splits = {
+        split: [one for one in records if one.path not in findings.faults] for split, records in dataset.splits.items()
+    }
+    return dataclasses.replace(dataset, splits=splits)
 
 
 def _log_counts(dataset: Dataset) -> None:

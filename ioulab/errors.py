@@ -55,6 +55,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
 
 
+def reraise(error: Exception) -> None:
+    """For a callback that is given errors."""
+    raise error
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,6 +1,5 @@
 """Reading, resizing and writing pictures. In memory they are (height, width, 3) uint8 RGB, upright."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from ioulab.utils.boxes import Size
 Pixels = NDArray[np.uint8]
 SUFFIXES = frozenset({".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
 UNREADABLE_SUFFIXES = frozenset({".dcm", ".dng", ".gif", ".heic", ".heif", ".jxl", ".pfm"})
+PICTURE_SUFFIXES = tuple(SUFFIXES | UNREADABLE_SUFFIXES)
 PIXEL_LIMIT = 175_000_000  # just under where Pillow refuses to open a file
 GREY = 114  # of padding
 ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations
@@ -30,10 +30,10 @@ class UnreadableImageError(IoULabError):
         super().__init__(f"cannot read {path}: {reason}. Replace or remove the file.")
 
 
-def is_picture(path: Path) -> bool:
+def is_picture(file: Path | str) -> bool:
     """By its name; of a format that we read or not, so that none is passed over in silence."""
-    suffix = path.suffix.lower()
-    return (suffix in SUFFIXES or suffix in UNREADABLE_SUFFIXES) and not path.name.startswith(".")
+    name = file if isinstance(file, str) else file.name
+    return name.lower().endswith(PICTURE_SUFFIXES) and not name.startswith(".")
 
 
 @contextmanager
@@ -58,13 +58,6 @@ def read_size(path: Path) -> Size:
         # Pillow's size of a TIFF is upright already, and its PNG reader would decode the file to look for EXIF.
         turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in ON_ITS_SIDE
         return (image.height, image.width) if turned else image.size
-
-
-def ends_properly(path: Path) -> bool:
-    """Whether a JPEG or PNG has its end marker last, which one that was cut short has not."""
-    with path.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - 8, 0))
-        return file.read().endswith((b"\xff\xd9", b"IEND\xae\x42\x60\x82"))
 
 
 def read_image(path: Path) -> Pixels:

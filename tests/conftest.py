@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,15 @@ def tensors_of(checkpoint):
     return {
         key: tensor.numpy().tobytes() for key, tensor in torch.load(checkpoint, weights_only=True)["tensors"].items()
     }
+
+
+def wait_for(condition, process=None, seconds=120):
+    """Fails if the process ends first."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def snapshot(folder):

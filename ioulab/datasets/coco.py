@@ -8,9 +8,11 @@ from typing import Any
 
 from ioulab.concurrency import progress
 from ioulab.datasets.findings import Findings
+from ioulab.datasets.headers import read_header
 from ioulab.datasets.paths import child_folder, find_image, read_text, split_named_by, walk
 from ioulab.datasets.records import Part
-from ioulab.datasets.repair import Box, check_stated_size, checked_size, make_record, number
+from ioulab.datasets.repair import Box, check_stated_size, make_record, number
+from ioulab.datasets.scan_cache import cached_part
 from ioulab.errors import IoULabError
 from ioulab.schema import TRUTH
 
@@ -32,22 +34,29 @@ def looks_like_coco(path: Path) -> bool:
 
 def read_coco(path: Path, findings: Findings, folder: Path | None = None) -> Part:
     """`folder` holds the images, if it is known."""
+    bases = [folder] if folder else _image_folders(path)
+    return cached_part(
+        path, bases, [str(one) for one in (path, *bases)], None, findings, lambda own: _read(path, bases, own)
+    )
+
+
+def _read(path: Path, bases: list[Path], findings: Findings) -> Part:
     images, annotations, categories = _sections(path)
     categories = _real_categories(categories, annotations, path)
     classes = {str(category["id"]): index for index, category in enumerate(categories)}
-    by_image, bases, records = defaultdict(list), [folder] if folder else _image_folders(path), []
+    by_image, records = defaultdict(list), []
     for index, annotation in enumerate(annotations, 1):
         by_image[str(annotation["image_id"])].append((f"{path}, annotation {index}", annotation))
     for entry in progress(images, "Reading labels"):
         place, written = f"{path}, image {entry['id']}", by_image.pop(str(entry["id"]), [])
         with findings.catching(Path(place)):
             image = find_image(str(entry["file_name"]), bases, place)
-            size, boxes = checked_size(image, findings), []
-            check_stated_size((entry.get("width"), entry.get("height")), size, place, image)
+            header, boxes = read_header(image), []
+            check_stated_size((entry.get("width"), entry.get("height")), header.size, place, image)
             for box_place, annotation in written:
                 with findings.catching(image):
                     boxes.append(_box(annotation, classes, box_place))
-            records.append(make_record(image, size, boxes, findings, entry["id"]))
+            records.append(make_record(image, header, boxes, findings, entry["id"]))
     for image_id, ((place, _), *_) in by_image.items():
         findings.faults[Path(place)].append(f'{place}: no entry of "images" has its image_id, {image_id}. Add one.')
     names = tuple(str(category["name"]).strip() for category in categories)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,13 +14,18 @@ PLACES_SHOWN = 3
 
 
 class Findings:
-    def __init__(self, decode_all: bool = False) -> None:
-        self.decode_all = decode_all  # or else only the images that look cut short
+    def __init__(self) -> None:
         self.faults: defaultdict[Path, list[str]] = defaultdict(list)  # by the image that they spoil
         self.repairs: defaultdict[str, list[str]] = defaultdict(list)  # what was done, to where
 
     def note(self, repair: str, place: object) -> None:
         self.repairs[repair].append(str(place))
+
+    def add(self, faults: Mapping[Path, list[str]], repairs: Mapping[str, list[str]]) -> None:
+        for image, of_image in faults.items():
+            self.faults[image] += of_image
+        for repair, places in repairs.items():
+            self.repairs[repair] += places
 
     @contextmanager
     def catching(self, image: Path) -> Iterator[None]:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from ioulab.concurrency import progress
 from ioulab.datasets.findings import Findings
+from ioulab.datasets.headers import read_header
 from ioulab.datasets.paths import child_folder, find_image, numbered_lines, pictures_under
 from ioulab.datasets.records import Part
-from ioulab.datasets.repair import Box, checked_size, class_number, make_record, number
+from ioulab.datasets.repair import Box, class_number, make_record, number
 from ioulab.errors import IoULabError
 from ioulab.images import SUFFIXES
 
@@ -49,7 +50,7 @@ def read_keras(listing: Path, root: Path, class_count: int, findings: Findings) 
                 findings.faults[image].append(f"{place}: {image.name} has an earlier line too. Put its boxes on one.")
             seen.add(image)
             boxes = [_keras_box(text.split(","), class_count, place) for text in (match[2] or "").split()]
-            records.append(make_record(image, checked_size(image, findings), boxes, findings))
+            records.append(make_record(image, read_header(image), boxes, findings))
     return Part(records, listing)
 
 

@@ -87,9 +87,9 @@ def read_dataset(description: Description, splits: Sequence[str], findings: Find
 
 def _without_repeats(records: list[Record], split: str, findings: Findings) -> list[Record]:
     """A training image may be listed twice on purpose, to be seen twice as often."""
-    first: dict[Path, Record] = {}
+    first: dict[str, Record] = {}
     for record in records:
-        if (earlier := first.setdefault(record.path, record)) is record:
+        if (earlier := first.setdefault(str(record.path), record)) is record:
             continue
         if np.array_equal(earlier.boxes, record.boxes) and np.array_equal(earlier.classes, record.classes):
             times = "each time" if split == "train" else "once"
@@ -98,19 +98,18 @@ def _without_repeats(records: list[Record], split: str, findings: Findings) -> l
             findings.faults[record.path].append(
                 f"{record.path} answers to two entries with different boxes. Give each its own file."
             )
-    return [
-        record for record in (records if split == "train" else first.values()) if record.path not in findings.faults
-    ]
+    kept, faulty = records if split == "train" else first.values(), set(map(str, findings.faults))
+    return [record for record in kept if str(record.path) not in faulty]
 
 
 def _note_unused_pictures(description: Description, records: dict[str, list[Record]], findings: Findings) -> None:
-    used = {record.path for of_split in records.values() for record in of_split} | findings.faults.keys()
+    used = {str(record.path) for of_split in records.values() for record in of_split} | set(map(str, findings.faults))
     for split in description.splits.keys() - records.keys():
         with contextlib.suppress(IoULabError):  # a split that is not needed may be faulty
             parts = _read_split(SourceReader(description, Findings()), split)
-            used |= {record.path for part in parts for record in part.records}
+            used |= {str(record.path) for part in parts for record in part.records}
     for picture in pictures_under(description.root):
-        if picture not in used and split_named_by(picture.relative_to(description.root).parts[:-1]) != "test":
+        if str(picture) not in used and split_named_by(picture.relative_to(description.root).parts[:-1]) != "test":
             findings.note("Pictures that no split lists were left out", picture)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ioulab.errors import IoULabError
+from ioulab.errors import IoULabError, reraise
 from ioulab.files import RUN_MARK
 from ioulab.images import is_picture
 
@@ -57,7 +57,7 @@ def split_named_by(parts: Sequence[str]) -> str | None:
 def walk(folder: Path, depth: int = 64) -> Iterator[tuple[Path, list[str]]]:
     """Each folder down to `depth` below, linked ones too, with its files. Hidden ones are not the user's."""
     visited = set[str]()
-    for parent, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
+    for parent, folders, files in os.walk(folder, followlinks=True, onerror=reraise):
         path, real = Path(parent), os.path.realpath(parent)
         if RUN_MARK in files and path != folder:
             folders.clear()
@@ -69,17 +69,18 @@ def walk(folder: Path, depth: int = 64) -> Iterator[tuple[Path, list[str]]]:
             yield path, sorted(name for name in files if not name.startswith("."))
 
 
-def _raise(error: OSError) -> None:
-    raise error
-
-
 def pictures_under(folder: Path) -> list[Path]:
-    return [path for parent, files in walk(folder) for path in map(parent.joinpath, files) if is_picture(path)]
+    return [parent / name for parent, files in walk(folder) for name in files if is_picture(name)]
+
+
+def names_in(folder: Path) -> list[str]:
+    return os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208, for speed
 
 
 def child_folder(folder: Path, *names: str) -> Path | None:
     """The first of the lower-case `names` that the folder holds, in any case."""
-    children = {entry.name.lower(): Path(entry) for entry in sorted(os.scandir(folder), key=str) if entry.is_dir()}
+    found = sorted(name for name in names_in(folder) if name.lower() in names)
+    children = {name.lower(): folder / name for name in found if (folder / name).is_dir()}
     return next((children[name] for name in names if name in children), None)
 
 

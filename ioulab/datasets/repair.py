@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ioulab.datasets.findings import Findings
-from ioulab.datasets.records import Record
+from ioulab.datasets.headers import Header
+from ioulab.datasets.records import Record, record_of
 from ioulab.errors import IoULabError
-from ioulab.images import ends_properly, read_image, read_size
 from ioulab.utils.boxes import Size
 
 ROUNDING = 0.5  # pixels past the edge that are no one's mistake
@@ -49,13 +49,6 @@ def class_number(value: float, class_count: int, place: str) -> int:
     return int(value)
 
 
-def checked_size(image: Path, findings: Findings) -> Size:
-    size = read_size(image)
-    if findings.decode_all or (image.suffix.lower() in (".jpg", ".jpeg", ".png") and not ends_properly(image)):
-        read_image(image)
-    return size
-
-
 def check_stated_size(stated: Sequence[object], size: Size, place: str, image: Path) -> None:
     """Pixel boxes are only right for the size that they were drawn at. Some tools state none, or zeros."""
     width, height = (number(side or 0, place, "A size is in pixels") for side in stated)
@@ -68,14 +61,14 @@ def check_stated_size(stated: Sequence[object], size: Size, place: str, image: P
 
 
 def make_record(
-    image: Path, size: Size, boxes: Sequence[Box], findings: Findings, image_id: int | str | None = None
+    image: Path, header: Header, boxes: Sequence[Box], findings: Findings, image_id: int | str | None = None
 ) -> Record:
     if len(boxes) > BOX_LIMIT:
         raise IoULabError(f"{boxes[BOX_LIMIT].place}: past the limit of {BOX_LIMIT:,} boxes in one image.")
     kept: dict[tuple[object, ...], tuple[float, ...]] = {}
     for box in boxes:
         try:
-            inside = _inside(box, size, findings)
+            inside = _inside(box, header.size, findings)
         except IoULabError as fault:
             findings.faults[image].append(str(fault))
             continue
@@ -86,10 +79,7 @@ def make_record(
         else:
             area = box.area if box.area > 0 else (inside[2] - inside[0]) * (inside[3] - inside[1])
             kept[box[1:]] = (*inside, box.kind, box.ignored or box.crowd, box.crowd, area)
-    table = np.array(list(kept.values()), float).reshape(-1, 8)
-    return Record(
-        image, size, table[:, :4], table[:, 4].astype(int), table[:, 5] > 0, table[:, 6] > 0, table[:, 7], image_id
-    )
+    return record_of(np.array(list(kept.values()), float).reshape(-1, 8))(image, header, slice(None), image_id)
 
 
 def _inside(box: Box, size: Size, findings: Findings) -> Corners | None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ioulab.datasets.findings import Findings
-from ioulab.datasets.paths import child_folder
+from ioulab.datasets.paths import child_folder, names_in
 from ioulab.images import is_picture
 
 IMAGE_FOLDER = re.compile(r"(?i)(.*[_ -])?(?:(?:jpeg)?images?|imgs?)")  # also with a prefix, as train_images
@@ -22,21 +22,27 @@ class Sidecars:
         self.suffix, self.folder_names = suffix, folder_names
         self._labels_for = functools.cache(self._list_labels)
 
-    def find(self, image: Path) -> Path | None:
-        return self._labels_for(image.parent).get(image.stem)
+    def find(self, images: Sequence[Path]) -> list[str | None]:
+        """As text, since a Path for each would take longer to make than the file does to read."""
+        places = (os.fspath(image).rpartition(os.sep) for image in images)
+        return [self._labels_for(folder or slash).get(name.rpartition(".")[0]) for folder, slash, name in places]
 
     def expected(self, image: Path) -> Path:
         return self._folders(image.parent)[0] / (image.stem + self.suffix)
 
     def note_strays(self, images: Sequence[Path], findings: Findings) -> None:
         """A label whose image was renamed or lost would otherwise vanish without a word."""
-        folders = dict.fromkeys(image.parent for image in images)
-        pictures = [path for folder in folders for path in sorted(folder.iterdir()) if is_picture(path)]
-        users = Counter(map(self.find, pictures))
-        for label in sorted({label for folder in folders for label in self._labels_for(folder).values()}):
-            if users[label] > 1:
+        folders = {folder or slash for folder, slash, _ in (os.fspath(image).rpartition(os.sep) for image in images)}
+        users = Counter(
+            self._labels_for(folder).get(name.rpartition(".")[0])
+            for folder in folders
+            for name in filter(is_picture, names_in(Path(folder)))
+        )
+        labels = {label for folder in folders for label in self._labels_for(folder).values() if users[label] != 1}
+        for label in sorted(labels):
+            if users[label]:
                 findings.note("Label files serve several images of one name", label)
-            elif not users[label] and not label.name.lower().startswith("readme"):
+            elif not Path(label).name.lower().startswith("readme"):
                 findings.note("Label files with no image of their name in the split were left out", label)
 
     def _folders(self, folder: Path) -> list[Path]:
@@ -49,11 +55,12 @@ class Sidecars:
                 return [mirror / folder.relative_to(images), *inner, mirror / "xmls", mirror]
         return inner or [folder]
 
-    def _list_labels(self, folder: Path) -> dict[str, Path]:
-        apart = next(filter(None, map(self._listing, self._folders(folder))), dict[str, Path]())
-        return self._listing(folder) | apart
+    def _list_labels(self, folder: str) -> dict[str, str]:
+        """By stem."""
+        apart = next(filter(None, map(self._listing, self._folders(Path(folder)))), dict[str, str]())
+        return self._listing(Path(folder)) | apart
 
-    def _listing(self, folder: Path) -> dict[str, Path]:
-        names = os.listdir(folder) if folder.is_dir() else ()  # noqa: PTH208, for speed
-        wanted = (name for name in names if name.lower().endswith(self.suffix) and not name.startswith("."))
-        return {name[: -len(self.suffix)]: folder / name for name in wanted if name not in CLASS_LISTS}
+    def _listing(self, folder: Path) -> dict[str, str]:
+        prefix = str(folder / "_")[:-1]
+        wanted = (name for name in names_in(folder) if name.lower().endswith(self.suffix) and not name.startswith("."))
+        return {name[: -len(self.suffix)]: prefix + name for name in wanted if name not in CLASS_LISTS}

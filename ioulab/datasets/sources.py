@@ -1,22 +1,29 @@
 """Reading one source of a split, in whichever format it turns out to be."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from ioulab.concurrency import progress
 from ioulab.datasets.coco import read_coco
 from ioulab.datasets.description import Description, Source
 from ioulab.datasets.findings import Findings
+from ioulab.datasets.headers import read_header
 from ioulab.datasets.lists import is_keras_list, listed_images, read_keras
 from ioulab.datasets.paths import pictures_under
-from ioulab.datasets.records import CLASS_LIMIT, Part
-from ioulab.datasets.repair import checked_size, make_record
+from ioulab.datasets.records import CLASS_LIMIT, Part, Record
+from ioulab.datasets.repair import make_record
+from ioulab.datasets.scan_cache import cached_part
 from ioulab.datasets.sidecars import Sidecars
 from ioulab.datasets.voc import voc_boxes
-from ioulab.datasets.yolo import yolo_boxes
+from ioulab.datasets.yolo import plain_records, yolo_boxes
 from ioulab.errors import IoULabError
 from ioulab.images import is_picture
+
+IMAGES_AT_ONCE = 1000
+Labels = Sequence[str | None]  # each image's file, if it has one
+Entry = tuple[Path, str | None, str | None]  # an image, its label file, and any in the other format
 
 
 @dataclass
@@ -45,12 +52,9 @@ class SourceReader:
         if not images:
             self.findings.stop_at_faults()
             raise IoULabError(f"no images in {origin}.")
-        texts, xmls = (sum(map(bool, map(labels.find, images))) for labels in (self.yolo, self.voc))
-        if texts or xmls:
-            # Both are there after a conversion, and only the XML names its classes.
-            return self._read_sidecars(
-                images, origin, is_voc=xmls > texts or (xmls == texts and not self.description.names)
-            )
+        texts, xmls = self.yolo.find(images), self.voc.find(images)
+        if any(texts) or any(xmls):
+            return self._read_sidecars(images, origin, texts, xmls)
         if (origin / "_annotations.txt").is_file():
             return self.read(origin / "_annotations.txt")
         holders = [origin / "_annotations.coco.json"]
@@ -60,25 +64,52 @@ class SourceReader:
         expected = f"{self.yolo.expected(images[0])} (YOLO) or {self.voc.expected(images[0])} (VOC)"
         raise NoLabelsError(f"no labels found for {origin}. For {images[0].name}, expected {expected}.", images)
 
-    def _read_sidecars(self, images: Sequence[Path], origin: Path, is_voc: bool) -> Part:
-        findings, labels, classes, records = self.findings, self.voc if is_voc else self.yolo, dict[str, int](), []
-        for image in progress(images, "Reading labels"):
-            with findings.catching(image):
-                size, label, boxes = checked_size(image, findings), labels.find(image), []
-                if label is None and (other := (self.yolo if is_voc else self.voc).find(image)):
-                    raise IoULabError(f"{other} is in another format than the labels around it. Save it as they are.")
-                if label is None:
-                    findings.note("Images with no label file count as background", image)
-                elif is_voc:
-                    boxes = voc_boxes(label, image, size, classes, findings)
-                else:
-                    boxes = yolo_boxes(label, image, size, self.class_count, self.description.has_keypoints, findings)
-                records.append(make_record(image, size, boxes, findings))
-        labels.note_strays(images, findings)
+    def _read_sidecars(self, images: Sequence[Path], origin: Path, texts: Labels, xmls: Labels) -> Part:
+        # Both are there after a conversion, and only the XML names its classes.
+        lead = texts.count(None) - xmls.count(None)
+        is_voc = lead > 0 or (lead == 0 and any(xmls) and not self.description.names)
+        labels, others = (xmls, texts) if is_voc else (texts, xmls)
+        settings, files = (
+            (is_voc, self.class_count, self.description.has_keypoints),
+            list(filter(None, (*labels, *others))),
+        )
+
+        def read(findings: Findings) -> Part:
+            return self._scan(zip(images, labels, others, strict=True), len(images), origin, is_voc, findings)
+
+        part = cached_part(origin, settings, files, images, self.findings, read)
+        (self.voc if is_voc else self.yolo).note_strays(images, self.findings)
+        return part
+
+    def _scan(self, entries: Iterator[Entry], count: int, origin: Path, is_voc: bool, findings: Findings) -> Part:
+        classes, records, remaining = dict[str, int](), [], iter(progress(entries, "Reading labels", count))
+        while chunk := list(islice(remaining, IMAGES_AT_ONCE)):
+            pairs = [(image, None if is_voc else label) for image, label, _ in chunk]
+            for entry, plain in zip(chunk, plain_records(pairs, self.class_count), strict=True):
+                if record := plain or self._with_care(entry, classes if is_voc else None, findings):
+                    records.append(record)
         return Part(records, origin, tuple(classes) if is_voc else None)
 
+    def _with_care(self, entry: Entry, voc_classes: dict[str, int] | None, findings: Findings) -> Record | None:
+        """Box by box, with every repair and fault noted."""
+        image, label, other = entry
+        with findings.catching(image):
+            header, boxes = read_header(image), []
+            if label is None and other:
+                raise IoULabError(f"{other} is in another format than the labels around it. Save it as they are.")
+            if label is None:
+                findings.note("Images with no label file count as background", image)
+            elif voc_classes is not None:
+                boxes = voc_boxes(Path(label), image, header.size, voc_classes, findings)
+            else:
+                boxes = yolo_boxes(
+                    Path(label), image, header.size, self.class_count, self.description.has_keypoints, findings
+                )
+            return make_record(image, header, boxes, findings)
+        return None
+
     def as_background(self, images: Sequence[Path]) -> Part:
-        return self._read_sidecars(images, images[0].parent, is_voc=False)
+        return self._read_sidecars(images, images[0].parent, [None] * len(images), [None] * len(images))
 
 
 class NoLabelsError(IoULabError):

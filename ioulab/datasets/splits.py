@@ -45,12 +45,16 @@ def _draw(image: Path, salt: bytes) -> float:
 
 def shared_images(train: Sequence[Record], val: Sequence[Record]) -> list[tuple[Path, Path]]:
     """Each val image that is also a training image, byte for byte, with that one."""
-    by_size = defaultdict(list)
+    marks, alike = {(record.file_bytes, record.tail) for record in val}, defaultdict(list)
     for record in train:
-        by_size[record.path.stat().st_size].append(record.path)
-    suspects = [(record.path, size) for record in val if (size := record.path.stat().st_size) in by_size]
-    by_content = {_digest(path): path for size in {size for _, size in suspects} for path in by_size[size]}
-    return [(path, twin) for path, _ in suspects if (twin := by_content.get(_digest(path)))]
+        if (record.file_bytes, record.tail) in marks:
+            alike[record.file_bytes, record.tail].append(record.path)
+    in_both = {path for paths in alike.values() for path in paths} & {record.path for record in val}
+    suspects = [record for record in val if (record.file_bytes, record.tail) in alike and record.path not in in_both]
+    rivals = {(record.file_bytes, record.tail) for record in suspects}
+    by_content = {_digest(path): path for mark in rivals for path in alike[mark]}
+    twins = {path: path for path in in_both} | {one.path: by_content.get(_digest(one.path)) for one in suspects}
+    return [(record.path, twin) for record in val if (twin := twins.get(record.path))]
 
 
 def _digest(path: Path) -> bytes:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from ioulab.concurrency import default_workers, prefetch, progress
-from ioulab.datasets.records import Record
+from ioulab.datasets.records import Record, counted_objects
 from ioulab.files import cache_folder, replacing
 from ioulab.framing import Framing
 from ioulab.images import Pixels, read_image, resize
@@ -65,8 +65,9 @@ class ImageStore:
 
     def box_sizes(self) -> Floats:
         """(n, 2) of all objects, once their images are resized."""
-        pairs = zip(self.records, self.sizes, strict=True)
-        return np.concatenate([sizes(record.objects(size)[0]) for record, size in pairs])
+        images, boxes, _ = counted_objects(self.records)
+        zooms = np.divide(self.sizes, [record.size for record in self.records])
+        return sizes(boxes * np.tile(zooms, 2)[images])
 
     def _decode(self, index: int) -> Pixels:
         return resize(read_image(self.records[index].path), self.sizes[index])

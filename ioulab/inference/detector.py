@@ -21,7 +21,7 @@ from ioulab.concurrency import prefetch
 from ioulab.datasets.classes import is_numbered
 from ioulab.datasets.loading import describe, load_dataset
 from ioulab.download import download
-from ioulab.errors import IoULabError, suggestion
+from ioulab.errors import IoULabError, reraise, suggestion
 from ioulab.files import latest_weights, locate
 from ioulab.images import Pixels, from_array, from_pil, read_image, size_of
 from ioulab.inference.predictor import Input
@@ -77,7 +77,7 @@ class Detector:
     def stream(self, source: Place | Sequence[Place], vid_stride: int = 1) -> Generator[Result, None, None]:
         """A result per image and frame of anything that detect.py's --source takes. A live source never ends."""
         given = from_keywords(DetectOptions, {"source": source, "vid_stride": vid_stride})
-        with closing(self.watch(find_sources(given.source), given.vid_stride, _raise)) as sightings:
+        with closing(self.watch(find_sources(given.source), given.vid_stride, reraise)) as sightings:
             yield from (sighting.result for sighting in sightings)
 
     def watch(
@@ -143,7 +143,7 @@ class Detector:
         from ioulab.inference.video import VideoReader
 
         if is_still:
-            yield from self._watch_images([source], _raise)
+            yield from self._watch_images([source], reraise)
             return
         with _as_file(source) as path:
             yield from self._watch_video(
@@ -204,10 +204,6 @@ def _as_file(source: Source) -> Iterator[Path]:
 def _read_still(source: Source) -> Pixels:
     with _as_file(source) as path:
         return read_image(path)
-
-
-def _raise(error: IoULabError) -> None:
-    raise error
 
 
 def _class_names(model: Card, data: Path | None) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ioulab.charts import FAINT, INK, as_text, chart_colour, new_figure
+from ioulab.datasets.records import counted_objects
 from ioulab.evaluation.matching import ERROR_TYPES
 from ioulab.study.outcome import ArmResult, Outcome
 from ioulab.study.score import Score
@@ -91,7 +92,7 @@ def by_size(outcome: Outcome) -> Figure:
 def class_means(outcome: Outcome) -> dict[int, list[float]]:
     """Each arm's mean AP on each class that has objects."""
     records = outcome.setting.dataset.splits[outcome.setting.split]
-    present = np.unique(np.concatenate([record.objects()[1] for record in records])).tolist()
+    present = np.unique(counted_objects(records)[2]).tolist()
     return {
         kind: [float(np.mean([_class_ap(score, kind) for score in arm.scores])) for arm in outcome.arms]
         for kind in present

@@ -40,7 +40,7 @@ class Planner:
     def __init__(self, records: Sequence[Record], sizes: Sequence[Size], image_size: int, settings: AugmentSettings):
         """`sizes` are the images' once resized to `image_size`."""
         self.sizes, self.image_size, self.settings = sizes, image_size, settings
-        self.objects = [record.objects(size) for record, size in zip(records, sizes, strict=True)]
+        self.records = records
 
     def plan(self, image: int, size: Size, zoom: float, mosaics: bool, random: np.random.Generator) -> Plan:
         """A sample of `size`, in which everything is `zoom` times as large as at the run's image size."""
@@ -104,7 +104,9 @@ class Planner:
     def targets(self, plans: Sequence[Plan]) -> Targets:
         """The objects of a batch of plans of one size."""
         patches = [(sample, patch) for sample, plan in enumerate(plans) for layer in plan.layers for patch in layer]
-        boxes, classes = zip(*(self.objects[patch.image] for _, patch in patches), strict=True)
+        boxes, classes = zip(
+            *(self.records[patch.image].objects(self.sizes[patch.image]) for _, patch in patches), strict=True
+        )
         owners = np.repeat(np.arange(len(patches)), [len(of_patch) for of_patch in classes])
         whole = np.concatenate(boxes)
         cropped = box_ops.intersection(whole, np.array([patch.crop for _, patch in patches], float)[owners])

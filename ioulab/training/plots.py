@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from ioulab.charts import as_text, chart_colour, new_figure, save_figure
+from ioulab.datasets.records import counted_objects
 from ioulab.datasets.store import ImageStore
 from ioulab.drawing import Marks, Panel, contact_sheet
 from ioulab.images import write_image
@@ -37,12 +38,13 @@ def _draw_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
 
 def _plot_labels(path: Path, images: ImageStore, names: Sequence[str], anchors: Anchors) -> None:
     figure, (counts, centres, shapes) = new_figure(14, 4.6, columns=3)
-    instances = np.bincount(np.concatenate([record.objects()[1] for record in images.records]), minlength=len(names))
+    owners, boxes, classes = counted_objects(images.records)
+    instances = np.bincount(classes, minlength=len(names))
     counts.bar(range(len(names)), instances, color=[chart_colour(number) for number in range(len(names))])
     counts.set_title("Objects per class")
     if len(names) <= NAMED_BARS:
         counts.set_xticks(range(len(names)), map(as_text, names), rotation=45, ha="right", rotation_mode="anchor")
-    places = np.concatenate([to_cxcywh(record.objects()[0])[:, :2] / record.size for record in images.records])
+    places = to_cxcywh(boxes)[:, :2] / np.array([record.size for record in images.records])[owners]
     centres.hist2d(places[:, 0], places[:, 1], bins=40, range=((0, 1), (0, 1)), cmap="Blues")
     centres.set(title="Centres, as shares of the image", xlabel="x", ylabel="y", ylim=(1, 0))
     side, (widths, heights) = images.framing.frame[0], images.box_sizes().T

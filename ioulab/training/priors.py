@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import torch
 
+from ioulab.datasets.records import counted_objects
 from ioulab.models.head import Detect
 from ioulab.training.batches import Batches
 from ioulab.utils.grid import grid_of
@@ -25,7 +26,7 @@ def start_at_data_priors(head: Detect, batches: Batches, loss: DetectionLoss) ->
         np.add.at(positives, (matches.levels, matches.slots % anchors), 1)
         cells += len(batch.pixels) * grid.shapes.prod(axis=1, keepdims=True)
     objectness = torch.tensor(positives / cells * (1 if loss.settings.obj_target == "one" else EARLY_IOU))
-    kinds = np.concatenate([record.objects()[1] for record in batches.images.records])
+    kinds = counted_objects(batches.images.records)[2]
     counts = torch.tensor(np.bincount(kinds, minlength=head.classes) + 1)
     for parameter in head.parameters():
         parameter.zero_()

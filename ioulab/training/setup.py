@@ -14,7 +14,7 @@ from ioulab.checkpoint import Model, load_model
 from ioulab.datasets import shapes
 from ioulab.datasets.classes import as_single_class
 from ioulab.datasets.loading import load_dataset
-from ioulab.datasets.records import Dataset, Record
+from ioulab.datasets.records import Dataset, Record, counted_objects
 from ioulab.datasets.store import ImageStore
 from ioulab.devices import choose_device, describe_device
 from ioulab.hyp import Hyp, fitted_defaults, read_hyp
@@ -158,5 +158,5 @@ def _drawn_shapes() -> Path:
 
 
 def _amount(split: str, records: list[Record]) -> str:
-    boxes = sum(int((~record.ignored).sum()) for record in records)
+    boxes = len(counted_objects(records)[0])
     return f"{counted(len(records), f'{split} image')} ({counted(boxes, 'box', 'boxes')})"

@@ -1,0 +1,247 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+import torch
+from conftest import ROOT, run_main, snapshot
+from test_plugins import forget_plugins
+
+import ioulab
+from ioulab.checkpoint import Model, save_checkpoint
+from ioulab.exporting import graph
+from ioulab.framing import Framing
+from ioulab.images import read_image, resize, size_of
+from ioulab.models.network import Network
+from ioulab.models.spec import read_spec
+from ioulab.utils.nms import select
+
+FORMATS = ("onnx", "openvino", "torchscript")
+DYNAMIC = ("best.onnx", "best_openvino_model", "best.torchscript", "best_openvino_model/best.xml")
+
+
+def exported(weights, folder, *flags):
+    assert run_main("export", "--weights", shutil.copy(weights, folder), "--include", *FORMATS, *flags) == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dynamic(demo_weights, tmp_path_factory):
+    return exported(demo_weights, tmp_path_factory.mktemp("dynamic"), "--dynamic")
+
+
+@pytest.fixture(scope="module")
+def fixed(demo_weights, tmp_path_factory):
+    return exported(
+        demo_weights, tmp_path_factory.mktemp("fixed"), "--img", 192, 160, "--batch", 3, "--simplify", "--opset", 12
+    )
+
+
+@pytest.fixture
+def own(demo_weights, cli):
+    return Path(shutil.copy(demo_weights, "best.pt"))
+
+
+def random_checkpoint(cfg, names, decode):
+    """With norms and a head that make every output depend on the image."""
+    torch.manual_seed(0)
+    network = Network(read_spec(Path(cfg)), len(names), decode)
+    for module in network.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    network(torch.rand(4, 3, 128, 128))
+    save_checkpoint(Path("model.pt"), Model(names, 128, decode, None, network=network), {})
+    return Path("model.pt")
+
+
+def assert_same(found, expected):
+    assert len(expected) > 0
+    assert found.classes.tolist() == expected.classes.tolist()
+    assert found.boxes == pytest.approx(expected.boxes, abs=0.01)
+    assert found.scores == pytest.approx(expected.scores, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", DYNAMIC)
+@pytest.mark.parametrize("options", [{}, {"imgsz": 224, "augment": True}, {"tile": 128}])
+def test_a_dynamic_export_gives_the_checkpoints_boxes(dynamic, val_images, name, options):
+    images = sorted(val_images.iterdir())
+    found, expected = (ioulab.load(dynamic / one, **options)(images) for one in (name, "best.pt"))
+    for pair in zip(found, expected, strict=True):
+        assert_same(*pair)
+    assert found[0].class_names == expected[0].class_names
+
+
+@pytest.mark.parametrize("name", DYNAMIC[:3])
+def test_a_fixed_export_equals_the_checkpoint_at_its_padding(fixed, val_images, name):
+    images, checkpoint = sorted(val_images.iterdir()), ioulab.load(fixed / "best.pt")
+    checkpoint.predictor.framing = Framing((160, 192), fills_frame=True)
+    for pair in zip(ioulab.load(fixed / name)(images), checkpoint(images), strict=True):
+        assert_same(*pair)
+
+
+@pytest.mark.parametrize("flags", [[], ["--dynamic"]])
+@pytest.mark.parametrize("hyp", ["hyp.v3.yaml", "hyp.eiou.yaml"])
+def test_opencv_reads_the_onnx_file_as_it_would_yolov5s(cli, quick, demo_weights, val_images, hyp, flags):
+    cli(*quick, "--hyp", hyp, "--weights", demo_weights, "--img", 128)
+    assert cli("export", "--include", "onnx", *flags).code == 0
+    pixels = resize(read_image(val_images / "val0000.jpg"), (128, 128))
+    network, checkpoint = cv2.dnn.readNetFromONNX("runs/train/exp/weights/best.onnx"), ioulab.load(conf=0.1)
+    network.setInput(cv2.dnn.blobFromImage(pixels, 1 / 255), "images")
+    rows = network.forward("output0")
+    assert rows.shape == (1, 3 * (16**2 + 8**2 + 4**2), 5 + 3)
+    found = select(rows[0], checkpoint.predictor.selection)
+    assert_same(type(found)(found.boxes.clip(0, size_of(pixels) * 2), found.scores, found.classes), checkpoint(pixels))
+
+
+@pytest.mark.parametrize(
+    ("cfg", "classes", "decode", "flags"),
+    [
+        ("yolov3-tiny.yaml", 1, "v3", ["--dynamic"]),
+        ("yolov4-tiny.yaml", 2, "v3", ["--half"]),
+        ("yolov5n-cbam.yaml", 2, "v5", ["--dynamic", "--simplify"]),
+        ("yolov5n6.yaml", 1, "v5", []),
+    ],
+)
+def test_other_networks_and_odd_names(cli, cfg, classes, decode, flags):
+    names = ('it\'s "<a&b>" {猫}\\', "no")[:classes]
+    outcome = cli("export", "--weights", random_checkpoint(cfg, names, decode), "--include", *FORMATS, *flags)
+    assert (outcome.code, outcome.err) == (0, "")
+    assert ioulab.load("model_openvino_model").names == names
+
+
+def test_files_have_yolov5s_form_and_tell_nothing_of_this_machine(dynamic, fixed):
+    model = onnx.load(fixed / "best.onnx")
+    shapes = {
+        one.name: [side.dim_value for side in one.type.tensor_type.shape.dim]
+        for one in (*model.graph.input, *model.graph.output)
+    }
+    assert shapes == {"images": [3, 3, 192, 160], "output0": [3, 1890, 8]}
+    assert [(one.domain, one.version) for one in model.opset_import] == [("", 12)]
+    assert {one.key: one.value for one in model.metadata_props}["names"].startswith("{0: '")
+    with zipfile.ZipFile(dynamic / "best.torchscript") as archive:
+        config = json.loads(archive.read(next(name for name in archive.namelist() if name.endswith("config.txt"))))
+        contents = [archive.read(name) for name in archive.namelist()]
+    assert (config["stride"], list(config["names"])) == (32, ["0", "1", "2"])
+    contents += [
+        content for folder in (dynamic, fixed) for name, content in snapshot(folder).items() if name != "best.pt"
+    ]
+    places = (ROOT, sys.prefix, os.environ["XDG_CACHE_HOME"], dynamic.parent)
+    assert not [place for place in places for content in contents if os.fsencode(place) + b"/" in content]
+
+
+@pytest.mark.parametrize("kept", [("stride", "names"), ()])
+def test_yolov5s_own_onnx_files_are_read(cli, dynamic, val_images, kept):
+    model = onnx.load(dynamic / "best.onnx")
+    onnx.helper.set_model_props(model, {one.key: one.value for one in model.metadata_props if one.key in kept})
+    onnx.save(model, "theirs.onnx")
+    image, theirs = val_images / "val0000.jpg", ioulab.load("theirs.onnx", imgsz=160)
+    assert_same(theirs(image), ioulab.load(dynamic / "best.pt", imgsz=160)(image))
+    assert (theirs.names == ioulab.load(dynamic / "best.pt").names) == bool(kept)
+
+
+def test_a_wrong_decode_is_caught_and_earlier_exports_stay(cli, own, dynamic, monkeypatch):
+    shutil.copytree(dynamic, ".", dirs_exist_ok=True)
+    before, right = snapshot("."), graph.decode
+    monkeypatch.setattr(graph, "decode", lambda _, *arguments: right("v3", *arguments))
+    for kind in FORMATS:
+        outcome = cli("export", "--weights", own, "--include", kind)
+        assert (outcome.code, "does not match the checkpoint" in outcome.err) == (1, True)
+        assert snapshot(".") == before
+
+
+def test_a_block_that_traces_wrongly_is_caught(cli):
+    Path("sized.py").write_text(
+        "import ioulab, torch\n@ioulab.register_block\nclass Sized(torch.nn.Module):\n"
+        "    def __init__(self, channels): super().__init__()\n"
+        "    def forward(self, x): return x if x.shape[2] == x.shape[3] else -x\n"
+    )
+    Path("sized.yaml").write_text((ROOT / "models/yolov5n-se.yaml").read_text().replace("SE, []", "Sized, []"))
+    try:
+        ioulab.plugins.load_plugins([Path("sized.py")])
+        flags = ["export", "--weights", random_checkpoint("sized.yaml", ("a", "b"), "v5"), "--include", "onnx"]
+        assert "does not match" in cli(*flags, "--dynamic").err
+        assert not Path("model.onnx").exists()
+        assert cli(*flags).code == 0
+    finally:
+        forget_plugins()
+    assert ioulab.load("model.onnx").names == ("a", "b")
+
+
+def test_val_and_detect_need_no_flags_and_speed_compares_the_exports(cli, dynamic, tiny_data):
+    outcome = cli("val", "--weights", dynamic / "best.pt", "--task", "speed", "--data", tiny_data)
+    models = json.loads(Path("runs/val/exp/metrics.json").read_text())["models"]
+    assert [Path(one["weights"]).name for one in models] == ["best.pt", "best.torchscript", *DYNAMIC[:2]]
+    assert [one["AP"] for one in models] == pytest.approx([models[0]["AP"]] * 4, abs=1e-3)
+    assert outcome.code == 0
+    assert "validation images of" in cli("detect", "--weights", dynamic / "best.onnx", "--nosave").out
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_no_export_or_runtime_opens_a_connection_or_needs_torch(cli, own, tiny_data, val_images, tmp_path):
+    def run(*words):
+        (home := tmp_path / "home").mkdir(exist_ok=True)
+        # The libraries keep quiet by themselves where they see CI.
+        environment = {"HOME": str(home), "PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT)}
+        trace = [
+            "strace",
+            "-f",
+            "--seccomp-bpf",
+            "-e",
+            "trace=socket",
+            "-e",
+            "inject=socket:error=ENETDOWN",
+            "-o",
+            "calls",
+        ]
+        result = subprocess.run(
+            [*trace, sys.executable, *map(str, words)], env=environment, capture_output=True, text=True
+        )
+        assert (result.returncode, result.stderr) == (0, "")
+        assert "AF_INET" not in Path("calls").read_text()
+        assert not [path for path in home.rglob("*") if path.is_file() and "matplotlib" not in path.parts]
+
+    run("-m", "ioulab", "export", "--weights", own, "--include", "onnx", "openvino", "--int8", "--data", tiny_data)
+    code = "import sys; from ioulab.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
+    for name in ("best.onnx", "best_int8_openvino_model"):
+        run("-c", code, "detect", "--weights", name, "--source", val_images)
+
+
+def test_mistakes_are_refused(refused, own, fixed, monkeypatch, val_images):
+    export = ["export", "--weights", own]
+    refused([*export, "--include", "engine"], "trtexec")
+    refused([*export, "--include", "onxx"], "Did you mean 'onnx'")
+    refused([*export, "--include", "openvino", "--int8"], "--data")
+    refused([*export, "--opset", 12], "--include onnx")
+    refused([*export, "--nms"], "NMSBoxes")
+    refused(["export", "--weights", fixed / "best.onnx"], "is an export")
+    detect = ["detect", "--source", val_images, "--weights"]
+    refused([*detect, fixed / "best.onnx", "--img", 640], "192 x 160", "--dynamic")
+    refused([*detect, fixed / "best.onnx", "--augment"], "--augment")
+    refused([*detect, "gone.onnx"], "not found")
+    for name in ("bad.onnx", "bad.xml", "bad.torchscript"):
+        Path(name).write_bytes((fixed / "best.onnx").read_bytes()[:999])
+        refused([*detect, name], name)
+    model = onnx.load(fixed / "best.onnx")
+    onnx.helper.set_model_props(model, {"names": "__import__('os').getpid()"})
+    onnx.save(model, "code.onnx")
+    refused([*detect, "code.onnx"], "damaged")
+    onnx.helper.set_model_props(model, {"names": "['one']"})
+    onnx.save(model, "other.onnx")
+    refused([*detect, "other.onnx"], "YOLOv5's form")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    refused([*export, "--include", "onnx"], "pip install onnx onnxruntime")
+
+
+def test_yolov5n_keeps_its_ap_on_coco(cli, shared):
+    data, weights = shared / "datasets/coco-val", shutil.copy(shared / "weights/yolov5n.pt", ".")
+    paths = ioulab.export(weights, include=["onnx", "openvino"], dynamic=True)
+    paths += ioulab.export(weights, include="openvino", dynamic=True, int8=True, data=data)
+    checkpoint, *scores = (one.metrics.coco["AP"] for one in ioulab.val([weights, *paths], data=data))
+    assert (np.abs(np.subtract(scores, checkpoint)) <= (0.002, 0.002, 0.01)).all()

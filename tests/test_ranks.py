@@ -1,0 +1,125 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from conftest import ROOT, tensors_of, wait_for
+from test_study import table
+
+import ioulab
+from ioulab.models.network import Network
+from ioulab.models.spec import read_spec
+from ioulab.options import TrainOptions
+from ioulab.training.parallel import synchronise_norms
+from ioulab.training.ranks import Ranks, _own_device
+from ioulab.training.setup import set_up
+
+TORCHRUN = (
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+)
+
+
+@pytest.fixture(autouse=True)
+def _on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+
+
+def start(*words):
+    return subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(process, code=0):
+    output = process.communicate(timeout=200)[0]
+    assert process.returncode == code, output
+    return output
+
+
+def test_the_ranks_together_see_one_processes_batches(tiny_data):
+    batches = set_up(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).batches
+    for whole, *parts in zip(
+        batches.of_epoch(1), *(batches.of_epoch(1, Ranks(own, 3)) for own in range(3)), strict=True
+    ):
+        for own, part in enumerate(parts):
+            assert torch.equal(part.pixels, whole.pixels[own::3])
+            assert np.array_equal(part.targets.boxes, whole.targets.boxes[whole.targets.images % 3 == own])
+
+
+def test_three_ranks_with_uneven_shares_step_as_one_does_and_count_each_image_once(cli, quick, demo_weights):
+    # With BatchNorm held still and a loss that is a sum, sharing the batch changes nothing but rounding.
+    Path("hyp.yaml").write_text("loss: v4\noptimizer: SGD\nlr0: 0.001\nclip_norm: 0")
+    flags = [*quick[1:], "--img", 128, "--hyp", "hyp.yaml", "--weights", demo_weights, "--freeze", 24, "--batch", 8]
+    flags += ["--precision", "float32"]
+    cli("train", *flags, "--name", "one")
+    output = finish(start(*TORCHRUN, "--nproc-per-node", 3, ROOT / "train.py", *flags, "--name", "three"))
+    assert output.count("Results saved") == 1
+    assert sorted(path.name for path in Path("runs/train").iterdir()) == ["one", "three"]
+    first, one, three = (
+        torch.load(path)["tensors"] for path in (demo_weights, *sorted(Path().glob("runs/*/*/weights/last.pt")))
+    )
+    for key in (key for key in one if key.startswith("head") and key.endswith("weight")):
+        assert (three[key] - one[key]).norm() <= 1e-3 * (one[key] - first[key]).norm()
+    shared, alone = (
+        json.loads(Path("runs/train/three/metrics.json").read_text()),
+        ioulab.val("runs/train/three/weights/best.pt"),
+    )
+    assert (shared["images"], shared["AP"]) == (4, pytest.approx(alone.metrics.coco["AP"], abs=1e-4))
+
+
+def test_a_dead_rank_ends_the_run_which_resumes_with_as_many_or_fewer(cli, quick):
+    Path("hyp.yaml").write_text("recipe: yolov5\nbox_loss: wiou3")
+    train = [sys.executable, ROOT / "train.py", *quick[1:], "--hyp", "hyp.yaml", "--epochs", 12, "--device", "cpu,cpu"]
+    finish(start(*train, "--name", "whole"))
+    with start(*train, "--name", "cut") as process:
+        wait_for(lambda: Path("runs/train/cut/results.csv").exists() and table("runs/train/cut/results.csv"), process)
+        ranks = psutil.Process(process.pid).children()
+        next(one for one in ranks if one.environ().get("RANK") == "1").kill()
+        output = finish(process, 1)
+    assert "rank 1 was ended by SIGKILL" in output
+    assert "Traceback" not in output
+    assert len(table("runs/train/cut/results.csv")) < 12
+    shutil.copytree("runs/train/cut", "runs/train/alone")
+    finish(start(*train[:2], "--resume", "runs/train/cut", "--device", "cpu,cpu"))
+    assert tensors_of("runs/train/cut/weights/last.pt") == tensors_of("runs/train/whole/weights/last.pt")
+    assert cli("train", "--resume", "runs/train/alone").code == 0
+    assert len(table("runs/train/alone/results.csv")) == 12
+
+
+def test_synchronised_norms_keep_the_weights_names_and_the_outputs():
+    network, images = Network(read_spec(Path("yolov5n.yaml")), 2, "v5").eval(), torch.rand(1, 3, 64, 64)
+    keys, expected = list(network.state_dict()), network(images)
+    synchronise_norms(network)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in network.modules())
+    assert list(network.state_dict()) == keys
+    assert torch.allclose(network.fused()(images), expected, atol=1e-4)
+
+
+def test_each_rank_gets_a_card_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert str(_own_device(None, 1, 2)) == "cuda:1"
+    assert str(_own_device(TrainOptions(device="2, 3").device, 1, 2)) == "cuda:3"
+    with pytest.raises(ioulab.IoULabError, match="need a GPU each"):
+        _own_device("cuda:0", 1, 2)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_cards_with_synchronised_norms(cli, quick):
+    assert "BatchNorm sees the whole batch" in finish(
+        start(sys.executable, ROOT / "train.py", *quick[1:], "--device", "0,1", "--sync-bn")
+    )
+
+
+def test_mistakes_are_refused(refused, quick):
+    refused([*quick, "--device", "0,0"], "once")
+    refused([*quick, "--local_rank", 0], "torchrun")
+    refused(["val", "--device", "0,1"], "not one device")
