@@ -64,7 +64,14 @@ def main() -> None:
         peers = {
             "YOLOv5": yolov5("train", *common, *model, "--weights", "", "--cache", "ram", "--workers", workers),
             "Ultralytics": ultralytics(
-                model=f"yolo11{size}.yaml", data=data, val=False, plots=False, project=SCRATCH, **settings
+                "train",
+                model="yolo11n.yaml",
+                model=f"yolo11{size}.yaml",
+                data=data,
+                val=False,
+                plots=False,
+                project=SCRATCH,
+                **settings,
             ),
         }
         for name, command in peers.items():

@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -20,6 +20,8 @@ PEERS, SCRATCH = ROOT / "build" / "peers", ROOT / "build" / "benchmark"
 PEER_PACKAGES = ("yolov5==7.0.14", "ultralytics==8.4.190", "ultralytics-thop")
 PEER_NEEDS = ("pandas", "seaborn", "scipy", "requests", "polars", "gitpython")
 EPOCH_HEADER = "GPU_mem"  # in both peers' output
+PROGRESS_LINE = r"^(image|video) \d+/\d+"
+OWN_ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(SCRATCH / "cache")}
 Command = list[object]
 
 
@@ -67,13 +69,14 @@ def yolov5(*words: object) -> Command:
     return _peer("run_yolov5.py", *words)
 
 
-def ultralytics(**settings: object) -> Command:
-    return _peer("run_ultralytics.py", *(f"{key}={value}" for key, value in settings.items()))
+def ultralytics(mode: str, **settings: object) -> Command:
+    return _peer("run_ultralytics.py", mode, *(f"{key}={value}" for key, value in settings.items()))
 
 
 def _peer(script: str, *words: object) -> Command:
     """With no network: left alone, the peers download, install and send analytics."""
     settings = ["YOLO_OFFLINE=true", "YOLO_AUTOINSTALL=false", "YOLOv5_AUTOINSTALL=false", f"PYTHONPATH={PEERS}:{ROOT}"]
+    settings += ["ORT_DISABLE_TELEMETRY=1", "OPENVINO_TELEMETRY_OPTOUT=1"]  # or they would wait for the network
     settings += [f"{name}_CONFIG_DIR={SCRATCH / 'config'}" for name in ("YOLO", "YOLOV5")]
     unshare = ["unshare", "-n"] if os.geteuid() == 0 else ["unshare", "-n", "--map-root-user"]
     return [*unshare, "env", *settings, sys.executable, HERE / script, *words]
@@ -85,7 +88,7 @@ def into(name: str) -> Command:
 
 
 def timed(command: Command, expected_code: int = 0) -> Timing:
-    start, environment = time.perf_counter(), os.environ | {"PYTHONUNBUFFERED": "1"}
+    start, environment = time.perf_counter(), os.environ | OWN_ENVIRONMENT
     words = list(map(str, command))
     with subprocess.Popen(
         words, cwd=SCRATCH, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -106,6 +109,10 @@ def spread(values: Sequence[float], places: int = 1) -> str:
     """The mean, with the range where there is one."""
     mean = f"{statistics.mean(values):.{places}f}"
     return f"{mean} ({min(values):.{places}f} to {max(values):.{places}f})" if len(values) > 1 else mean
+
+
+def ratios(peer: list[Timing], mine: list[Timing], cost: Callable[[Timing], float] = lambda one: one.seconds) -> str:
+    return spread([cost(theirs) / cost(own) for theirs, own in zip(peer, mine, strict=True)])
 
 
 def print_row(*cells: object) -> None:

@@ -2,16 +2,17 @@
 
 import argparse
 import statistics
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import workloads
+from exports import exports
 from harness import (
     EPOCH_HEADER,
     HERE,
+    PROGRESS_LINE,
     ROOT,
     SCRATCH,
     Command,
@@ -23,15 +24,18 @@ from harness import (
     ours,
     print_header,
     print_row,
+    ratios,
     spread,
     timed,
     ultralytics,
     yolov5,
 )
+from scaling import large_data, ranks, study_cost
+
+from ioulab.devices import has_bfloat16
 
 SEEDS = 3
 PEER_EPOCHS = 2  # that are timed; a peer's whole run is reckoned at the faster one, with no validation
-PROGRESS_LINE = r"^(image|video) \d+/\d+"
 LEAN = ("--noval", "--noplots", "--device", "cpu")
 
 
@@ -77,7 +81,9 @@ def _peer_seconds(shared: Path, race: Race) -> float:
     else:
         data = workloads.dataset(shared / "datasets" / race.data, race.sampled)
         settings = {"val": False, "plots": False, "device": "cpu", "project": SCRATCH / "runs"}
-        commands = [ultralytics(data=data, imgsz=race.image_size, epochs=PEER_EPOCHS, **settings)]
+        commands = [
+            ultralytics("train", model="yolo11n.yaml", data=data, imgsz=race.image_size, epochs=PEER_EPOCHS, **settings)
+        ]
     epochs = race.peer_epochs * race.sampled
     return min(one.times_of(EPOCH_HEADER)[0] + epochs * one.epoch_seconds() for one in map(timed, commands))
 
@@ -89,11 +95,11 @@ def time_to_accuracy(shared: Path, _repeats: int) -> None:
         timings, scores = zip(*(train("--seed", seed) for seed in range(SEEDS)), strict=True)
         plain, plain_score = train("--precision", "float32")
         theirs = f"{race.peer_ap} in {race.peer_epochs} epochs", f"{peer:.0f}"
-        ratios = (
+        faster = (
             spread([peer / timing.seconds for timing in timings]),
             f"{peer / plain.seconds:.1f} ({plain_score:.3f})",
         )
-        print_row(race.title, *theirs, race.our_epochs, spread(scores, 3), *ratios)
+        print_row(race.title, *theirs, race.our_epochs, spread(scores, 3), *faster)
 
 
 def long_run(shared: Path, _repeats: int) -> None:
@@ -102,10 +108,6 @@ def long_run(shared: Path, _repeats: int) -> None:
     print_row(
         race.title, race.peer_epochs, race.peer_ap, f"{_train_ours(shared, race, '--epochs', race.peer_epochs)[1]:.3f}"
     )
-
-
-def _ratios(peer: list[Timing], mine: list[Timing], cost: Callable[[Timing], float] = lambda one: one.seconds) -> str:
-    return spread([cost(theirs) / cost(own) for theirs, own in zip(peer, mine, strict=True)])
 
 
 def _memory(timings: list[Timing]) -> str:
@@ -124,7 +126,7 @@ def same_work(shared: Path, repeats: int) -> None:
     peer = min(peers, key=lambda timings: sum(timing.seconds for timing in timings))
     print_header("BCCD, 6 epochs of `recipe: yolov5`", "Seconds", "Times faster", "Peak MB")
     for title, timings in (("YOLOv5", peer), ("Ours", fast), ("Ours in float32", plain)):
-        print_row(title, spread([timing.seconds for timing in timings]), _ratios(peer, timings), _memory(timings))
+        print_row(title, spread([timing.seconds for timing in timings]), ratios(peer, timings), _memory(timings))
 
 
 def inference(shared: Path, repeats: int) -> None:
@@ -140,11 +142,9 @@ def inference(shared: Path, repeats: int) -> None:
         flags = (*job, *weights, *into("inference"))
         peer, *mine = in_turn([yolov5(*flags), ours(*flags), ours(*flags, "--half")], repeats)
         streams = len(peer[0].times_of(PROGRESS_LINE)) > 1
-        steady = [_ratios(peer, own, lambda one: 1 / one.per_second(PROGRESS_LINE)) if streams else "" for own in mine]
+        steady = [ratios(peer, own, lambda one: 1 / one.per_second(PROGRESS_LINE)) if streams else "" for own in mine]
         seconds = f"{statistics.mean(timing.seconds for timing in peer):.1f}"
-        print_row(
-            title, seconds, *(_ratios(peer, own) for own in mine), *steady, f"{_memory(peer)}, {_memory(mine[0])}"
-        )
+        print_row(title, seconds, *(ratios(peer, own) for own in mine), *steady, f"{_memory(peer)}, {_memory(mine[0])}")
 
 
 def loss(_shared: Path, _repeats: int) -> None:
@@ -161,7 +161,21 @@ def start_up(_shared: Path, _repeats: int) -> None:
         print_row(f"`train.py {' '.join(flags)}`", spread(seconds, 2))
 
 
-PARTS = {part.__name__: part for part in (start_up, loss, inference, same_work, time_to_accuracy, long_run)}
+PARTS = {
+    part.__name__: part
+    for part in (
+        start_up,
+        loss,
+        inference,
+        exports,
+        same_work,
+        time_to_accuracy,
+        long_run,
+        study_cost,
+        ranks,
+        large_data,
+    )
+}
 
 
 def main() -> None:
@@ -172,8 +186,7 @@ def main() -> None:
     arguments = parser.parse_args()
     install_peers()
     fresh_scratch()
-    cpu = torch.cpu.get_capabilities()
-    bfloat16 = "with" if cpu.get("avx512_bf16") or cpu.get("amx_bf16") else "without"
+    cpu, bfloat16 = torch.cpu.get_capabilities(), "with" if has_bfloat16(torch.device("cpu")) else "without"
     print(f"{cpu['cpu_name']}, {torch.get_num_threads()} threads, {bfloat16} bfloat16, torch {torch.__version__}")
     for name in arguments.only:
         PARTS[name](arguments.shared.resolve(), arguments.repeats)

@@ -1,10 +1,12 @@
 """Run the PyPI package yolov5==7.0.14 offline on a current torch, as a baseline.
 
-Usage: run_yolov5.py train|val|detect [YOLOv5's flags], or run_yolov5.py SCRIPT.py
+Usage: run_yolov5.py train|val|detect|export [YOLOv5's flags], or run_yolov5.py SCRIPT.py
 
 Give it trusted checkpoints only: YOLOv5 unpickles them in full.
 """
 
+import functools
+import importlib
 import os
 import runpy
 import sys
@@ -25,11 +27,15 @@ def do_nothing(*_args: object, **_kwargs: object) -> None:
     return None
 
 
-# Names that have left setuptools, NumPy and Pillow since its release.
+# Names that have left or changed in its libraries since its release.
 stand_in("pkg_resources", parse_version=parse)
 np.trapz = np.trapezoid
 ImageFont.FreeTypeFont.getsize = lambda font, text: font.getbbox(text)[2:]
 os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+
+torch.onnx.export = functools.partial(torch.onnx.export, dynamo=False)  # the default in its day
+if any("openvino" in word for word in sys.argv):
+    sys.modules["openvino.runtime"] = importlib.import_module("openvino")
 
 # Everything that would install, upload or download.
 stand_in("roboflow", Roboflow=None)

@@ -67,24 +67,32 @@ def linked_dataset(shared: Path, images: int) -> Path:
         "path": str(folder),
         "train": "images/train",
         "val": "images/val",
-        "names": [f"class {number}" for number in range(CLASSES)],
+        "names": list(map(str, range(CLASSES))),
     }
     (folder / "data.yaml").write_text(yaml.safe_dump(description))
     return folder / "data.yaml"
 
 
+def video(photos: list[Path], frames: int, size: tuple[int, int]) -> Path:
+    """Each photo for three frames, over and over."""
+    path = SCRATCH / f"clip-{frames}.mp4"
+    stills = [resize(read_image(photo), size) for photo in photos]
+    with contextlib.closing(VideoWriter(path, size, USUAL_RATE)) as writer:
+        for number in range(frames):
+            writer.write(stills[number // 3 % len(stills)], float(number / USUAL_RATE))
+    return path
+
+
+@cache
 def media(images: Path) -> dict[str, Path]:
     """Sources to detect on, made from a folder of photos."""
     files = sorted(images.iterdir())
-    video, photos = SCRATCH / "clip.mp4", SCRATCH / "photos"
-    with contextlib.closing(VideoWriter(video, VIDEO_SIZE, USUAL_RATE)) as writer:
-        for number in range(3 * len(files)):
-            writer.write(resize(read_image(files[number // 3]), VIDEO_SIZE), float(number / USUAL_RATE))
+    clip, photos = video(files, 3 * len(files), VIDEO_SIZE), SCRATCH / "photos"
     photos.mkdir(exist_ok=True)
     for file in files[:PHOTOS]:
         write_image(photos / file.name, resize(read_image(file), PHOTO_SIZE))
     names = "One image", f"{len(files)} images", f"{3 * len(files)} frames of 720p", f"{PHOTOS} photos of 12 megapixels"
-    return dict(zip(names, (files[0], images, video, photos), strict=True))
+    return dict(zip(names, (files[0], images, clip, photos), strict=True))
 
 
 @cache

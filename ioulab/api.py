@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from ioulab.errors import IoULabError, memory_advice
-from ioulab.options import LATEST, CompareOptions, DetectorOptions, ExportOptions, TrainOptions, ValOptions
+from ioulab.options.exporting import ExportOptions
+from ioulab.options.inference import DetectorOptions, ValOptions
+from ioulab.options.training import LATEST, CompareOptions, TrainOptions
 from ioulab.schema import from_keywords
 
 if TYPE_CHECKING:

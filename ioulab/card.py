@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ioulab import __version__
-from ioulab.datasets.description import numbered_names
 from ioulab.errors import IoULabError
 from ioulab.framing import Framing
 from ioulab.utils.boxes import Size
@@ -109,3 +108,7 @@ def not_a_detector(path: Path) -> IoULabError:
         f"{path} is not a detector in YOLOv5's form, from (batch, 3, height, width) to (batch, boxes, 5 + classes). "
         "Segmentation, YOLOv8 and later, and exports with NMS inside are not read."
     )
+
+
+def numbered_names(count: int) -> tuple[str, ...]:
+    return tuple(f"class{number}" for number in range(count))

@@ -17,7 +17,7 @@ from ioulab.files import make_run_folder
 from ioulab.framing import Framing
 from ioulab.images import read_image, write_image
 from ioulab.models.spec import ModelSpec, read_spec
-from ioulab.options import CheckOptions
+from ioulab.options.datasets import CheckOptions
 from ioulab.tables import counted, format_table, printable
 from ioulab.utils.anchors import ENOUGH_RECALL, HARD_TO_SEE, best_possible_recall
 from ioulab.utils.boxes import Floats

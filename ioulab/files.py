@@ -15,7 +15,6 @@ from typing import Literal
 import platformdirs
 
 import ioulab.data
-import ioulab.models
 from ioulab.errors import IoULabError, suggestion
 
 log = logging.getLogger(__name__)
@@ -28,8 +27,8 @@ EXPORT_ENDINGS = {  # after the checkpoint's stem
 }
 DRAFT_SUFFIX = ".part"
 RUN_MARK = ".ioulab"  # so that a run's pictures are never taken for part of a dataset around it
-_DATA, _MODELS = (Path(package.__path__[0]) for package in (ioulab.data, ioulab.models))
-BUNDLED = {"hyp": _DATA / "hyps", "model": _MODELS, "dataset": _DATA}
+_DATA = Path(ioulab.data.__path__[0])
+BUNDLED = {"hyp": _DATA / "hyps", "model": _DATA.parent / "models", "dataset": _DATA}
 
 
 def locate(path: Path, kind: Literal["hyp", "model", "dataset"]) -> Path:

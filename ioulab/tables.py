@@ -48,7 +48,8 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def signed(value: float) -> str:
-    return f"{value:+.3f}" if round(value, 3) else "0.000"
+    """One that rounds to nothing keeps its sign, on which a verdict may rest."""
+    return f"{value:+.{3 if round(value, 3) else 4}f}" if value else "0.000"
 
 
 def span(low: float | None, high: float | None) -> str:

@@ -2,9 +2,13 @@ import contextlib
 import http.server
 import logging
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +20,7 @@ from ioulab.datasets.shapes import draw_dataset
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+FOLDERS = {"ioulab": "ioulab", "utils": "ioulab/utils", "models": "ioulab/models", "data": "ioulab/data"}
 DEVICES = [
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
     pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")),
@@ -160,3 +165,37 @@ def demo_weights(demo_run):
 @pytest.fixture(scope="session")
 def val_images(tiny_data):
     return tiny_data.parent / "images" / "val"
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("source")
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, copy / folder)
+    for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=copy, check=True, capture_output=True
+    )
+    return next(copy.glob("dist/*.whl"))
+
+
+@pytest.fixture
+def installed(wheel, tmp_path):
+    """Runs a command from the wheel, in a process that ends if it reaches for the network. Gives its output."""
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    (tmp_path / "site/sitecustomize.py").write_text(
+        "import os, sys\n"
+        "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(99))"
+    )
+
+    def run(*arguments):
+        command, environment = (
+            [sys.executable, "-m", "ioulab", *map(str, arguments)],
+            {"PYTHONPATH": str(tmp_path / "site")},
+        )
+        result = subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    return run

@@ -7,7 +7,7 @@ from conftest import DEVICES, tensors_of
 from test_detection_losses import make_loss, random_batch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ioulab.options import TrainOptions
+from ioulab.options.training import TrainOptions
 from ioulab.training.job import open_run
 
 

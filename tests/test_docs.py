@@ -1,11 +1,18 @@
+import contextlib
 import re
 import runpy
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 from conftest import ROOT
 from test_plugins import forget_plugins
+
+from ioulab.cli.commands import COMMANDS
+from ioulab.cli.flags import parse_flags
+from ioulab.images import read_image, size_of
+from ioulab.inference.video import USUAL_RATE, VideoWriter
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -40,6 +47,42 @@ def test_the_python_page_runs(cli, tiny_data, val_images, monkeypatch):
     assert [one.step for one in history] == [0, 1]
     assert Path("annotated.jpg").exists()
     assert names["loss"].item() == pytest.approx(0.9769, abs=1e-4)
+
+
+def commands_of(page):
+    """Each IoULab command in its shell blocks, as the command's name and arguments."""
+    lines = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)).splitlines()
+    found = (re.search(rf"(?:ioulab |[ /])({'|'.join(COMMANDS)})(?:\.py)?( .*|$)", line) for line in lines)
+    return [[match[1], *shlex.split(match[2], comments=True)] for match in found if match]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_is_accepted(page):
+    for name, *arguments in commands_of(page):
+        assert parse_flags(COMMANDS[name].options, arguments, name, "")
+
+
+def test_the_getting_started_page_works_from_the_wheel(cli, installed, demo_weights, val_images):
+    cli("convert", val_images.parent.parent, "--to", "coco", "--out", "my-dataset")
+    shutil.copy(demo_weights, "yolov5n.pt")
+    pixels = read_image(val_images / "val0000.jpg")
+    with contextlib.closing(VideoWriter(Path("clip.mp4"), size_of(pixels), USUAL_RATE)) as video:
+        video.write(pixels, 0)
+    shorter = {"320": "128", "10": "1", "3": "2"}
+    for words in commands_of(ROOT / "docs/getting-started.md"):
+        installed(*(shorter.get(word, word) for word in words))
+    assert Path("runs/compare/exp/report.html").exists()
+    assert len(Path("runs/detect/exp/predictions.csv").read_text().splitlines()) > 1
+
+
+def test_the_export_page_runs(cli, demo_weights, tiny_data, val_images):
+    shutil.copy(demo_weights, "best.pt")
+    Path("my.yaml").write_text(f"path: {tiny_data.parent}\n{tiny_data.read_text()}")
+    shutil.copytree(val_images, "photos")
+    shutil.copy(val_images / "val0000.jpg", "photo.jpg")
+    assert [cli(*words).code for words in commands_of(ROOT / "docs/export.md")] == [0, 0, 0]
+    exec(python_blocks("export.md")[0], names := {})
+    assert names["rows"].shape == (6300, 8)
 
 
 def test_the_plugins_of_the_docs_train(cli, quick):

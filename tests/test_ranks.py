@@ -14,7 +14,7 @@ from test_study import table
 import ioulab
 from ioulab.models.network import Network
 from ioulab.models.spec import read_spec
-from ioulab.options import TrainOptions
+from ioulab.options.training import TrainOptions
 from ioulab.training.parallel import synchronise_norms
 from ioulab.training.ranks import Ranks, _own_device
 from ioulab.training.setup import set_up

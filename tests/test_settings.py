@@ -9,7 +9,7 @@ from ioulab import IoULabError
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
 from ioulab.hyp import build_hyp, read_hyp
-from ioulab.options import TrainOptions
+from ioulab.options.training import TrainOptions
 
 CLEAN = "loss: v4\nbox_loss: eiou\nlr0: 0.001\n"
 SCRATCH_LOW = (

@@ -9,18 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ioulab.cli.flags import flags_for
 from ioulab.cli.invocation import Invocation
 from ioulab.hyp import read_hyp
-from ioulab.options import (
-    DEFAULT_MODEL,
-    CheckOptions,
-    CompareOptions,
-    ConvertOptions,
-    DetectOptions,
-    ExportOptions,
-    ModelOptions,
-    SimulateOptions,
-    TrainOptions,
-    ValOptions,
-)
+from ioulab.options.common import DEFAULT_MODEL, ModelOptions
+from ioulab.options.datasets import CheckOptions, ConvertOptions
+from ioulab.options.exporting import ExportOptions
+from ioulab.options.inference import DetectOptions, ValOptions
+from ioulab.options.training import CompareOptions, SimulateOptions, TrainOptions
 from ioulab.plugins import load_plugins
 from ioulab.schema import Settings
 from ioulab.tables import printable
@@ -85,17 +78,15 @@ def _compare(options: CompareOptions, invocation: Invocation) -> None:
     from ioulab.study.definition import define
 
     definition = define(options)  # a mistake in a hyp file is reported before torch is imported
+    from ioulab.study.folder import WINNER
     from ioulab.study.job import open_study
 
     study = open_study(definition)
     with _continued_by(invocation.command("compare", "--resume", study.folder.path, *_plugins(options))):
         outcome = study.run(invocation.command("compare", *flags_for(definition.repeating_options())))
-    if weights := outcome.choice.usable_weights:
-        log.info(
-            "\nTo ship %s:\n  %s",
-            printable(outcome.choice.name),
-            invocation.command("export", "--weights", weights, "--include", "onnx", "--dynamic", *_plugins(options)),
-        )
+    if (winner := outcome.folder / WINNER).exists():
+        export = invocation.command("export", "--weights", winner, "--include", "onnx", "--dynamic", *_plugins(options))
+        log.info("\n%s is a run of %s. To ship it:\n  %s", WINNER, printable(outcome.choice.name), export)
 
 
 def _evolve(options: TrainOptions, invocation: Invocation) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ioulab.datasets.description import Description, names_problem, numbered_names
+from ioulab.card import numbered_names
+from ioulab.datasets.description import Description, names_problem
 from ioulab.datasets.records import Dataset, Part, Record
 from ioulab.errors import IoULabError
 

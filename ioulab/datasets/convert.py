@@ -14,7 +14,7 @@ from ioulab.datasets.records import Dataset, Record, image_ids
 from ioulab.datasets.yolo import yolo_text
 from ioulab.errors import IoULabError
 from ioulab.files import building, unique_names
-from ioulab.options import ConvertOptions
+from ioulab.options.datasets import ConvertOptions
 from ioulab.utils.boxes import to_xywh
 from ioulab.yaml_files import yaml_text
 

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from ioulab.card import numbered_names
 from ioulab.datasets.named import fetch_if_missing, is_named
 from ioulab.datasets.paths import SPLIT_WORDS, name_list, written_path
 from ioulab.datasets.records import CLASS_LIMIT
@@ -127,10 +128,6 @@ def _names(file: YamlFile, root: Path) -> tuple[str, ...] | None:
     if problem := names_problem(names):
         raise file.error("names", problem)
     return names
-
-
-def numbered_names(count: int) -> tuple[str, ...]:
-    return tuple(f"class{number}" for number in range(count))
 
 
 def names_problem(names: tuple[str, ...]) -> str:

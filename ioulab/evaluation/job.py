@@ -18,7 +18,7 @@ from ioulab.files import export_format, latest_weights, make_run_folder, safe_na
 from ioulab.inference.outputs import write_labels
 from ioulab.inference.predictor import Predictor
 from ioulab.inference.weights import Weights, exports_beside, open_weights
-from ioulab.options import ValOptions
+from ioulab.options.inference import ValOptions
 from ioulab.plugins import load_plugins
 from ioulab.tables import format_table, signed, span
 from ioulab.utils.boxes import Floats

@@ -21,7 +21,7 @@ from ioulab.inference.backend import Backend
 from ioulab.inference.openvino_backend import OpenVinoBackend
 from ioulab.inference.torch_backend import TorchBackend
 from ioulab.inference.weights import open_export
-from ioulab.options import ExportOptions
+from ioulab.options.exporting import ExportOptions
 from ioulab.plugins import load_plugins
 from ioulab.tables import format_table
 

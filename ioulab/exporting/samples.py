@@ -19,7 +19,7 @@ from ioulab.framing import Framing
 from ioulab.images import Pixels, read_image
 from ioulab.inference.backend import Backend
 from ioulab.inference.predictor import Predictor
-from ioulab.options import ValOptions
+from ioulab.options.inference import ValOptions
 from ioulab.tables import counted
 
 log = logging.getLogger(__name__)

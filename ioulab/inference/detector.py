@@ -28,7 +28,7 @@ from ioulab.inference.predictor import Input
 from ioulab.inference.result import Result
 from ioulab.inference.sources import ADDRESS, Source, find_sources
 from ioulab.inference.weights import open_weights
-from ioulab.options import DetectOptions, DetectorOptions
+from ioulab.options.inference import DetectOptions, DetectorOptions
 from ioulab.plugins import load_plugins
 from ioulab.schema import from_keywords
 from ioulab.utils.boxes import Detections

@@ -15,7 +15,7 @@ from ioulab.inference.detector import Detector, Sighting
 from ioulab.inference.outputs import Outputs
 from ioulab.inference.sources import Source, find_sources
 from ioulab.inference.viewer import Viewer
-from ioulab.options import DetectOptions
+from ioulab.options.inference import DetectOptions
 from ioulab.tables import counted, printable
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ioulab.datasets.yolo import yolo_text
 from ioulab.files import safe_name, unique_names
 from ioulab.images import Pixels, size_of, write_image
-from ioulab.options import DetectOptions
+from ioulab.options.inference import DetectOptions
 from ioulab.tables import csv_text, spreadsheet_text
 from ioulab.utils.boxes import Detections, Size, whole_pixels
 

@@ -14,7 +14,7 @@ from ioulab.files import EXPORT_ENDINGS, export_format
 from ioulab.framing import Framing
 from ioulab.inference.backend import Backend, ExportBackend
 from ioulab.inference.predictor import Predictor
-from ioulab.options import InferenceOptions
+from ioulab.options.inference import InferenceOptions
 from ioulab.utils.nms import Selection
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ import torch
 
 from ioulab.concurrency import progress
 from ioulab.files import make_run_folder, write_atomically
-from ioulab.options import CLASSIC_FIVE, SimulateOptions
+from ioulab.options.common import CLASSIC_FIVE
+from ioulab.options.training import SimulateOptions
 from ioulab.plugins import load_plugins
 from ioulab.simulation import pictures
 from ioulab.simulation.regression import CENTRE, descend, errors, start_points

@@ -10,7 +10,8 @@ from typing import Any
 from ioulab.errors import IoULabError, SettingError
 from ioulab.files import locate, unique_names
 from ioulab.hyp import Hyp, build_hyp, read_hyp
-from ioulab.options import CLASSIC_FIVE, CompareOptions
+from ioulab.options.common import CLASSIC_FIVE
+from ioulab.options.training import CompareOptions
 from ioulab.schema import entries
 from ioulab.utils.box_loss import parse_box_losses
 from ioulab.utils.iou import Constants

@@ -18,7 +18,7 @@ from filelock import FileLock
 
 import ioulab
 from ioulab.errors import IoULabError, first_line, needs_extra
-from ioulab.options import SpreadOptions
+from ioulab.options.training import SpreadOptions
 from ioulab.study.folder import key_of
 from ioulab.study.pool import T, Task, become_worker, perform
 from ioulab.study.worker import Bench

@@ -19,7 +19,7 @@ from ioulab.framing import Framing
 from ioulab.hyp import Hyp
 from ioulab.models.catalogue import BLOCKS
 from ioulab.models.spec import read_spec
-from ioulab.options import RunOptions, TrainOptions
+from ioulab.options.training import RunOptions, TrainOptions
 from ioulab.schema import entries
 from ioulab.study.folder import key_of
 from ioulab.training.settings import RunSettings, epochs_of

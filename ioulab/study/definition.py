@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ioulab.errors import IoULabError
 from ioulab.hyp import build_hyp
-from ioulab.options import CompareOptions, RunOptions
+from ioulab.options.training import CompareOptions, RunOptions
 from ioulab.plugins import load_plugins
 from ioulab.schema import entries
 from ioulab.study.arms import Arm, read_arms

@@ -15,11 +15,11 @@ from typing import Any
 from ioulab import __version__
 from ioulab.errors import IoULabError
 from ioulab.files import building, safe_name, write_json
-from ioulab.options import LATEST
+from ioulab.options.training import LATEST
 
 log = logging.getLogger(__name__)
 FORMAT_KEY, FORMAT_VERSION = "ioulab_study_format", 1
-RECORD, RUNS = "study.json", "runs"
+RECORD, RUNS, WINNER = "study.json", "runs", "winner.pt"
 
 
 def key_of(*parts: object) -> str:

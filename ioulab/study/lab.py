@@ -22,7 +22,7 @@ from ioulab.errors import IoULabError
 from ioulab.files import DRAFT_SUFFIX
 from ioulab.hyp import Hyp, fitted_defaults
 from ioulab.machine import cores
-from ioulab.options import RunOptions, SpreadOptions
+from ioulab.options.training import RunOptions, SpreadOptions
 from ioulab.study.conditions import asked_key, automatic_settings, inputs_key, run_options, settle
 from ioulab.study.pool import OwnProcess, Pool, Processes
 from ioulab.study.progress import duration

@@ -66,8 +66,9 @@ class ArmResult:
 
     @property
     def usable_weights(self) -> Path | None:
-        """The first seed's that did not diverge. The best seed's score would be optimistic."""
-        return next((path for path, score in zip(self.weights, self.scores, strict=True) if not score.diverged), None)
+        """The first seed's that did not diverge, and were not deleted. The best seed's score would be optimistic."""
+        pairs = zip(self.weights, self.scores, strict=True)
+        return next((path for path, score in pairs if not score.diverged and path.exists()), None)
 
     def figures(self, key: str = "AP") -> Floats:
         return np.array([score.figure(key) for score in self.scores])

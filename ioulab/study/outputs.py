@@ -4,6 +4,7 @@ import logging
 
 from ioulab.files import write_atomically
 from ioulab.study import summary, wording
+from ioulab.study.folder import WINNER
 from ioulab.study.outcome import Outcome
 from ioulab.tables import format_table, printable
 
@@ -21,8 +22,10 @@ def publish(outcome: Outcome, noplots: bool) -> None:
     }
     for name, write in writers.items():
         write_atomically(folder / name, write(outcome))
-    for name in (REPORT, MAIN_FIGURE):  # of the study before it grew
+    for name in (REPORT, MAIN_FIGURE, WINNER):  # of the study before it grew
         (folder / name).unlink(missing_ok=True)
+    if weights := outcome.choice.usable_weights:
+        write_atomically(folder / WINNER, weights.read_bytes())
     if outcome.baseline.gains_tried:
         log.info("\n%s", format_table(summary.gains_table(outcome), text_columns=3))
     log.info("\n%s", printable(wording.caption(outcome)))

@@ -11,7 +11,7 @@ from ioulab.datasets.loading import describe
 from ioulab.errors import IoULabError, needs_extra
 from ioulab.files import TRAINING_RUNS, locked, make_run_folder, write_atomically
 from ioulab.hyp import read_hyp
-from ioulab.options import CompareOptions, RunOptions, SpreadOptions, TrainOptions
+from ioulab.options.training import CompareOptions, RunOptions, SpreadOptions, TrainOptions
 from ioulab.plugins import load_plugins
 from ioulab.schema import entries
 from ioulab.study.definition import resumed_options, saved_options

@@ -14,7 +14,7 @@ from ioulab.datasets.store import map_images
 from ioulab.errors import IoULabError
 from ioulab.evaluation.metrics import measure
 from ioulab.evaluation.predictions import align_classes, match_split
-from ioulab.options import TrainOptions
+from ioulab.options.training import TrainOptions
 from ioulab.plugins import load_plugins
 from ioulab.study.conditions import Conditions
 from ioulab.study.score import Score

@@ -11,7 +11,8 @@ from ioulab.models.backbone import Timm
 from ioulab.models.network import Network
 from ioulab.models.spec import ModelSpec, parse_activation, parse_spec, read_spec
 from ioulab.models.transfer import Transfer, transfer_weights
-from ioulab.options import DEFAULT_MODEL, TrainOptions
+from ioulab.options.common import DEFAULT_MODEL
+from ioulab.options.training import TrainOptions
 
 log = logging.getLogger(__name__)
 

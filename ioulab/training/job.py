@@ -14,7 +14,7 @@ from ioulab.checkpoint import model_of, read_checkpoint
 from ioulab.evaluation import report
 from ioulab.evaluation.metrics import Metrics
 from ioulab.files import locked, make_run_folder
-from ioulab.options import TrainOptions
+from ioulab.options.training import TrainOptions
 from ioulab.plugins import load_plugins
 from ioulab.training.history import AP75, RATES, SCORES, SECONDS, TRAIN_LOSSES, VAL_LOSSES, History, Row
 from ioulab.training.keeper import Keeper

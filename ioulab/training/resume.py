@@ -17,7 +17,7 @@ from ioulab.framing import round_up
 from ioulab.hyp import Hyp, build_hyp, read_hyp
 from ioulab.machine import cores
 from ioulab.models.spec import ModelSpec, read_spec
-from ioulab.options import LATEST, TrainOptions
+from ioulab.options.training import LATEST, TrainOptions
 from ioulab.training.ranks import Ranks
 from ioulab.training.settings import RunSettings, check_ranks, frozen_rows, threads_of
 from ioulab.training.setup import Loaded, Setup, announce, training_dataset

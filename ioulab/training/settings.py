@@ -19,7 +19,7 @@ from ioulab.framing import Framing
 from ioulab.hyp import Hyp
 from ioulab.machine import cores, free_ram
 from ioulab.models.network import Network
-from ioulab.options import RunOptions, TrainOptions
+from ioulab.options.training import RunOptions, TrainOptions
 from ioulab.training.memory import largest_batch
 from ioulab.training.ranks import Ranks
 

@@ -20,7 +20,7 @@ from ioulab.devices import choose_device, describe_device
 from ioulab.hyp import Hyp, fitted_defaults, read_hyp
 from ioulab.images import Pixels
 from ioulab.models.network import Network
-from ioulab.options import TrainOptions
+from ioulab.options.training import TrainOptions
 from ioulab.tables import counted
 from ioulab.training.anchors import advise_on_small_boxes, check_anchors
 from ioulab.training.batches import Batches

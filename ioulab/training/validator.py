@@ -17,7 +17,7 @@ from ioulab.framing import Letterbox
 from ioulab.inference.predictor import Predictor
 from ioulab.inference.torch_backend import TorchBackend
 from ioulab.models.network import Network
-from ioulab.options import ValOptions
+from ioulab.options.inference import ValOptions
 from ioulab.training.ranks import Ranks
 from ioulab.training.settings import RunSettings
 from ioulab.utils.assign import Targets
