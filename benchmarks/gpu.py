@@ -65,7 +65,6 @@ def main() -> None:
             "YOLOv5": yolov5("train", *common, *model, "--weights", "", "--cache", "ram", "--workers", workers),
             "Ultralytics": ultralytics(
                 "train",
-                model="yolo11n.yaml",
                 model=f"yolo11{size}.yaml",
                 data=data,
                 val=False,

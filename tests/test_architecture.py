@@ -51,7 +51,7 @@ def test_imports_run_one_way():
         if height(part)
         > height(f"{place}/{path.relative_to(ROOT / folder).as_posix()}".split("/")[1].removesuffix(".py"))
     ]
-    assert upwards == ["ioulab/files.py imports models"]  # to find the bundled yamls; that package's top holds no code
+    assert upwards == []
 
 
 @pytest.mark.parametrize(

@@ -143,12 +143,12 @@ def test_a_run_of_other_settings_or_data_is_never_reused(cli, own_data, quick, c
     assert "runs/compare/exp2" in outcome.out
 
 
-def test_copies_tie_a_crippled_arm_is_worse_and_a_diverged_one_stays(cli, tmp_path):
-    data = draw_dataset(tmp_path / "data", {"train": 48, "val": 16})
+def test_copies_tie_a_crippled_arm_is_worse_and_a_diverged_one_stays(cli, tmp_path, demo_weights):
+    data = draw_dataset(tmp_path / "data", {"train": 32, "val": 24})
     files = {"a.yaml": "", "b.yaml": "", "nobox.yaml": "box: 0", "wild.yaml": "optimizer: SGD\nlr0: 1e12\nclip_norm: 0"}
     for name, text in files.items():
-        Path(name).write_text(text)
-    flags = [*flags_of(data, 8)[:-1], "--img", 96, "--seeds", 4, "--val-period", 8]
+        Path(name).write_text(f"loss: v4\n{text}")  # another decode than the weights have, so boxes must be learnt
+    flags = [*flags_of(data, 6)[:-1], "--weights", demo_weights, "--img", 128, "--seeds", 4, "--val-period", 6]
     outcome = cli(*flags, "--hyp", *files)
     rows = {row["arm"]: row for row in table("runs/compare/exp/summary.csv")}
     assert [row["verdict"] for row in rows.values()] == ["baseline", "no detectable difference", "worse", "worse"]

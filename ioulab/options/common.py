@@ -5,13 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ioulab.errors import IoULabError, SettingError
 from ioulab.schema import Rule, Settings, convert, setting
-
-if TYPE_CHECKING:
-    pass
 
 IMAGE_SIZE = {"least": 32, "most": 8192, "aliases": ("--img", "--img-size")}
 BATCH = {"aliases": ("--batch",), "most": 65_536}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from ioulab.options.common import (
     DATA_HELP,
@@ -14,9 +14,6 @@ from ioulab.options.common import (
     FolderOptions,
 )
 from ioulab.schema import Settings, setting
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from ioulab.errors import IoULabError, SettingError, suggestion
 from ioulab.options.common import (
@@ -17,9 +17,6 @@ from ioulab.options.common import (
     parse_device,
 )
 from ioulab.schema import Rule, convert, setting
-
-if TYPE_CHECKING:
-    pass
 
 EXPORT_FORMATS = ("onnx", "openvino", "torchscript")
 ROUTES_FROM_ONNX = {

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ioulab.errors import IoULabError, SettingError
 from ioulab.files import TRAINING_RUNS
@@ -24,9 +24,6 @@ from ioulab.options.common import (
     parse_tile,
 )
 from ioulab.schema import Settings, setting
-
-if TYPE_CHECKING:
-    pass
 
 LATEST = "latest"
 
