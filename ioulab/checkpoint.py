@@ -68,6 +68,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.is_file():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*.pt")])
         raise IoULabError(f"checkpoint not found: {path}.{near} Give a .pt file, such as a run's weights/best.pt.")
+    if path.suffix == ".bin" and path.with_suffix(".xml").exists():
+        raise IoULabError(f"{path} is half of an OpenVINO model. Give its folder, or the .xml beside it.")
     if path.suffix in (".engine", ".tflite", ".pb", ".mlmodel", ".weights"):
         raise IoULabError(f"{path}: {path.suffix} models are not read. Give the .pt checkpoint, or an ONNX export.")
     try:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 EXTRAS = {  # as in pyproject.toml
-    "onnx": ("onnx", "onnxruntime"),
+    "onnx": ("onnx", "onnxruntime", "onnxslim"),
     "openvino": ("onnx", "openvino"),
     "int8": ("onnx", "openvino", "nncf"),
     "evolve": ("optuna",),

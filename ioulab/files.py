@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import uuid
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -70,9 +71,19 @@ def latest_weights(name: str = "best.pt", project: Path = TRAINING_RUNS, runs: s
 
 def export_format(path: Path) -> Literal["onnx", "openvino", "torchscript"] | None:
     """None for anything that may be a checkpoint."""
-    if path.suffix == ".xml" or path.name.endswith(EXPORT_ENDINGS["openvino"]) or any(path.glob("*.xml")):
+    name = path.name.lower()
+    if name.endswith((".xml", EXPORT_ENDINGS["openvino"])) or any(path.glob("*.xml")):
         return "openvino"
-    return "onnx" if path.suffix.lower() == ".onnx" else "torchscript" if path.suffix == ".torchscript" else None
+    if name.endswith(EXPORT_ENDINGS["onnx"]):
+        return "onnx"
+    return "torchscript" if name.endswith(EXPORT_ENDINGS["torchscript"]) or _holds_torchscript(path) else None
+
+
+def _holds_torchscript(path: Path) -> bool:
+    """libtorch's users name such a file .pt, as a checkpoint is."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
 
 
 def cache_folder() -> Path:

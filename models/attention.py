@@ -58,9 +58,9 @@ class Transformer(nn.Module):
         self.layers = nn.Sequential(*(AttentionLayer(channels) for _ in range(repeats)))
 
     def forward(self, features: Tensor) -> Tensor:
-        tokens = features.flatten(2).mT
+        tokens = features.flatten(2).transpose(1, 2)  # not .mT, which ONNX lacks
         result: Tensor = self.layers(tokens + self.embed(tokens))
-        return result.mT.reshape(features.shape)
+        return result.transpose(1, 2).reshape(features.shape)
 
 
 class C3TR(C3):

@@ -18,7 +18,7 @@ import ioulab
 from ioulab.checkpoint import Model, save_checkpoint
 from ioulab.exporting import graph
 from ioulab.framing import Framing
-from ioulab.images import read_image, resize, size_of
+from ioulab.images import read_image, resize, size_of, write_image
 from ioulab.models.network import Network
 from ioulab.models.spec import read_spec
 from ioulab.utils.nms import select
@@ -114,6 +114,35 @@ def test_other_networks_and_odd_names(cli, cfg, classes, decode, flags):
     outcome = cli("export", "--weights", random_checkpoint(cfg, names, decode), "--include", *FORMATS, *flags)
     assert (outcome.code, outcome.err) == (0, "")
     assert ioulab.load("model_openvino_model").names == names
+
+
+@pytest.mark.parametrize("flags", [["--dynamic"], ["--half", "--simplify"]])
+def test_the_rarer_blocks(cli, flags):
+    text = (ROOT / "models/yolov5n.yaml").read_text().replace("Conv, [64, 6, 2, 2]", "Focus, [64, 3]")
+    for block in ("C3Ghost", "BottleneckCSP", "C3", "C3TR"):
+        text = text.replace(" C3,", f" {block} ,", 1)
+    Path("rare.yaml").write_text(text.replace("SPPF, [1024, 5]", "SPP, [1024]"))
+    outcome = cli(
+        "export", "--weights", random_checkpoint("rare.yaml", ("a", "b"), "v5"), "--include", *FORMATS, *flags
+    )
+    assert (outcome.code, outcome.err) == (0, "")
+    assert sum(node.op_type == "Cast" for node in onnx.load("model.onnx").graph.node) < 40
+
+
+def test_a_loaded_export_outlives_its_file(cli, dynamic, val_images):
+    detector, images = ioulab.load(shutil.copy(dynamic / "best.onnx", ".")), sorted(val_images.iterdir())
+    Path("best.onnx").unlink()
+    assert_same(detector(images)[0], detector(images[0]))
+
+
+def test_a_dead_int8_model_is_caught_where_ap_cannot_tell(refused, own, own_data):
+    for image in own_data.parent.glob("images/train/*"):
+        write_image(image, np.zeros((256, 256, 3), np.uint8))
+    for label in own_data.parent.glob("labels/val/*"):
+        label.write_text("0 0.01 0.01 0.01 0.01")
+    refused(
+        ["export", "--weights", own, "--include", "openvino", "--int8", "--data", own_data, "--img", 256], "objectness"
+    )
 
 
 def test_files_have_yolov5s_form_and_tell_nothing_of_this_machine(dynamic, fixed):
@@ -236,6 +265,13 @@ def test_mistakes_are_refused(refused, own, fixed, monkeypatch, val_images):
     detect = ["detect", "--source", val_images, "--weights"]
     refused([*detect, fixed / "best.onnx", "--img", 640], "192 x 160", "--dynamic")
     refused([*detect, fixed / "best.onnx", "--augment"], "--augment")
+    refused([*detect, fixed / "best.onnx", "--tile", 128], "--imgsz")
+    refused([*detect, fixed / "best_openvino_model/best.bin"], "its folder")
+    refused(["train", "--weights", shutil.copy(fixed / "best.torchscript", "renamed.pt")], "is an export")
+    content = torch.load(own)
+    content["tensors"]["rows.0.conv.weight"].fill_(torch.nan)
+    torch.save(content, "nan.pt")
+    refused(["export", "--weights", "nan.pt"], "not finite")
     refused([*detect, "gone.onnx"], "not found")
     for name in ("bad.onnx", "bad.xml", "bad.torchscript"):
         Path(name).write_bytes((fixed / "best.onnx").read_bytes()[:999])

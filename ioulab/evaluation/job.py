@@ -1,6 +1,7 @@
 """val.py: score one checkpoint or several."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -56,13 +57,13 @@ class _Entrant(NamedTuple):
 def run_validation(options: ValOptions) -> list[Validation]:
     """One result per model."""
     load_plugins(options.plugin)
-    paths = list(options.weights or (latest_weights(),))
-    if options.task == "speed" and len(paths) == 1:
-        paths += exports_beside(paths[0])
-    models = [open_weights(path, options.device, options.half) for path in paths]
+    models = [open_weights(path, options.device, options.half) for path in options.weights or (latest_weights(),)]
+    sides = [options.imgsz] if options.imgsz else []
+    if options.task == "speed" and len(models) == 1:
+        models += _usable_exports(models[0].path, options, sides)
+    paths = [model.path for model in models]
     dataset = load_dataset(options.data or _training_data(models), (_split(options),), options.skip_bad)
     dataset, matches = align_classes(dataset, [model.card.names for model in models], options.single_cls)
-    sides = [options.imgsz] if options.imgsz else []
     entrants = [
         _Entrant(model, model.predictor(options, sides, options.selection(tuple(classes))), classes, len(paths) > 1)
         for model, classes in zip(models, matches, strict=True)
@@ -72,8 +73,22 @@ def run_validation(options: ValOptions) -> list[Validation]:
     results = [_validate(one, dataset, options, folder / name) for one, name in zip(entrants, subfolders, strict=True)]
     if len(results) > 1:
         _compare(results, folder)
+    if options.task == "speed":
+        log.info("--task speed keeps only the boxes that detect would, so its mAP is below that of --task val.")
     log.info("Results saved to %s", folder)
     return results
+
+
+def _usable_exports(checkpoint: Path, options: ValOptions, sides: list[int]) -> Iterator[Weights]:
+    """The user has not named them, so one that cannot run stops nothing."""
+    for path in exports_beside(checkpoint):
+        try:
+            export = open_weights(path, options.device, options.half)
+            export.predictor(options, sides, options.selection())
+        except IoULabError as error:
+            log.info("%s is left out: %s", path.name, error)
+        else:
+            yield export
 
 
 def _split(options: ValOptions) -> str:

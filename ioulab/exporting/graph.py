@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ioulab.models.network import Network
 from ioulab.utils.boxes import Ints, Size
-from ioulab.utils.decode import decode
+from ioulab.utils.decode import decode, probabilities
 from ioulab.utils.grid import grid_of
 
 
@@ -41,9 +41,7 @@ class Deployed(nn.Module):
         xy, wh, scores = raw.split((2, 2, 1 + head.classes), dim=4)
         anchor = torch.tensor(anchors, device=raw.device).view(1, -1, 1, 1, 2)
         centre, size = decode(head.layout.decode, xy, wh, self._cells(width, height, raw.device), stride, anchor, torch)
-        scores = scores.sigmoid()
-        if head.classes == 1:  # its class is never trained
-            scores = scores * torch.tensor((1.0, 0), device=raw.device) + torch.tensor((0.0, 1), device=raw.device)
+        scores = probabilities(scores, head.classes, torch)
         return torch.cat((centre, size, scores), 4).reshape(-1, len(anchors) * height * width, 5 + head.classes)
 
     def _cells(self, width: int, height: int, device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ from ioulab.devices import choose_device
 from ioulab.errors import IoULabError
 from ioulab.exporting import writers
 from ioulab.exporting.samples import Samples, drawn_pictures
-from ioulab.exporting.verification import AP_TOLERANCES, TOLERANCES, MismatchError, largest_gap, probes
+from ioulab.exporting.verification import MismatchError, check_ap, check_outputs, probes
 from ioulab.files import DRAFT_SUFFIX, EXPORT_ENDINGS, latest_weights
 from ioulab.framing import Framing
 from ioulab.inference.backend import Backend
@@ -26,7 +26,6 @@ from ioulab.plugins import load_plugins
 from ioulab.tables import format_table
 
 log = logging.getLogger(__name__)
-NOTABLE_AP_LOSS = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,14 @@ class Measured:
 
 def run_export(options: ExportOptions) -> list[Path]:
     """The exports, in the order of --include."""
-    writers.import_libraries(options.formats)
+    writers.import_libraries(options.formats, options.simplify)
     load_plugins(options.plugin)
     export = _Export(options, options.weights or latest_weights())
     folder = export.checkpoint.parent
+    places = {kind: folder / (export.checkpoint.stem + EXPORT_ENDINGS[kind]) for kind in options.formats}
+    for kind, place in places.items():
+        if place.exists() and place.is_dir() != (kind in ("openvino", "int8")):
+            raise IoULabError(f"{place} is in the way, and is no earlier export. Move it.")
     try:
         scratch = tempfile.TemporaryDirectory(DRAFT_SUFFIX, ".", folder)
     except OSError as error:
@@ -51,17 +54,17 @@ def run_export(options: ExportOptions) -> list[Path]:
             f"cannot write beside {export.checkpoint}: {error.strerror}. Copy it to a folder of yours."
         ) from None
     with scratch:
-        drafts = {kind: Path(scratch.name, export.checkpoint.stem + EXPORT_ENDINGS[kind]) for kind in options.formats}
+        drafts = {kind: Path(scratch.name, place.name) for kind, place in places.items()}
         rows = export.measure_checkpoint()
         for kind, draft in drafts.items():
             log.info("Writing and checking %s", draft.name)
             export.write(kind, draft)
             rows.append(export.check(kind, draft))
-        for draft in drafts.values():
-            _put_in_place(draft, folder / draft.name)
+        for kind, draft in drafts.items():
+            _put_in_place(draft, places[kind])
     _log_table(rows)
     log.info("\nSaved in %s", folder)
-    return [folder / draft.name for draft in drafts.values()]
+    return list(places.values())
 
 
 class _Export:
@@ -79,7 +82,7 @@ class _Export:
         )
         self.source = writers.Source(network, self.card, device)
         self.reference = TorchBackend(network, choose_device("cpu"))  # a GPU's float32 convolutions are not exact
-        self.samples = options.data and Samples.read(options.data, model.names, options.int8, options.skip_bad)
+        self.samples = options.data and Samples.read(options.data, model.names, options)
         self.pictures = self.samples.pictures() if self.samples else drawn_pictures()
         self.reference_ap = 0.0
         shape = "any batch and size" if options.dynamic else f"batch {options.batch_size} and that size only"
@@ -112,27 +115,12 @@ class _Export:
             raise MismatchError(draft.name, "its names or sizes read back differently")
         # Our own use of an OpenVINO model stops short of the file's decode, which others will run.
         backends = [backend, *([OpenVinoBackend(draft, "cpu", False, skips_decode=False)] if draft.is_dir() else [])]
-        # INT8 moves single slots further than any bound allows. It answers for its AP, and its decode for itself.
-        reference = backends.pop(0) if kind == "int8" else self.reference
         batches = list(probes(self.card, self.pictures, self.options.batch_size))
-        gap = max(largest_gap(draft.name, one, reference, batches) for one in backends)
-        if gap > TOLERANCES[precision]:
-            advice = (
-                "; export it without --half"
-                if self.options.half
-                else "; a block may branch on its input's values or size"
-            )
-            raise MismatchError(draft.name, f"its outputs differ by up to {gap:.2g}{advice}")
+        gap = check_outputs(draft.name, backends, self.reference, precision, batches)
         measured = self._measure(draft.name, draft, backend, self.card.framing)
-        lost = self.reference_ap - measured.coco["AP"] if measured.coco else 0.0
-        if lost > AP_TOLERANCES[precision]:
-            advice = "" if precision == "float32" else f"; export it without --{'int8' if kind == 'int8' else 'half'}"
-            raise MismatchError(
-                draft.name, f"its AP is {self.reference_ap - lost:.3f}, against {self.reference_ap:.3f}{advice}"
-            )
-        if lost > NOTABLE_AP_LOSS:
-            log.warning("%s loses %.3f AP.", draft.name, lost)
-        return dataclasses.replace(measured, gap=None if kind == "int8" else gap)
+        if measured.coco:
+            check_ap(draft.name, measured.coco["AP"], self.reference_ap, precision)
+        return dataclasses.replace(measured, gap=gap)
 
     def _measure(self, name: str, path: Path, backend: Backend, framing: Framing) -> Measured:
         megabytes = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path])) / 1e6

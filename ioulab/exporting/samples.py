@@ -19,6 +19,7 @@ from ioulab.framing import Framing
 from ioulab.images import Pixels, read_image
 from ioulab.inference.backend import Backend
 from ioulab.inference.predictor import Predictor
+from ioulab.options.exporting import ExportOptions
 from ioulab.options.inference import ValOptions
 from ioulab.tables import counted
 
@@ -37,20 +38,21 @@ class Samples:
     split: str  # that is scored
     classes: dict[int, int]
     training: list[Record]  # to calibrate on
+    single_class: bool
 
     @classmethod
-    def read(cls, data: Path, names: tuple[str, ...], calibrates: bool, skip_bad: bool) -> Samples:
-        present = describe(data).splits
+    def read(cls, data: Path, names: tuple[str, ...], options: ExportOptions) -> Samples:
+        present, calibrates = describe(data).splits, options.int8
         split = "val" if "val" in present or "train" in present else next(iter(present), SPLITS[1])
         source = "train" if calibrates and "train" in present else split
         dataset, (classes,) = align_classes(
-            load_dataset(data, list(dict.fromkeys((source, split))), skip_bad), [names], False
+            load_dataset(data, list(dict.fromkeys((source, split))), options.skip_bad), [names], options.single_cls
         )
         if calibrates and source == split:
             log.info(
                 "The dataset has no training split, so INT8 is calibrated on the %s images that also score it.", split
             )
-        return cls(dataset, split, classes, dataset.splits[source])
+        return cls(dataset, split, classes, dataset.splits[source], options.single_cls)
 
     def pictures(self) -> list[Pixels]:
         return [read_image(record.path) for record in self.dataset.splits[self.split][:CHECKED_IMAGES]]
@@ -75,7 +77,7 @@ class Samples:
         ]
 
     def score(self, backend: Backend, framing: Framing) -> dict[str, float]:
-        predictor = Predictor(backend, framing, ValOptions().selection(tuple(self.classes)))
+        predictor = Predictor(backend, framing, ValOptions(single_cls=self.single_class).selection(tuple(self.classes)))
         return match_split(predictor, self.dataset, self.split, self.classes, None, default_workers()).coco_figures()
 
     def latency(self, backend: Backend, framing: Framing) -> float:

@@ -1,5 +1,6 @@
 """Whether a written file gives the checkpoint's boxes."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,11 +14,14 @@ from ioulab.inference.backend import Backend, ExportBackend
 from ioulab.inference.torch_backend import TorchBackend
 from ioulab.utils.boxes import Floats
 
+log = logging.getLogger(__name__)
 EVERY_SLOT = -1.0  # a confidence that all pass
 SMALLEST_SIDE = 8  # pixels, by which a smaller box's error is divided
 # The largest gap in any slot: of a probability, or of a coordinate as a share of its box's size.
 TOLERANCES = {"float32": 0.002, "float16": 0.2, "int8": 0.002}
 AP_TOLERANCES = {"float32": 0.002, "float16": 0.01, "int8": 0.03}
+NOTABLE_AP_LOSS, AP_SHARE_LOST = 0.01, 0.15  # of a weak model, a notable loss is too much once it is that share
+OBJECTNESS_MOVED = 0.5  # by INT8, as a share of all of it: this tells a dead model where AP is too low to
 
 
 class MismatchError(IoULabError):
@@ -44,22 +48,59 @@ def probes(card: ExportCard, pictures: Sequence[Pixels], batch_size: int) -> Ite
             yield np.resize(inputs[start:], (count, *inputs.shape[1:]))
 
 
-def largest_gap(name: str, export: ExportBackend, reference: Backend, batches: Sequence[Pixels]) -> float:
+def check_outputs(
+    name: str, exports: Sequence[ExportBackend], checkpoint: TorchBackend, precision: str, batches: Sequence[Pixels]
+) -> float | None:
+    """`exports` are the ways to run one file. Returns the largest gap, which INT8 has no useful bound on."""
     gaps = []
     for pixels in batches:
-        size = pixels.shape[2], pixels.shape[1]
-        order = yolov5_order(reference.network, size) if isinstance(reference, TorchBackend) else slice(None)
-        wanted = np.stack(reference.candidates(reference.forward(pixels), size, EVERY_SLOT))[:, order]
-        try:
-            given = np.stack(export.candidates(export.forward(pixels), size, EVERY_SLOT))
-        except Exception as error:  # noqa: BLE001, each runtime has errors of its own
-            raise MismatchError(
-                name, f"it fails on {len(pixels)} x {size[1]} x {size[0]} pixels ({first_line(error)[:200]})"
-            ) from None
-        gaps.append(
-            _gap(given, wanted) if given.shape == wanted.shape else np.inf
-        )  # a slot that is NaN passes no threshold
-    return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max())
+        wanted = _checkpoints_rows(checkpoint, pixels)
+        given = [_exports_rows(name, export, pixels, wanted.shape) for export in exports]
+        if precision == "int8":
+            moved = np.abs(given[0] - wanted)[..., 4].sum() / max(wanted[..., 4].sum(), len(pixels))
+            if moved > OBJECTNESS_MOVED:
+                raise MismatchError(
+                    name, f"{moved:.0%} of its objectness has moved. Calibrate on images like those it will see"
+                )
+            wanted = given.pop(0)  # its decode must still be exact
+        gaps += [_gap(rows, wanted) for rows in given]
+    if not np.max(gaps) <= TOLERANCES[precision]:
+        advice = (
+            "export it without --half" if precision == "float16" else "a block may branch on its input's values or size"
+        )
+        raise MismatchError(name, f"its outputs differ by up to {np.max(gaps):.2g}; {advice}")
+    return None if precision == "int8" else max(gaps)
+
+
+def check_ap(name: str, ap: float, checkpoints: float, precision: str) -> None:
+    lost = checkpoints - ap
+    if lost > min(AP_TOLERANCES[precision], max(NOTABLE_AP_LOSS, AP_SHARE_LOST * checkpoints)):
+        advice = {"int8": "; export it without --int8", "float16": "; export it without --half"}.get(precision, "")
+        raise MismatchError(name, f"its AP is {ap:.3f}, against {checkpoints:.3f}{advice}")
+    if lost > NOTABLE_AP_LOSS:
+        log.warning("%s loses %.3f AP.", name, lost)
+
+
+def _every_slot(backend: Backend, pixels: Pixels) -> list[Floats]:
+    """But for any that is NaN, which passes no threshold."""
+    return backend.candidates(backend.forward(pixels), size_of(pixels[0]), EVERY_SLOT)
+
+
+def _checkpoints_rows(checkpoint: TorchBackend, pixels: Pixels) -> Floats:
+    order, rows = yolov5_order(checkpoint.network, size_of(pixels[0])), _every_slot(checkpoint, pixels)
+    if not all(len(one) == len(order) and np.isfinite(one).all() for one in rows):
+        raise IoULabError(
+            "the checkpoint's own outputs are not finite: its training diverged. Export an earlier epoch."
+        )
+    return np.stack(rows)[:, order]
+
+
+def _exports_rows(name: str, export: ExportBackend, pixels: Pixels, shape: tuple[int, ...]) -> Floats:
+    try:
+        return np.stack(_every_slot(export, pixels)).reshape(shape)
+    except Exception as error:  # noqa: BLE001, each runtime has errors of its own
+        size = " x ".join(map(str, pixels.shape[:3]))
+        raise MismatchError(name, f"it fails on {size} pixels ({first_line(error)[:200]})") from None
 
 
 def _gap(given: Floats, wanted: Floats) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import json
 import logging
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -47,7 +49,7 @@ class Source:
         return module, torch.zeros(shape, dtype=torch.half if half else torch.float32, device=self.device)
 
 
-def import_libraries(formats: Sequence[str]) -> None:
+def import_libraries(formats: Sequence[str], simplify: bool) -> None:
     """So that a missing one is named before any work is done."""
     for kind in formats:
         if kind != "torchscript":
@@ -56,6 +58,9 @@ def import_libraries(formats: Sequence[str]) -> None:
             (runtimes.onnxruntime if kind == "onnx" else runtimes.openvino)()
         if kind == "int8":
             runtimes.nncf()
+    if simplify:
+        with needs_extra("onnx"):
+            import onnxslim  # noqa: F401
 
 
 @contextlib.contextmanager
@@ -73,7 +78,8 @@ def onnx_model(source: Source, half: bool = False, opset: int | None = None) -> 
     import onnx
 
     module, example = source.module(half)
-    with _tracing("ONNX"):
+    # On any failure the exporter would print its whole graph, and it has no setting against that.
+    with _tracing("ONNX"), mock.patch.object(torch._C, "_jit_onnx_log", create=True):
         # The tracing exporter: the newer one starts at opset 18, past what many installed readers know.
         torch.onnx.export(
             module,
@@ -97,14 +103,9 @@ def write_onnx(path: Path, source: Source, half: bool, opset: int | None, simpli
 
     model = onnx_model(source, half, opset)
     if simplify:
-        runtime = runtimes.onnxruntime()
-        options = (
-            runtime.SessionOptions()
-        )  # its basic level folds constants and drops idle nodes, in standard operators
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath, options.log_severity_level = str(path), 3
-        runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        model.graph.CopyFrom(onnx.load(path).graph)
+        import onnxslim
+
+        model.graph.CopyFrom(onnxslim.slim(copy.deepcopy(model)).graph)
     onnx.checker.check_model(model)
     onnx.save(model, path)
 

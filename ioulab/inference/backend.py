@@ -7,11 +7,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ioulab.card import ExportCard
+from ioulab.card import ExportCard, not_a_detector
 from ioulab.concurrency import prefetch
 from ioulab.images import Pixels
 from ioulab.utils.boxes import Floats, Size
@@ -56,8 +57,8 @@ class Backend(ABC):
 class ExportBackend(Backend):
     card: ExportCard
 
-    def __init__(self, card: ExportCard) -> None:
-        self.card, self.stride, self.fixed_batch = card, card.stride, card.batch_size
+    def __init__(self, path: Path, card: ExportCard) -> None:
+        self.path, self.card, self.stride, self.fixed_batch = path, card, card.stride, card.batch_size
         self.own_thread = threading.local()
 
     def enter_lane(self, lanes: int) -> None:
@@ -78,8 +79,10 @@ class ExportBackend(Backend):
         return self.run(np.resize(pixels, (self.fixed_batch, *pixels.shape[1:])))[: len(pixels)]
 
     def candidates(self, raw: Any, input_size: Size, confidence: float) -> list[Floats]:
+        if raw[0].shape[1:] != (5 + len(self.card.names),):
+            raise not_a_detector(self.path)
         found = [rows[rows[:, 4] > confidence].astype(np.float32, copy=False) for rows in raw]
-        for rows in found if len(self.card.names) == 1 else ():
+        for rows in found if len(self.card.names) == 1 and not self.card.layout else ():
             rows[:, 5] = 1  # YOLOv5's own exports give a class that was never trained
         return found
 

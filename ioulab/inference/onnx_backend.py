@@ -1,7 +1,5 @@
 """ONNX files, in ONNX Runtime."""
 
-import functools
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +23,18 @@ class OnnxBackend(ExportBackend):
     def __init__(self, path: Path, device: str | None, half: bool) -> None:
         self.path, self.runtime, self.threads = path, runtimes.onnxruntime(), cores()
         self.providers = self._providers(device)
-        self._session, self._lock = functools.cache(self._open), threading.Lock()
-        session = self._session(1)
+        session = self._open(1)
         self.is_on_cpu = session.get_providers()[0] == CPU
+        # Both now: by the time that the second is needed, the file may have been replaced.
+        lanes = min(self.threads, self.most_lanes) if self.is_on_cpu else 1
+        self.alone, self.side_by_side = session, self._open(lanes) if lanes > 1 else session
         self.description = f"ONNX Runtime, {'cpu' if self.is_on_cpu else 'cuda'}"
         (source, *more), output = session.get_inputs(), session.get_outputs()[0]
         if more or source.type not in INPUT_TYPES or len(output.shape) != 3:
             raise not_a_detector(path)
         self.input, self.output, self.dtype = source.name, output.name, INPUT_TYPES[source.type]
         *shape, columns = (length if isinstance(length, int) else None for length in (*source.shape, output.shape[2]))
-        super().__init__(ExportCard.read(path, session.get_modelmeta().custom_metadata_map, shape, columns))
+        super().__init__(path, ExportCard.read(path, session.get_modelmeta().custom_metadata_map, shape, columns))
         note_fixed_precision(half and self.dtype is np.float32)
 
     def _providers(self, device: str | None) -> list[Any]:
@@ -58,10 +58,6 @@ class OnnxBackend(ExportBackend):
             raise IoULabError(f"ONNX Runtime cannot open {self.path}: {reason}. Copy or export it again.") from None
 
     def run(self, pixels: Pixels) -> Any:
-        with self._lock:
-            session = self._session(self.lanes)
+        session = self.alone if self.lanes == 1 else self.side_by_side
         images = np.divide(pixels.transpose(0, 3, 1, 2), np.float32(255), order="C").astype(self.dtype, copy=False)
-        rows = session.run([self.output], {self.input: images})[0]
-        if rows.shape[2] != 5 + len(self.card.names):
-            raise not_a_detector(self.path)
-        return rows
+        return session.run([self.output], {self.input: images})[0]

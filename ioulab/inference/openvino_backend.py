@@ -15,7 +15,7 @@ from ioulab.images import Pixels
 from ioulab.inference.backend import ExportBackend, note_fixed_precision
 from ioulab.machine import cores
 from ioulab.utils.boxes import Floats, Size
-from ioulab.utils.decode import NUMPY, decode
+from ioulab.utils.decode import NUMPY, decode, probabilities
 from ioulab.yaml_files import read_yaml
 
 LOGITS = "logits{}"  # the name of each level's tensor before the decode
@@ -41,7 +41,7 @@ class OpenVinoBackend(ExportBackend):
         *shape, columns = (
             one.get_length() if one.is_static else None for one in (*model.input(0).partial_shape, output[2])
         )
-        super().__init__(ExportCard.read(path, _metadata(model, xml), shape, columns))
+        super().__init__(path, ExportCard.read(path, _metadata(model, xml), shape, columns))
         levels = self._logits(model) if skips_decode else []
         self.layout = self.card.layout if levels else None
         self.model = self._taking_pixels(self.runtime.Model(levels or model.outputs[:1], model.get_parameters()))
@@ -111,7 +111,7 @@ class OpenVinoBackend(ExportBackend):
                 np.array(anchors, np.float32)[anchor],
                 NUMPY,
             )
-            parts.append(np.concatenate((*box, NUMPY.sigmoid(chosen[:, 4:])), axis=1))
+            parts.append(np.concatenate((*box, probabilities(chosen[:, 4:], len(self.card.names), NUMPY)), axis=1))
         return np.concatenate(parts)
 
 

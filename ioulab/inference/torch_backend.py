@@ -14,6 +14,7 @@ from ioulab.inference.backend import Backend
 from ioulab.inference.cpu_kernels import pack_convolutions
 from ioulab.models.network import Network
 from ioulab.utils.boxes import Floats, Size
+from ioulab.utils.decode import probabilities
 from ioulab.utils.grid import grid_of
 
 log = logging.getLogger(__name__)
@@ -43,11 +44,9 @@ class TorchBackend(Backend):
     def candidates(self, raw: Tensor, input_size: Size, confidence: float) -> list[Floats]:
         images, slots = (raw[..., 4].float().sigmoid() > confidence).nonzero(as_tuple=True)
         chosen = raw[images, slots].float()
-        probabilities = chosen[:, 4:].sigmoid()
-        if self.network.head.classes == 1:
-            probabilities[:, 1] = 1
+        scores = probabilities(chosen[:, 4:], self.network.head.classes, torch)
         centre, size = grid_of(self.network.head.layout, input_size, raw.device).decode(chosen, slots)
-        rows = torch.cat((centre, size, probabilities), dim=1).cpu().numpy()
+        rows = torch.cat((centre, size, scores), dim=1).cpu().numpy()
         return [rows[start:end] for start, end in pairwise(np.searchsorted(images.cpu().numpy(), range(len(raw) + 1)))]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ioulab.card import OWN_KEY, ExportCard, not_a_detector
+from ioulab.card import OWN_KEY, ExportCard
 from ioulab.devices import choose_device, describe_device, network_input
 from ioulab.errors import IoULabError
 from ioulab.images import Pixels
@@ -19,17 +19,17 @@ CONFIG = "config.txt"  # YOLOv5's name for the metadata
 
 class TorchScriptBackend(ExportBackend):
     def __init__(self, path: Path, device: str | None, half: bool) -> None:
-        self.path, self.device, extras = path, choose_device(device), {CONFIG: ""}
+        self.device, extras = choose_device(device), {CONFIG: ""}
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch discourages the format
                 self.module = torch.jit.load(path, self.device, extras).eval()
             config = json.loads(extras[CONFIG])
             dynamic = json.loads(config.get(OWN_KEY, "{}")).get("dynamic")
-            shape = [None, 3, None, None] if dynamic else config["shape"]
+            shape = [None, 3, None, None] if dynamic else config.get("shape", [])
         except (RuntimeError, ValueError, KeyError):
             raise IoULabError(f"{path} is damaged, or is not a TorchScript export of IoULab or YOLOv5.") from None
-        super().__init__(ExportCard.read(path, config, shape, None))
+        super().__init__(path, ExportCard.read(path, config, shape, None))
         self.dtype = next(self.module.parameters(), torch.zeros(0)).dtype
         self.threads, self.is_on_cpu = torch.get_num_threads(), self.device.type == "cpu"
         self.description = f"TorchScript, {describe_device(self.device)}"
@@ -43,6 +43,4 @@ class TorchScriptBackend(ExportBackend):
         # Or it would profile and compile again for each shape.
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             rows = self.module(network_input(torch.from_numpy(pixels), self.device, self.dtype))[0]
-        if rows.shape[2:] != (5 + len(self.card.names),):
-            raise not_a_detector(self.path)
         return rows.cpu().numpy()

@@ -44,7 +44,7 @@ class Weights:
             framing = self._fixed_framing(usual, options, sides)
         else:
             framing = usual.changed(sides, options.tile, self.backend.stride)
-        if framing.tile > card.image_size and not card.tile and not sides and not usual.fills_frame:
+        if framing.tile > card.image_size and not card.tile and not sides:
             log.info(
                 "Tiles run at full resolution. If the model learnt from shrunken images, add --imgsz %d.",
                 card.image_size,
@@ -52,13 +52,15 @@ class Weights:
         return Predictor(self.backend, framing, selection, options.augment, options.max_det)
 
     def _fixed_framing(self, usual: Framing, options: InferenceOptions, sides: Sequence[int]) -> Framing:
-        framing = usual.changed(sides or usual.frame[::-1], options.tile, self.backend.stride)
         # YOLOv5's users repeat the longer side, as its own exports need.
-        if options.augment or (framing.frame != usual.frame and list(sides) != [max(usual.frame)]):
-            raise IoULabError(
-                f"{self.path} takes only {usual.frame[1]} x {usual.frame[0]} pixels (height x width). "
-                f"Leave {'--augment' if options.augment else '--imgsz'} out, or export it with --dynamic."
-            )
+        same = usual.frame[::-1] if list(sides) == [max(usual.frame)] else sides
+        framing = usual.changed(same, options.tile, self.backend.stride)
+        if options.augment or framing.frame != usual.frame:
+            advice = "Leave --augment out" if options.augment else "Leave --imgsz out"
+            if not (options.augment or sides):
+                advice = f"To resize each tile to that, add --imgsz {max(usual.frame)}"
+            size = f"{usual.frame[1]} x {usual.frame[0]} pixels (height x width)"
+            raise IoULabError(f"{self.path} takes only {size}. {advice}, or export it with --dynamic.")
         return dataclasses.replace(usual, tile=framing.tile)
 
 
@@ -78,11 +80,12 @@ def open_export(path: Path, device: str | None, half: bool = False) -> ExportBac
     if not path.exists():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*")])
         raise IoULabError(f"model not found: {path}.{near} export writes it beside the checkpoint.")
-    if export_format(path) == "onnx":
+    kind = export_format(path)
+    if kind == "onnx":
         from ioulab.inference.onnx_backend import OnnxBackend
 
         return OnnxBackend(path, device, half)
-    if export_format(path) == "openvino":
+    if kind == "openvino":
         from ioulab.inference.openvino_backend import OpenVinoBackend
 
         return OpenVinoBackend(path, device, half)
@@ -93,4 +96,4 @@ def open_export(path: Path, device: str | None, half: bool = False) -> ExportBac
 
 def exports_beside(checkpoint: Path) -> list[Path]:
     paths = (checkpoint.with_name(checkpoint.stem + ending) for ending in EXPORT_ENDINGS.values())
-    return [path for path in paths if path.exists() and not export_format(checkpoint)]
+    return [] if export_format(checkpoint) else [path for path in paths if path.exists()]

@@ -56,6 +56,7 @@ class ExportOptions(ModelOptions):
     half: bool = setting(False, "16-bit weights and, but for OpenVINO, input and output")
     int8: bool = setting(False, "quantise the OpenVINO model, on the training images of --data")
     data: Path | None = setting(None, f"{DATA_HELP}, on which to compare AP and speed")
+    single_cls: bool = setting(False, "score boxes alone there, whatever their classes")
     skip_bad: bool = setting(False, SKIP_BAD_HELP)
     device: str | None = setting(None, "to trace on, as a TorchScript file keeps to it; unset, cpu", parse=parse_device)
 
@@ -77,7 +78,7 @@ class ExportOptions(ModelOptions):
         for key, needed in {"simplify": "onnx", "opset": "onnx", "int8": "openvino"}.items():
             if getattr(self, key) and needed not in self.include:
                 raise SettingError(key, f"applies to {needed}. Add --include {needed}.")
-        for key in ("int8", "skip_bad"):
+        for key in ("int8", "single_cls", "skip_bad"):
             if getattr(self, key) and not self.data:
                 raise SettingError(key, "needs --data, whose images it calibrates and scores on.")
 
