@@ -32,13 +32,11 @@ def load(weights: FileName | None = None, **options: Any) -> Detector:
 def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **options: Any) -> TrainResult:
     """As train.py. `hyp` may be a dict, and `on_epoch` is given each row of results.csv once that epoch is saved."""
     from ioulab.training.job import open_run
-    from ioulab.training.ranks import is_launched, joined
+    from ioulab.training.ranks import joined, needs_launching
 
     checked = from_keywords(TrainOptions, _with_resume(options))
-    if checked.evolve or ("," in (checked.device or "") and not is_launched()):
-        raise IoULabError(
-            "a search, and training on several GPUs, start processes of their own. Use the train command."
-        )
+    if checked.evolve or needs_launching(checked.device):
+        raise IoULabError("a search, and a list of devices, start processes of their own. Use the train command.")
     with memory_advice(), joined(checked.device) as ranks:
         return open_run(checked, ranks=ranks).train(on_epoch)
 
@@ -46,11 +44,11 @@ def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **opt
 def compare(**options: Any) -> Outcome:
     """As compare.py. It starts processes, so a script calls it under `if __name__ == "__main__"`, or with jobs=1."""
     from ioulab.study.definition import define
-    from ioulab.study.job import open_study
+    from ioulab.study.job import Study
 
     definition = define(from_keywords(CompareOptions, _with_resume(options)))
     with memory_advice():
-        return open_study(definition).run(f"ioulab.compare(**{definition.repeating_options().given()})")
+        return Study(definition).run(lambda repeating: f"ioulab.compare(**{repeating.given()})")
 
 
 def export(weights: FileName | None = None, **options: Any) -> list[Path]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ioulab import __version__
-from ioulab.errors import IoULabError
+from ioulab.errors import IoULabError, check_format
 from ioulab.framing import Framing
 from ioulab.utils.boxes import Size
 from ioulab.utils.decode import Layout
@@ -81,8 +81,7 @@ class ExportCard(Card):
         if len(shape) != 4 or shape[1] not in (3, None) or not ("names" in metadata or (columns or 0) > 5):
             raise not_a_detector(path)
         own, (batch, _, height, width) = json.loads(metadata.get(OWN_KEY, "{}")), shape
-        if own.get("format", 0) > FORMAT_VERSION:
-            raise IoULabError(f"{path} was written by IoULab {own['written_by']}, a later release. Upgrade to open it.")
+        check_format(path, own.get("format", 0), FORMAT_VERSION, own.get("written_by"))
         names = metadata.get("names") or numbered_names((columns or 0) - 5)
         names = ast.literal_eval(names) if isinstance(names, str) else names
         names = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names

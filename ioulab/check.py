@@ -112,7 +112,7 @@ def _log_sizes(sizes: Floats, image_size: int, spec: ModelSpec) -> None:
         log.info("Anchors: %s has none of its own, so training fits them.", spec.origin)
     else:
         recall = best_possible_recall(sizes, np.reshape(spec.anchors, (-1, 2)), LossSettings().anchor_t)
-        verdict = "they fit" if recall >= ENOUGH_RECALL else "training will refit them"
+        verdict = "they fit" if recall >= ENOUGH_RECALL else "training will try to fit better ones"
         log.info("Anchors of %s: best possible recall %.3f, so %s.", spec.origin, recall, verdict)
 
 

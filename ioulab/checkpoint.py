@@ -15,7 +15,7 @@ import torch
 from ioulab import __version__, yolov5_checkpoint
 from ioulab.card import YOLOV5_LOSS, Card
 from ioulab.download import download, mirrored
-from ioulab.errors import IoULabError, suggestion
+from ioulab.errors import IoULabError, check_format, suggestion
 from ioulab.files import export_format, write_atomically
 from ioulab.models.catalogue import BLOCKS
 from ioulab.models.network import Network
@@ -34,12 +34,12 @@ class Model(Card):
 
 def save_checkpoint(path: Path, model: Model, run: dict[str, Any]) -> None:
     """`run` is the training run's own record: plain values and tensors."""
-    layout, modules = model.network.head.layout, [row.module for row in model.network.spec.rows[:-1]]
+    layout = model.network.head.layout
     content = {
         FORMAT_KEY: FORMAT_VERSION,
         "written_by": __version__,
         "yaml": model.network.spec.document,
-        "plugin_blocks": {name: BLOCKS[name].plugin for name in modules if BLOCKS[name].plugin},
+        "plugin_blocks": model.network.plugin_blocks(),
         "tensors": model.network.state_dict(),
         "anchors": layout.anchors,
         "decode": layout.decode,
@@ -80,8 +80,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         content = None
     if not yolov5_checkpoint.is_yolov5(content) and not (isinstance(content, dict) and FORMAT_KEY in content):
         raise IoULabError(f"{path} is damaged, or is not a checkpoint of IoULab or YOLOv5. Copy or download it again.")
-    if content.get(FORMAT_KEY, 0) > FORMAT_VERSION:
-        raise IoULabError(f"{path} was written by IoULab {content['written_by']}, a later release. Upgrade to open it.")
+    check_format(path, content.get(FORMAT_KEY, 0), FORMAT_VERSION, content.get("written_by"))
     return dict(content)
 
 

@@ -55,6 +55,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
 
 
+def check_format(path: object, version: int, known: int, written_by: object) -> None:
+    if version > known:
+        raise IoULabError(f"{path} was written by IoULab {written_by}, a later release. Upgrade to open it.")
+
+
 def reraise(error: Exception) -> None:
     """For a callback that is given errors."""
     raise error

@@ -59,9 +59,16 @@ def make_run_folder(project: Path, name: str, exist_ok: bool) -> Path:
     return folder
 
 
-def latest_weights(name: str = "best.pt", project: Path = TRAINING_RUNS, runs: str = ".*") -> Path:
-    """The newest of that name among the runs whose folders match the pattern."""
-    found = [path for path in project.glob(f"*/weights/{name}") if re.fullmatch(runs, path.parent.parent.name)]
+def is_numbered_folder(folder: Path, name: str) -> bool:
+    """Whether `make_run_folder` could have made it for that name."""
+    return bool(re.fullmatch(re.escape(name) + r"\d*", folder.name))
+
+
+def latest_weights(name: str = "best.pt", project: Path = TRAINING_RUNS, run: str | None = None) -> Path:
+    """The newest of that name among all runs, or among those named `run`."""
+    found = [
+        path for path in project.glob(f"*/weights/{name}") if not run or is_numbered_folder(path.parent.parent, run)
+    ]
     if not found:
         raise IoULabError(f"no run in {project} has weights/{name}. Train a model first, or name a checkpoint.")
     latest = max(found, key=lambda path: path.stat().st_mtime_ns)

@@ -105,9 +105,11 @@ class Hyp:
     written: dict[str, Any]  # the keys that the user gave, and a recipe that they imply
     notes: tuple[str, ...] = ()  # to tell the user
 
-    def fitted(self, defaults: Mapping[str, float]) -> Hyp:
-        """With those defaults in place of `recipe: fast`'s own."""
-        return dataclasses.replace(build_hyp(self.written, defaults), notes=self.notes)
+    def fitted(self, epochs: int, images: int, pretrained: bool) -> Hyp:
+        """With the defaults that suit such a run."""
+        return dataclasses.replace(
+            build_hyp(self.written, fitted_defaults(epochs, images, pretrained)), notes=self.notes
+        )
 
     def written_values(self) -> dict[str, Any]:
         """As checked."""

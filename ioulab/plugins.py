@@ -17,6 +17,7 @@ from ioulab.utils.iou import KINDS, Kind, Pairs
 if TYPE_CHECKING:
     from torch import Tensor
 
+PLUGIN_PREFIX = "ioulab_plugin_"  # of their modules' names
 SAMPLE_PAIRS = {
     "overlapping": ([100, 100, 210, 210], [150, 150, 230, 220]),
     "disjoint": ([0, 0, 40, 20], [60, 30, 80, 90]),
@@ -92,7 +93,7 @@ def _check_on_samples(function: Callable[[Tensor, Tensor], Tensor], name: str) -
 def load_plugins(paths: Iterable[Path], afresh: bool = False) -> None:
     """`afresh` runs them again, so that nothing is left of what a loss kept from an earlier run."""
     for path in paths:
-        spec = importlib.util.spec_from_file_location(f"ioulab_plugin_{path.stem}", path)
+        spec = importlib.util.spec_from_file_location(PLUGIN_PREFIX + path.stem, path)
         if spec is None or spec.loader is None or not path.is_file():
             raise IoULabError(f"--plugin {path}: no such Python file.")
         if not afresh and getattr(sys.modules.get(spec.name), "__file__", None) == spec.origin:

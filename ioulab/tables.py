@@ -49,7 +49,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def signed(value: float) -> str:
     """One that rounds to nothing keeps its sign, on which a verdict may rest."""
-    return f"{value:+.{3 if round(value, 3) else 4}f}" if value else "0.000"
+    return format(value, "+.3f" if round(value, 3) else "+.4f" if round(value, 4) else "+.0e") if value else "0.000"
 
 
 def span(low: float | None, high: float | None) -> str:

@@ -68,6 +68,10 @@ class Network(nn.Module):
                 module.fuse()
         return channels_last(network)
 
+    def plugin_blocks(self) -> dict[str, str]:
+        """Those that it uses, each with the name of the file that defines it."""
+        return {row.module: file for row in self.spec.rows[:-1] if (file := BLOCKS[row.module].plugin)}
+
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 

@@ -69,6 +69,29 @@ def test_the_quick_header_agrees_with_pillow(tmp_path, mode, extra):
     assert read_header(path).size == read_size(path) == ((17, 301) if extra == "turned" else (301, 17))
 
 
+def test_exif_after_the_frame_marker_counts(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    Image.new("RGB", (40, 20)).save(buffer := io.BytesIO(), "JPEG")
+    segment, content = exif.tobytes(), buffer.getvalue()
+    late = b"\xff\xe1" + (len(segment) + 2).to_bytes(2, "big") + segment
+    (path := tmp_path / "a.jpg").write_bytes(content.replace(b"\xff\xda", late + b"\xff\xda", 1))
+    assert read_header(path).size == (20, 40)
+
+
+@pytest.mark.parametrize("mirrored", [True, False])
+def test_many_folders_are_each_listed_a_few_times(own_data, monkeypatch, mirrored):
+    root, listed, listdir = own_data.parent, [], os.listdir
+    for number in range(200):
+        label = root / "labels" / (f"train/{number}" if mirrored else "") / f"{number}.txt"
+        for path in (label, image := root / f"images/train/{number}/{number}.jpg"):
+            path.parent.mkdir(exist_ok=True)
+        os.link(root / "images/train/train0000.jpg", image)
+        label.write_text("0 0.5 0.5 0.5 0.5")
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.extend(names := listdir(folder)) or names)
+    assert sum(len(record.boxes) == 1 for record in load_whole(own_data, Findings()).splits["train"]) == 200
+    assert len(listed) < 20 * 200
+
+
 @pytest.fixture
 def eager_cache(monkeypatch):
     monkeypatch.setattr(scan_cache, "LEAST_IMAGES", 1)
@@ -88,7 +111,9 @@ def test_a_cached_scan_is_the_same_and_follows_every_change(cli, own_data, eager
         stat, text = label.stat(), label.read_text()
         if form == "coco":
             (document := json.loads(text))["annotations"][0]["bbox"][2] = 0
-        label.write_text(json.dumps(document) if form == "coco" else "0 0.5 0.5 0 0.5\n9 1 1 1 1\n".ljust(len(text)))
+        label.write_text(
+            json.dumps(document) if form == "coco" else "0 0.5 0.5 0 0.5\n1 0.5 0.5 0.5 0.5\n".ljust(len(text))
+        )
         os.utime(label, ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
     changes = [edit_label, lambda: Image.open(images[0]).rotate(180).save(images[0]), images[2].unlink]

@@ -13,7 +13,11 @@ from ioulab.datasets.records import Record, image_ids
 from ioulab.evaluation.matching import COCO_KEYS, Matching
 from ioulab.evaluation.metrics import measure
 from ioulab.evaluation.report import coco_predictions
-from ioulab.utils.boxes import Detections, areas, from_xywh, to_xywh
+from ioulab.utils.boxes import Detections, areas, to_xywh
+
+
+def from_xywh(xywh):
+    return np.hstack((xywh[:, :2], xywh[:, :2] + xywh[:, 2:]))
 
 
 def record(boxes=(), classes=(), ignored=None, area=None, name="image.jpg"):

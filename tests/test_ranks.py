@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ TORCHRUN = (
 
 @pytest.fixture(autouse=True)
 def _on_loopback(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
 
 
@@ -92,6 +94,30 @@ def test_a_dead_rank_ends_the_run_which_resumes_with_as_many_or_fewer(cli, quick
     assert tensors_of("runs/train/cut/weights/last.pt") == tensors_of("runs/train/whole/weights/last.pt")
     assert cli("train", "--resume", "runs/train/alone").code == 0
     assert len(table("runs/train/alone/results.csv")) == 12
+
+
+def test_a_script_trains_twice_and_ranks_with_other_files_are_refused(cli, tiny_data, own_data):
+    Path("script.py").write_text(
+        "import os, sys, ioulab\n"
+        "for data in (sys.argv[1], sys.argv[1], sys.argv[1 + int(os.environ['RANK'])]):\n"
+        "    ioulab.train(data=data, imgsz=64, epochs=1, device='cpu', noplots=True)\n"
+    )
+    assert "rank 1 has read another dataset" in finish(
+        start(*TORCHRUN, "--nproc-per-node", 2, "script.py", tiny_data, own_data), 1
+    )
+    assert len(list(Path().glob("runs/train/*/metrics.json"))) == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_the_ranks_end_with_their_launcher(cli, quick, number):
+    with start(
+        sys.executable, ROOT / "train.py", *quick[1:], "--epochs", 9999, "--patience", 0, "--device", "cpu,cpu"
+    ) as process:
+        wait_for(Path("runs/train/exp/weights/best.pt").exists, process)
+        process.send_signal(number)
+        output = process.communicate(timeout=30)[0]  # which ends when the last rank has
+    assert "Traceback" not in output
+    assert output.count("interrupted") == (number == signal.SIGINT)
 
 
 def test_synchronised_norms_keep_the_weights_names_and_the_outputs():

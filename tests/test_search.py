@@ -46,6 +46,8 @@ def test_several_workers_go_on_after_a_kill(cli, search):
     assert begun <= {trial["run"] for trial in trials}
     assert "lr0" in yaml.safe_load(Path("runs/evolve/exp/hyp_evolve.yaml").read_text())
     assert "--evolve" in cli("compare", "--resume", "runs/evolve/exp").err
+    assert "--evolve" in cli("compare", *search[1:], "--project", "runs/evolve", "--exist-ok").err
+    assert "--evolve" in cli("train", "--resume", "runs/evolve/exp").err
 
 
 def test_what_is_off_or_unread_is_not_searched():

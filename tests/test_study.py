@@ -21,6 +21,8 @@ import ioulab
 from ioulab.datasets.shapes import draw_dataset
 from ioulab.hyp import build_hyp
 from ioulab.study.arms import Contrast
+from ioulab.study.figures import learning_curves
+from ioulab.training.history import History
 
 ARMS = ("--box-loss", "ciou", "eiou")
 
@@ -242,12 +244,46 @@ def test_a_plugin_starts_each_run_afresh_and_its_edits_count(cli, small):
         cli(*flags, "--seeds", 2)
         cli(*flags, "--seeds", 1, "--seed", 1, "--project", "other")
         Path("drift.py").write_text(code.replace("+= 1", "+= 20"))
-        assert "2 of 4 runs are done" in cli(*flags, "--seeds", 2).out
+        assert re.search("exp2.*2 of 4 runs are done", cli(*flags, "--seeds", 2).out, re.DOTALL)
+        Path("second.py").write_text(code.replace("Drifting", "Second"))
+        grown = cli(*flags, "second", "--seeds", 2, "--plugin", "drift.py", "second.py").out
+        assert re.search("exp2.*4 of 6 runs are done", grown, re.DOTALL)
         assert "add --plugin drift.py" in cli("compare", "--resume").err
     finally:
         forget_plugins()
     (alone,) = Path("other").rglob("drifting*/weights/last.pt")
     assert tensors_of(alone) == tensors_of(Path("runs/compare/exp/runs", *alone.parts[-3:]))
+
+
+def test_other_studies_in_the_project_change_nothing(cli, small):
+    flags = [*small, "--epochs", 1, "--seeds", 1]
+    assert "batch 16" in cli(*flags, "--hyp", "hyp.scratch-low.yaml", "--name", "lr1").out
+    assert "batch 8" in cli(*flags, "--box-loss", "ciou", "--name", "other").out
+    assert "Saving to runs/compare/lr\n" in cli(*flags, "--hyp", "hyp.scratch-low.yaml", "--name", "lr").out
+    assert "Leave --name" in cli("compare", "--resume", "runs/compare/lr", "--name", "new").err
+
+
+def test_a_resumed_study_keeps_its_arms_its_report_and_true_curves(cli, tiny_data):
+    Path("mine.yaml").write_text("box_loss: eiou")
+    cli(*flags_of(tiny_data), "--jobs", 1, "--seeds", 1, "--hyp", "mine.yaml", "--noval")
+    Path("mine.yaml").write_text("box_loss: siou")
+    outcome = ioulab.compare(resume=True, seeds=2, jobs=1)
+    assert outcome.baseline.arm.hyp.loss.box_loss == "eiou"
+    assert "runs/compare/exp/hyp.mine.yaml" in outcome.setting.command
+    assert "eiou" in Path("runs/compare/exp/hyp.mine.yaml").read_text()
+    outcome.baseline.scores[1].history[0]["metrics/mAP_0.5:0.95"] = 0.5  # which the other seed has no figure beside
+    assert list(learning_curves(outcome).axes[0].lines[0].get_xdata()) == [2]
+    cli("compare", "--resume", "--noplots")
+    assert Path("runs/compare/exp/report.html").exists()
+
+
+def test_patience_waits_for_a_validation_and_is_reported(cli, small):
+    history = History([{"metrics/mAP_0.5": 0.5, "metrics/mAP_0.5:0.95": 0.5}, {}, {}])
+    assert history.epochs_since_best() == 0
+    history.rows.append({"metrics/mAP_0.5": 0.1, "metrics/mAP_0.5:0.95": 0.1})
+    assert history.epochs_since_best() == 3
+    outcome = cli(*small, "--epochs", 40, "--patience", 1, "--seeds", 1, "--box-loss", "ciou")
+    assert "stopped early in 1 of 1 run" in outcome.out
 
 
 def test_from_python(cli, tiny_data):

@@ -42,12 +42,8 @@ def to_cxcywh(boxes: Floats) -> Floats:
     return np.concatenate(((boxes[..., :2] + boxes[..., 2:]) / 2, sizes(boxes)), axis=-1)
 
 
-def from_xywh(xywh: Floats) -> Floats:
-    """From COCO's top-left corner and size."""
-    return np.concatenate((xywh[..., :2], xywh[..., :2] + xywh[..., 2:]), axis=-1)
-
-
 def to_xywh(boxes: Floats) -> Floats:
+    """COCO's top-left corner and size."""
     return np.concatenate((boxes[..., :2], sizes(boxes)), axis=-1)
 
 

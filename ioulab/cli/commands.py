@@ -15,6 +15,7 @@ from ioulab.options.exporting import ExportOptions
 from ioulab.options.inference import DetectOptions, ValOptions
 from ioulab.options.training import CompareOptions, SimulateOptions, TrainOptions
 from ioulab.plugins import load_plugins
+from ioulab.process import end_with_parent
 from ioulab.schema import Settings
 from ioulab.tables import printable
 
@@ -33,17 +34,25 @@ class Command(NamedTuple):
 def _train(options: TrainOptions, invocation: Invocation) -> None:
     load_plugins(options.plugin)
     read_hyp(options.hyp, options.hyp_flags())  # a mistake in it is reported before torch is imported
-    from ioulab.training.ranks import is_launched, joined
+    from ioulab.training.ranks import joined, needs_launching
+    from ioulab.training.trainer import DivergedError
 
     if options.evolve:
-        _evolve(options, invocation)
-    elif "," in (options.device or "") and not is_launched():
+        _evolve(options, options.evolve, invocation)
+    elif options.device and needs_launching(options.device):
         from ioulab.cli.launch import launch_ranks
 
-        launch_ranks(options.device or "")
+        launch_ranks(options.device)
     else:
         with joined(options.device) as ranks:
-            _train_once(options, invocation, ranks)
+            if ranks.count > 1:
+                end_with_parent()
+            try:
+                _train_once(options, invocation, ranks)
+            except (KeyboardInterrupt, DivergedError):
+                if ranks.is_first:  # all ranks meet these, and one speaks
+                    raise
+                raise SystemExit(1) from None
 
 
 def _train_once(options: TrainOptions, invocation: Invocation, ranks: "Ranks") -> None:
@@ -57,9 +66,9 @@ def _train_once(options: TrainOptions, invocation: Invocation, ranks: "Ranks") -
         arguments = [*invocation.arguments, "--weights", release]
         log.info("From scratch. Fine-tuning often does better:\n  %s", invocation.command("train", *arguments))
     devices = ("--device", options.device) if "," in (options.device or "") else ()
-    with _continued_by(
-        invocation.command("train", "--resume", run.folder.last, *devices, *plugins), lambda: run.can_resume
-    ):
+    command = invocation.command("train", "--resume", run.folder.last, *devices, *plugins)
+    note = "  # under torchrun again, to keep the ranks" if ranks.count > 1 and not devices else ""
+    with _continued_by(command + note, lambda: run.can_resume):
         result = run.train()
     log.info("\nTry next:")
     skip_bad = ("--skip-bad",) if run.settings.skip_bad else ()
@@ -79,22 +88,22 @@ def _compare(options: CompareOptions, invocation: Invocation) -> None:
 
     definition = define(options)  # a mistake in a hyp file is reported before torch is imported
     from ioulab.study.folder import WINNER
-    from ioulab.study.job import open_study
+    from ioulab.study.job import Study
 
-    study = open_study(definition)
+    study = Study(definition)
     with _continued_by(invocation.command("compare", "--resume", study.folder.path, *_plugins(options))):
-        outcome = study.run(invocation.command("compare", *flags_for(definition.repeating_options())))
+        outcome = study.run(lambda repeating: invocation.command("compare", *flags_for(repeating)))
     if (winner := outcome.folder / WINNER).exists():
         export = invocation.command("export", "--weights", winner, "--include", "onnx", "--dynamic", *_plugins(options))
         log.info("\n%s is a run of %s. To ship it:\n  %s", WINNER, printable(outcome.choice.name), export)
 
 
-def _evolve(options: TrainOptions, invocation: Invocation) -> None:
+def _evolve(options: TrainOptions, trials: int, invocation: Invocation) -> None:
     from ioulab.study.search import Search
 
-    search = Search(options)
+    search = Search(options, trials)
     with _continued_by(
-        invocation.command("train", "--evolve", options.evolve, "--resume", search.folder.path, *_plugins(options))
+        invocation.command("train", "--evolve", trials, "--resume", search.folder.path, *_plugins(options))
     ):
         confirming = search.run()
     log.info("To confirm it with fresh seeds:\n  %s", invocation.command("compare", *flags_for(confirming)))

@@ -16,12 +16,15 @@ def launch_ranks(devices: str) -> None:
     count = len(several_devices(devices))
     loopback = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
     config = LaunchConfig(1, 1, count, run_id=f"ioulab-{os.getpid()}", max_restarts=0, **loopback)  # type: ignore[arg-type]
-    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # each rank speaks for itself
+    logging.disable(logging.ERROR)  # the launcher's own: the ranks speak for themselves
     try:
         elastic_launch(config, sys.executable)(*sys.orig_argv[1:])
     except SignalException as stop:
-        raise KeyboardInterrupt(stop.sigval) from None
+        raise SystemExit(128 + stop.sigval) from None
     except ChildFailedError as failure:
         rank, first = failure.get_first_failure()
-        how = f"was ended by {first.signal_name()}" if first.exitcode < 0 else "failed as above"
-        raise IoULabError(f"rank {rank} {how}.") from None
+        if first.exitcode < 0:
+            raise IoULabError(f"rank {rank} was ended by {first.signal_name()}.") from None
+        raise SystemExit(1) from None
+    finally:
+        logging.disable(logging.NOTSET)

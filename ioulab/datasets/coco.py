@@ -35,9 +35,9 @@ def looks_like_coco(path: Path) -> bool:
 def read_coco(path: Path, findings: Findings, folder: Path | None = None) -> Part:
     """`folder` holds the images, if it is known."""
     bases = [folder] if folder else _image_folders(path)
-    return cached_part(
-        path, bases, [str(one) for one in (path, *bases)], None, findings, lambda own: _read(path, bases, own)
-    )
+    # An image that is added may be a better match for a name, and changes the time of the folder that it is put in.
+    folders = {str(inner) for base in bases for inner, _ in walk(base)}
+    return cached_part(path, bases, [str(path), *sorted(folders)], None, findings, lambda own: _read(path, bases, own))
 
 
 def _read(path: Path, bases: list[Path], findings: Findings) -> Part:

@@ -12,8 +12,8 @@ from ioulab.utils.boxes import Size
 TAIL_BYTES, HEAD_BYTES = 64, 2048
 END_MARKERS = (b"\xff\xd9", b"IEND\xae\x42\x60\x82")  # of a JPEG and a PNG, which one that was cut short lacks
 JPEG_SUFFIXES = (".jpg", ".jpeg")
-FRAME_MARKERS, EXIF_MARKER = (0xC0, 0xC1, 0xC2), 0xE1
-SKIPPED_MARKERS = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))) - {EXIF_MARKER}
+FRAME_MARKERS, EXIF_MARKER, SCAN_MARKER = (0xC0, 0xC1, 0xC2), 0xE1, 0xDA
+KNOWN_MARKERS = frozenset((*FRAME_MARKERS, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))) - {EXIF_MARKER}
 SEGMENT = struct.Struct(">BBHBHHB")  # 0xFF, marker, length; and in a frame's, bits, height, width and channels
 
 
@@ -41,7 +41,7 @@ def read_header(image: Path) -> Header:
 
 def _plain_jpeg_size(file: BinaryIO) -> Size | None:
     """Pillow takes ten times as long, which is most of a scan. Whatever has EXIF or is at all odd is left to it."""
-    head, start, place = file.read(HEAD_BYTES), 0, 2
+    head, start, place, size = file.read(HEAD_BYTES), 0, 2, None
     if not head.startswith(b"\xff\xd8"):
         return None
     while True:
@@ -50,7 +50,8 @@ def _plain_jpeg_size(file: BinaryIO) -> Size | None:
             if len(head := file.read(HEAD_BYTES)) < SEGMENT.size:
                 return None
         lead, marker, length, bits, height, width, channels = SEGMENT.unpack_from(head, place - start)
-        if lead != 0xFF or marker not in SKIPPED_MARKERS:
-            is_plain = lead == 0xFF and marker in FRAME_MARKERS and bits == 8 and channels in (1, 3)
-            return (width, height) if is_plain and 0 < width * height <= PIXEL_LIMIT else None
+        if lead != 0xFF or marker not in KNOWN_MARKERS:
+            return size if (lead, marker) == (0xFF, SCAN_MARKER) else None
+        if marker in FRAME_MARKERS:
+            size = (width, height) if bits == 8 and channels in (1, 3) and 0 < width * height <= PIXEL_LIMIT else None
         place += 2 + length

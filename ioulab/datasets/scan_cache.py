@@ -19,6 +19,7 @@ from ioulab.datasets.headers import Header
 from ioulab.datasets.records import Part, Record, record_of, table_of
 from ioulab.files import cache_folder, replacing
 
+SCAN_FORMAT = 1  # raise it when a reader changes
 LEAST_IMAGES = 2000  # fewer are read in well under a second
 SETTLED_NANOSECONDS = 2_000_000_000  # a younger file could change again within one tick of a coarse clock
 
@@ -32,7 +33,9 @@ def cached_part(
     read: Callable[[Findings], Part],
 ) -> Part:
     """`read` depends on the `settings`, the `files` and its images alone. `images` is None if the files name them."""
-    name = hashlib.sha256(repr((__version__, str(origin.absolute()), str(origin), settings)).encode()).hexdigest()[:24]
+    name = hashlib.sha256(
+        repr((__version__, SCAN_FORMAT, str(origin.absolute()), str(origin), settings)).encode()
+    ).hexdigest()[:24]
     path, began = cache_folder() / "labels" / f"{name}.npz", time.time_ns()
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # absent, or damaged
         if part := _load(path, origin, files, images, findings):
@@ -41,8 +44,7 @@ def cached_part(
         part = read(own := Findings())
     finally:
         findings.add(own.faults, own.repairs)
-    # A missing image of a file that names its own is nowhere to be watched.
-    if len(part.records) >= LEAST_IMAGES and (images is not None or not own.faults):
+    if len(part.records) >= LEAST_IMAGES and not own.faults:  # a fault may pass, as a network's does
         with contextlib.suppress(OSError):  # a cache that cannot be written costs time alone
             _save(path, part, files, images, own, began)
     return part
@@ -69,7 +71,6 @@ def _save(
         "ids": [record.id for record in records],
         "names": part.names,
         "category_ids": part.category_ids,
-        "faults": {str(image): faults for image, faults in findings.faults.items()},
         "repairs": findings.repairs,
     }
     headers = np.array([(*one.size, one.file_bytes, one.tail, len(one.boxes)) for one in records], np.int64)
@@ -96,6 +97,6 @@ def _load(
     ):
         header = Header((width, height), length, tail)
         records.append(make(known.get(name) or Path(name), header, slice(end - count, end), image_id))
-    findings.add({Path(image): faults for image, faults in facts["faults"].items()}, facts["repairs"])
+    findings.add({}, facts["repairs"])
     names, category_ids = (None if facts[key] is None else tuple(facts[key]) for key in ("names", "category_ids"))
     return Part(records, origin, names, category_ids)

@@ -84,10 +84,6 @@ class ImageStore:
         return pixels
 
 
-def cache_bytes(records: Sequence[Record], framing: Framing) -> int:
-    return ImageStore(records, framing).whole_bytes
-
-
 def pack_images(path: Path, records: Sequence[Record], framing: Framing) -> None:
     """Write the resized images end to end, for `map_images`."""
     with path.open("wb") as file:

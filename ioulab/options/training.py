@@ -26,6 +26,8 @@ from ioulab.options.common import (
 from ioulab.schema import Settings, setting
 
 LATEST = "latest"
+HYP_FLAGS = ("optimizer", "cos_lr", "label_smoothing")  # the options that set a hyp key
+LAST_SEED = 2**32
 
 
 def _hyp(written: object) -> Path | dict[str, Any] | None:
@@ -53,7 +55,9 @@ class RunOptions(FolderOptions, ModelOptions):
     imgsz: int | None = setting(None, "image size in pixels; unset, 640 (less on the drawn shapes)", **IMAGE_SIZE)
     tile: int | None = setting(None, "train on crops of this size, at full resolution", parse=parse_tile)
     batch_size: int | None = setting(None, "unset, chosen by the recipe; -1 fits it to the GPU", least=-1, **BATCH)
-    seed: int | None = setting(None, "of the first weights, data order and augmentation; unset, 0", least=0, most=2**32)
+    seed: int | None = setting(
+        None, "of the first weights, data order and augmentation; unset, 0", least=0, most=LAST_SEED
+    )
     optimizer: OptimizerName | None = setting(None, "replaces the hyp key")
     cos_lr: bool = setting(False, "sets the hyp key: the rate falls along a cosine")
     label_smoothing: float | None = setting(None, "replaces the hyp key", least=0, below=1)
@@ -98,8 +102,7 @@ class RunOptions(FolderOptions, ModelOptions):
             raise SettingError("batch_size", "must be at least 1, or -1 to fit it to the GPU.")
 
     def hyp_flags(self) -> dict[str, object]:
-        flags = {"optimizer": self.optimizer, "cos_lr": self.cos_lr or None, "label_smoothing": self.label_smoothing}
-        return {key: value for key, value in flags.items() if value is not None}
+        return {key: value for key, value in self.given().items() if key in HYP_FLAGS}
 
 
 @dataclass(frozen=True)

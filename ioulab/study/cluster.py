@@ -31,7 +31,7 @@ with needs_extra("slurm"):
 ATTEMPTS = 3  # of a job that ends with no word; one that is pre-empted or out of time is requeued by Slurm
 REQUEUES = 1000
 SLURM_MINUTES, LOCAL_MINUTES = 240, 1_000_000
-POLL_SECONDS = {"slurm": 5.0, "local": 0.2}
+SLURM_POLL_SECONDS, LOCAL_POLL_SECONDS = 5.0, 0.2
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Cluster:
                 number, seat = waiting.popleft(), self.free_seats.pop()
                 self.flights.append(_Flight(number, seat, self._submit(tasks[number], seat)))
                 attempts[number] += 1
-            time.sleep(POLL_SECONDS[self.spread.cluster or "local"])
+            time.sleep(SLURM_POLL_SECONDS if self.is_slurm else LOCAL_POLL_SECONDS)
             for flight in self._ended():
                 self.flights.remove(flight)
                 self.free_seats.append(flight.seat)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,12 +18,13 @@ from ioulab.errors import IoULabError
 from ioulab.files import locate
 from ioulab.framing import Framing
 from ioulab.hyp import Hyp
-from ioulab.models.catalogue import BLOCKS
 from ioulab.models.spec import read_spec
 from ioulab.options.training import RunOptions, TrainOptions
+from ioulab.plugins import PLUGIN_PREFIX
 from ioulab.schema import entries
 from ioulab.study.folder import key_of
-from ioulab.training.settings import RunSettings, epochs_of
+from ioulab.training.automatic import epochs_of
+from ioulab.training.settings import RunSettings
 from ioulab.training.setup import Setup
 from ioulab.utils.box_loss import parse_mix
 from ioulab.utils.iou import KINDS
@@ -52,14 +54,11 @@ class Conditions:
     framing: Framing
     fingerprint: str  # by which another process knows that it has read the same dataset
     key: str
-    plugin_key: str
 
     def run_key(self, hyp: Hyp, seed: int, *more: object) -> str:
         """`hyp` is fitted to the run."""
-        uses_plugin = hyp.loss.loss != "v3" and any(KINDS[name].plugin for name in parse_mix(hyp.loss.box_loss))
-        if uses_plugin and not self.options.plugin:
-            raise IoULabError(f"each run loads {hyp.loss.box_loss} anew. Define it in a file, and give that as plugin.")
-        return key_of(self.key, self.plugin_key if uses_plugin else "", hyp.plain(), seed, *more)
+        files = [] if hyp.loss.loss == "v3" else [KINDS[name].plugin for name in parse_mix(hyp.loss.box_loss)]
+        return key_of(self.key, _plugin_key(self.options.plugin, filter(None, files)), hyp.plain(), seed, *more)
 
 
 def inputs_key(options: RunOptions, dataset: Dataset) -> str:
@@ -85,7 +84,7 @@ def run_options(options: RunOptions, automatic: Mapping[str, Any]) -> TrainOptio
     """`automatic` is what an earlier study settled on."""
     values = {entry.key: getattr(options, entry.key) for entry in entries(RunOptions)}
     values |= {key: value for key, value in automatic.items() if values[key] in (None, -1)}
-    period = options.val_period or -(-epochs_of(options) // VALIDATIONS)
+    period = options.val_period or (1 if options.patience else math.ceil(epochs_of(options) / VALIDATIONS))
     # Stopping early would flatter a run, as picking its best epoch does. The flags for hyp keys are in each hyp.
     own: dict[str, Any] = {"patience": options.patience or 0, "val_period": period, "noplots": True, "exist_ok": True}
     return TrainOptions(**{key: value for key, value in (values | own).items() if key not in options.hyp_flags()})
@@ -101,43 +100,38 @@ def automatic_settings(run: RunSettings) -> dict[str, Any]:
 
 def settle(options: TrainOptions, setup: Setup, inputs: str) -> Conditions:
     """`setup` is of one run with those options."""
-    run, rows = setup.run, setup.model.network.spec.rows[:-1]
+    run = setup.run
     fixed = {"epochs": run.epochs, "imgsz": run.imgsz, "tile": run.tile, "cache": run.cache, "workers": run.workers}
     paths = {"data": setup.dataset.source.absolute(), "plugin": tuple(path.absolute() for path in options.plugin)}
     paths |= {
         "cfg": options.cfg and locate(options.cfg, "model").absolute(),
         "weights": options.weights and options.weights.absolute(),
     }
-    plugin_key = _digest(_plugin_files(options.plugin))
     deciding = {key: getattr(run, key) for key in DECIDING} | {
         "device": run.device.partition(":")[0],
         "renders_on_device": run.cache == "device",
         "validations": run.patience and [run.noval, run.val_period],  # they decide when it stops
-        "blocks": plugin_key if any(BLOCKS[row.module].plugin for row in rows) else "",
+        "blocks": _plugin_key(options.plugin, setup.model.network.plugin_blocks().values()),
     }
     changes: dict[str, Any] = fixed | paths | automatic_settings(run) | {"hyp": None, "device": run.device}
     return Conditions(
-        dataclasses.replace(options, **changes),
-        run.framing,
-        fingerprint(setup.dataset),
-        key_of(inputs, deciding),
-        plugin_key,
+        dataclasses.replace(options, **changes), run.framing, fingerprint(setup.dataset), key_of(inputs, deciding)
     )
 
 
-def _plugin_files(plugins: Iterable[Path]) -> list[Path]:
-    """With the modules beside them that have been imported."""
+def _plugin_key(plugins: Sequence[Path], used: Iterable[str]) -> str:
+    """Of the plugins with the `used` names, and of any module beside them that has been imported."""
+    if not (names := sorted(used)):
+        return ""
+    if not plugins:
+        raise IoULabError(
+            f"each run loads its plugins anew. Move those of {names[0]} to a file, and give it as plugin."
+        )
+    modules = (module for name, module in list(sys.modules.items()) if not name.startswith(("__m", PLUGIN_PREFIX)))
+    files = {Path(file).resolve() for module in modules if isinstance(file := getattr(module, "__file__", None), str)}
     folders = {path.resolve().parent for path in plugins}
-    files = (
-        getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if not name.endswith("main__")
-    )
-    return sorted(
-        {
-            path
-            for file in files
-            if folders and isinstance(file, str) and (path := Path(file).resolve()).parent in folders and path.is_file()
-        }
-    )
+    helpers = [path for path in files if path.parent in folders and path.is_file()]
+    return _digest([path for path in plugins if path.name in names] + sorted(helpers))
 
 
 def _digest(paths: Sequence[Path]) -> str:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ioulab.errors import IoULabError
+from ioulab.files import safe_name, unique_names, write_atomically
 from ioulab.hyp import build_hyp
-from ioulab.options.training import CompareOptions, RunOptions
+from ioulab.options.training import HYP_FLAGS, LAST_SEED, CompareOptions, RunOptions
 from ioulab.plugins import load_plugins
-from ioulab.schema import entries
 from ioulab.study.arms import Arm, read_arms
-from ioulab.study.folder import StudyFolder
+from ioulab.study.shelf import Shelf
+from ioulab.yaml_files import yaml_text
 
 R = TypeVar("R", bound=RunOptions)
 SEEDS = 5
-ARM_OPTIONS = ("hyp", "box_loss", "loss", "optimizer", "cos_lr", "label_smoothing")
+ARM_OPTIONS = ("hyp", "box_loss", "loss", *HYP_FLAGS)
 # What belongs to one command or one machine. A plugin runs only when its user names it.
 NOT_SAVED = ("resume", "project", "name", "exist_ok", "plugin", "jobs", "noplots")
 
@@ -26,7 +28,11 @@ NOT_SAVED = ("resume", "project", "name", "exist_ok", "plugin", "jobs", "noplots
 class Definition:
     options: CompareOptions
     arms: list[Arm]
-    folder: StudyFolder | None = None  # with --resume
+    shelf: Shelf
+
+    def __post_init__(self) -> None:
+        if self.seeds[-1] > LAST_SEED:
+            raise IoULabError(f"--seed: the study's seeds would pass {LAST_SEED}. Start lower.")
 
     @property
     def seeds(self) -> range:
@@ -37,37 +43,48 @@ class Definition:
     def split(self) -> str:
         return self.options.task or "val"
 
-    def repeating_options(self) -> CompareOptions:
-        defaults = {entry.key: entry.default for entry in entries(CompareOptions)}
-        return dataclasses.replace(self.options, **{key: defaults[key] for key in ("resume", "exist_ok", "jobs")})
+    def repeating_options(self, folder: Path, automatic: dict[str, Any]) -> CompareOptions:
+        """If the hyp files have changed since the study began, its own copies are written to the folder."""
+        place: dict[str, Any] = {
+            "project": self.shelf.project,
+            "name": self.shelf.name,
+            "resume": None,
+            "exist_ok": False,
+            "jobs": None,
+        }
+        settled = {key: automatic[key] for key in ("batch_size", "precision", "threads")}
+        options = CompareOptions(**self.options.plain() | place | settled)
+        with contextlib.suppress(IoULabError, OSError):
+            if _plain(read_arms(options)) == _plain(self.arms):
+                return options
+        files = [folder / f"hyp.{name}.yaml" for name in unique_names([safe_name(arm.name) for arm in self.arms])]
+        for file, arm in zip(files, self.arms, strict=True):
+            write_atomically(file, yaml_text(arm.hyp.written_values()))
+        return dataclasses.replace(options, hyp=tuple(files), box_loss=(), loss=None)
 
     def plain(self) -> dict[str, Any]:
-        arms = [{"name": arm.name, "hyp": arm.hyp.written_values()} for arm in self.arms]
-        return saved_options(self.options) | {"arms": arms, "seeds": list(self.seeds)}
+        return saved_options(self.options) | {"arms": _plain(self.arms)}
 
-    def extends(self, saved: dict[str, Any]) -> bool:
-        """Whether its results would hold all of that earlier study's."""
-        hyps, options = [arm.hyp.written_values() for arm in self.arms], saved["options"]
-        return (
-            saved["arms"][0]["hyp"] == hyps[0]
-            and all(arm["hyp"] in hyps for arm in saved["arms"])
-            and set(saved["seeds"]) <= set(self.seeds)
-            and (options["task"] or "val", options["tune_gain"]) == (self.split, self.options.tune_gain)
-        )
+
+def _plain(arms: list[Arm]) -> list[dict[str, Any]]:
+    return [{"name": arm.name, "hyp": arm.hyp.written_values()} for arm in arms]
 
 
 def define(options: CompareOptions) -> Definition:
     load_plugins(options.plugin)
-    if not options.resume:
-        return Definition(options, read_arms(options))
-    folder, given = StudyFolder.named(options.resume, options.project), options.given()
-    saved = folder.read("arms")
+    shelf, given = Shelf.of("study", options, options.project, options.resume), options.given()
+    if not shelf.resumed:
+        return Definition(options, read_arms(options), shelf)
+    saved = shelf.resumed.read("study")
     options = resumed_options(options, saved)
-    if given.keys() & set(ARM_OPTIONS):
-        if "hyp" in given and "box_loss" not in given:
-            options = dataclasses.replace(options, box_loss=(), loss=given.get("loss"))
-        return Definition(options, read_arms(options), folder)
-    return Definition(options, [Arm(arm["name"], build_hyp(arm["hyp"])) for arm in saved["arms"]], folder)
+    if not given.keys() & set(ARM_OPTIONS):
+        return Definition(options, [Arm(arm["name"], build_hyp(arm["hyp"])) for arm in saved["arms"]], shelf)
+    # Arms that are given in one way replace those that were saved in the other.
+    if "hyp" in given and "box_loss" not in given:
+        options = dataclasses.replace(options, box_loss=(), loss=given.get("loss"))
+    elif "hyp" not in given and len(options.hyp) > 1 and given.keys() & {"box_loss", "loss"}:
+        options = dataclasses.replace(options, hyp=options.hyp[:1])
+    return Definition(options, read_arms(options), shelf)
 
 
 def saved_options(options: RunOptions) -> dict[str, Any]:

@@ -56,11 +56,15 @@ def learning_curves(outcome: Outcome) -> Figure:
     figure, (axes,) = new_figure(WIDTH, 3.9)
     for number, arm in enumerate(outcome.arms):
         curves = [{int(row["epoch"]) + 1: row[AP] for row in score.history if AP in row} for score in arm.scores]
-        epochs = sorted(set().union(*curves))
-        # A run that stopped early stays at its last figure, and one that diverged falls to 0.
-        ends = [
-            0.0 if score.diverged else [*curve.values()][-1] for score, curve in zip(arm.scores, curves, strict=True)
+        # Runs may have been validated at other epochs. Those count at which each has a figure, or is over.
+        runs = list(zip(arm.scores, curves, strict=True))
+        epochs = [
+            one
+            for one in sorted(set().union(*curves))
+            if all(one in curve or one > len(score.history) for score, curve in runs)
         ]
+        # A run that stopped early stays at its last figure, and one that diverged falls to 0.
+        ends = [0.0 if score.diverged else [*curve.values()][-1] for score, curve in runs]
         values = np.array(
             [[curve.get(epoch, end) for epoch in epochs] for curve, end in zip(curves, ends, strict=True)]
         )

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import json
-import logging
-import re
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ioulab import __version__
-from ioulab.errors import IoULabError
+from ioulab.errors import IoULabError, check_format
 from ioulab.files import building, safe_name, write_json
-from ioulab.options.training import LATEST
 
-log = logging.getLogger(__name__)
+Kind = Literal["study", "search"]
 FORMAT_KEY, FORMAT_VERSION = "ioulab_study_format", 1
 RECORD, RUNS, WINNER = "study.json", "runs", "winner.pt"
 
@@ -30,34 +26,7 @@ def key_of(*parts: object) -> str:
 class StudyFolder:
     path: Path
 
-    @classmethod
-    def all_in(cls, project: Path, name: str | None = None) -> list[StudyFolder]:
-        """The newest first. With a name, only `name`, `name2` and so on."""
-        stem = project / (name or "*")
-        pattern = re.escape(stem.name) + r"\d*" if name else ".*"
-        records = [path for path in stem.parent.glob(f"*/{RECORD}") if re.fullmatch(pattern, path.parent.name)]
-        return [cls(path.parent) for path in sorted(records, key=lambda path: -path.stat().st_mtime_ns)]
-
-    @classmethod
-    def named(cls, resume: str, project: Path) -> StudyFolder:
-        """By the value of --resume."""
-        if resume != LATEST:
-            return cls(Path(resume).expanduser())
-        for folder in cls.all_in(project):
-            log.info("Continuing the latest one, %s", folder.path)
-            return folder
-        raise IoULabError(f"{project} holds nothing to resume. Name a folder, or leave --resume out.")
-
-    @classmethod
-    def readable_in(cls, project: Path, name: str | None = None) -> Iterator[tuple[StudyFolder, dict[str, Any]]]:
-        for folder in cls.all_in(project, name):
-            try:
-                yield folder, folder.read()
-            except IoULabError:
-                continue
-
-    def read(self, needed: str = FORMAT_KEY) -> dict[str, Any]:
-        """A study's record has the key 'arms', and a search's 'search'."""
+    def read(self, kind: Kind) -> dict[str, Any]:
         path = self.path / RECORD
         if not path.is_file():
             raise IoULabError(f"{self.path} has no {RECORD}. Give the folder that the study was saved to.")
@@ -68,13 +37,10 @@ class StudyFolder:
             raise IoULabError(
                 f"{path} is damaged. Give the study's first command again: its runs are reused."
             ) from None
-        if version > FORMAT_VERSION:
+        check_format(path, version, FORMAT_VERSION, record.get("written_by"))
+        if record.get("kind") != kind:
             raise IoULabError(
-                f"{path} was written by IoULab {record['written_by']}, a later release. Upgrade to open it."
-            )
-        if needed not in record:
-            raise IoULabError(
-                f"{self.path} is from {'compare' if 'arms' in record else '--evolve'}. Resume it with that."
+                f"{self.path} belongs to {'--evolve' if kind == 'study' else 'compare'}. Use another folder."
             )
         return dict(record)
 

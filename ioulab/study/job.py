@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from ioulab.files import locked, make_run_folder
+from ioulab.files import locked
 from ioulab.hyp import build_hyp
+from ioulab.options.training import CompareOptions
 from ioulab.study.arms import Arm, Contrast, arms_table
 from ioulab.study.conditions import content_key
 from ioulab.study.definition import Definition
-from ioulab.study.folder import StudyFolder
 from ioulab.study.lab import Lab
 from ioulab.study.pool import Pool
 from ioulab.study.progress import Progress
@@ -28,51 +28,28 @@ GAIN_FACTORS = (1.0, 0.4, 2.5)  # of equals, the first wins
 TUNING_SEED = 2**31  # none of a study's own
 
 
-def open_study(definition: Definition) -> Study:
-    """In the folder of an earlier study that this one extends, or else in a new one."""
-    options, arms = definition.options, definition.arms
-    lab = Lab(options, options)
-    project = definition.folder.path.parent if definition.folder else options.project
-    name = definition.folder.path.name if definition.folder else options.name
-    alike = [
-        (folder, saved) for folder, saved in StudyFolder.readable_in(project, name) if saved.get("asked") == lab.asked
-    ]
-    extended = [pair for pair in alike if definition.extends(pair[1]) and definition.folder in (None, pair[0])]
-    beside = [pair for pair in StudyFolder.readable_in(project) if pair[1].get("asked") == lab.asked]
-    earlier: dict[str, Any] = next((saved["automatic"] for _, saved in (*extended, *alike, *beside)), {})
-    lab.settle(arms[0].hyp, len(arms) * len(definition.seeds), earlier)
-    study = Study(definition, lab)
-    if extended and not options.exist_ok:
-        study.folder = extended[0][0]
-    else:
-        if definition.folder and not options.exist_ok:
-            log.info(
-                "The settings, arms or data differ from those in %s, which stays as it is.", definition.folder.path
-            )
-        study.folder = StudyFolder(make_run_folder(project, name, options.exist_ok))
-    return study
-
-
 class Study:
-    folder: StudyFolder
-
-    def __init__(self, definition: Definition, lab: Lab) -> None:
+    def __init__(self, definition: Definition) -> None:
         """Whatever is wrong with the arms or the splits is found here, before there is a folder."""
-        self.definition, self.lab, self.options = definition, lab, definition.options
+        self.definition, self.options, hyps = definition, definition.options, [arm.hyp for arm in definition.arms]
+        self.lab = lab = Lab(self.options, self.options, definition.shelf, hyps, len(hyps) * len(definition.seeds))
         self.arms = [Arm(arm.name, lab.fitted(arm.hyp)) for arm in definition.arms]
-        for arm in self.arms:
-            lab.conditions.run_key(arm.hyp, 0)
         if self.options.tune_gain:
             tuning_dataset(lab.dataset)
         self.scored, self.score_name = lab.dataset, "score-val.json"
         if definition.split == "test":
             self.scored = test_dataset(lab.conditions.options, lab.dataset.names)[0]
             self.score_name = f"score-test-{content_key(self.scored)}.json"
+        runs = [lab.conditions.run_key(arm.hyp, seed) for arm in self.arms for seed in definition.seeds]
+        question = lab.conditions.run_key(self.arms[0].hyp, 0, self.score_name, self.options.tune_gain)
+        self.record = lab.record([question, *runs]) | definition.plain()
+        self.folder = definition.shelf.claim(self.record["contents"])
         self._pool: Pool | None = None
 
-    def run(self, command: str) -> Outcome:
+    def run(self, spell: Callable[[CompareOptions], str]) -> Outcome:
+        """`spell` gives the command for those options."""
         with locked(self.folder.path), contextlib.ExitStack() as self._resources:
-            self.folder.write(self.definition.plain() | {"asked": self.lab.asked, "automatic": self.lab.automatic})
+            self.folder.write(self.record)
             self._announce()
             arms, trials = self._tune_gains() if self.options.tune_gain else (self.arms, {})
             seeds, split = self.definition.seeds, self.definition.split
@@ -82,6 +59,7 @@ class Study:
             from ioulab.study.outcome import Outcome, Setting  # SciPy and matplotlib are slow to import
             from ioulab.study.outputs import publish
 
+            command = spell(self.definition.repeating_options(self.folder.path, self.record["automatic"]))
             setting = Setting(self.lab.setup.run, self.scored, split, list(seeds), command)
             outcome = Outcome.of(self.folder.path, setting, arms, list(zip(*tasks, strict=True)), trials)
             publish(outcome, self.options.noplots)

@@ -6,9 +6,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-import time
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,33 +15,34 @@ import torch
 from ioulab import __version__
 from ioulab.concurrency import quietly
 from ioulab.datasets.store import pack_images
-from ioulab.devices import describe_device, free_memory, several_devices
+from ioulab.devices import describe_device, several_devices
 from ioulab.errors import IoULabError
 from ioulab.files import DRAFT_SUFFIX
-from ioulab.hyp import Hyp, fitted_defaults
+from ioulab.hyp import Hyp
 from ioulab.machine import cores
-from ioulab.options.training import RunOptions, SpreadOptions
+from ioulab.options.training import RunOptions, SpreadOptions, TrainOptions
+from ioulab.study.capacity import runs_at_once, seconds_per_epoch
 from ioulab.study.conditions import asked_key, automatic_settings, inputs_key, run_options, settle
+from ioulab.study.folder import key_of
 from ioulab.study.pool import OwnProcess, Pool, Processes
 from ioulab.study.progress import duration
+from ioulab.study.shelf import Shelf
 from ioulab.study.worker import Bench, all_records
-from ioulab.training.job import torch_settings
-from ioulab.training.memory import largest_batch
-from ioulab.training.ranks import ALONE, is_launched
-from ioulab.training.settings import cache_room
+from ioulab.training.memory import cache_room
+from ioulab.training.ranks import is_launched
 from ioulab.training.setup import Loaded, set_up, training_dataset
-from ioulab.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-PROCESS_BYTES = 1_500_000_000  # torch and its workspaces, before any activation
-RUNS_PER_GPU = 3  # a small network leaves a card idle between its kernels
-CLUSTER_JOBS, CLUSTER_WORKERS = 64, 8
-VALIDATION_COST = 0.5  # of an image, against training on it
+CLUSTER_JOBS = 64
+UNSEEN_CARD = {"threads": 1, "precision": "float16", "workers": 8}  # what suits any
 
 
 class Lab:
-    def __init__(self, options: RunOptions, spread: SpreadOptions) -> None:
-        self.options, self.spread = options, spread
+    def __init__(
+        self, options: RunOptions, spread: SpreadOptions, shelf: Shelf, hyps: Sequence[Hyp], runs: int
+    ) -> None:
+        """For that many runs of those hyps. The first one's recipe chooses the batch size of all."""
+        self.spread, self.shelf = spread, shelf
         if is_launched():
             raise IoULabError("a study or a search spreads its own runs over the devices. Start it without torchrun.")
         if spread.cluster:
@@ -55,66 +54,36 @@ class Lab:
         self.devices = [torch.device("cuda")] if self.cards_elsewhere else several_devices(options.device)
         log.info("IoULab %s, torch %s", __version__, torch.__version__)
         self.dataset = training_dataset(options.data, options.skip_bad, options.single_cls)
-        self.inputs = inputs_key(options, self.dataset)
-        self.asked = asked_key(options, self.inputs, self.devices[0].type)
-
-    def settle(self, baseline: Hyp, runs: int, earlier: Mapping[str, Any]) -> None:
-        """Fix what is automatic: as an `earlier` study did, or else for that many runs on this machine."""
+        inputs = inputs_key(options, self.dataset)
+        asked = asked_key(options, inputs, self.devices[0].type), hyps[0].recipe.recipe
+        self.kinships = [key_of(asked, hyp.plain()) for hyp in hyps]
         share = min(max(cores() // runs, 1), torch.get_num_threads())  # never by --jobs, which must change no result
-        usual = (
-            {"threads": 1, "precision": "float16", "workers": CLUSTER_WORKERS}
-            if self.cards_elsewhere
-            else {"threads": share}
-        )
-        options = run_options(self.options, usual | dict(earlier))
-        options = dataclasses.replace(
-            options, hyp=baseline.written, device="cpu" if self.cards_elsewhere else str(self.devices[0])
-        )
+        usual = UNSEEN_CARD if self.cards_elsewhere else {"threads": share}
+        self._settle(run_options(options, usual | shelf.automatic(self.kinships)), hyps[0], inputs)
+
+    def _settle(self, options: TrainOptions, hyp: Hyp, inputs: str) -> None:
+        device = str(self.devices[0])
+        options = dataclasses.replace(options, hyp=hyp.written, device="cpu" if self.cards_elsewhere else device)
         with torch.random.fork_rng(devices=[]), quietly(logging.WARNING):
             self.setup = set_up(options, Loaded(self.dataset))
-        self.setup.run = dataclasses.replace(self.setup.run, device=str(self.devices[0]))
+        self.setup.run = dataclasses.replace(self.setup.run, device=device)
         self.setup.describe_inputs()
-        self.conditions = settle(options, self.setup, self.inputs)
-        self.automatic = automatic_settings(self.setup.run)
+        self.conditions = settle(options, self.setup, inputs)
+
+    def record(self, contents: Sequence[str]) -> dict[str, Any]:
+        """What a `Shelf` goes by."""
+        own = {"kind": self.shelf.kind, "name": self.shelf.name, "automatic": automatic_settings(self.setup.run)}
+        return own | {"kinships": self.kinships, "contents": contents}
 
     def fitted(self, hyp: Hyp) -> Hyp:
-        return hyp.fitted(
-            fitted_defaults(self.setup.run.epochs, len(self.dataset.splits["train"]), self.setup.pretrained)
-        )
+        return hyp.fitted(self.setup.run.epochs, len(self.dataset.splits["train"]), self.setup.pretrained)
 
     def seats(self, tasks: int) -> list[str]:
         """A device for each run that goes at once."""
         if self.spread.cluster == "slurm":
             return [self.devices[0].type] * min(self.spread.jobs or CLUSTER_JOBS, tasks)
-        count = min(self.spread.jobs or self._room(), tasks)
+        count = min(self.spread.jobs or runs_at_once(self.setup, self.devices), tasks)
         return [str(self.devices[number % len(self.devices)]) for number in range(count)]
-
-    def _room(self) -> int:
-        run, device = self.setup.run, self.devices[0]
-        per_image = 2**40 / largest_batch(self.setup.model.network, run.largest_side, run.precision, 2**40)
-        cached = self.setup.cache_bytes()
-        on_device = PROCESS_BYTES + 2 * run.batch_size * per_image + cached * (run.cache == "device")
-        free = free_memory(torch.device("cpu")) - min(cached, cache_room(ALONE)) * (run.cache == "ram")
-        if device.type == "cpu":
-            return max(min(cores() // run.threads, int(free // on_device)), 1)
-        if device.type != "cuda":
-            return 1
-        each = max(min(RUNS_PER_GPU, *(int(free_memory(one) // on_device) for one in self.devices)), 1)
-        return max(min(each * len(self.devices), cores(), int(free // (2 * PROCESS_BYTES))), 1)
-
-    def _seconds_per_epoch(self) -> float:
-        """Timed on a few steps of a network that is then thrown away."""
-        setup = self.setup
-        run = dataclasses.replace(setup.run, compile=False, cache="none", workers=0)
-        setup = dataclasses.replace(setup, run=run)
-        with torch_settings(run), quietly():
-            trainer, spans = Trainer(setup.model.network, setup.batches, setup.hyp, run), []
-            for step, batch in enumerate(islice(setup.batches.of_epoch(0), 3)):
-                start = time.perf_counter()
-                trainer.train_step(batch, step).tolist()
-                spans.append(time.perf_counter() - start)
-        validated = len(setup.val_images) * sum(map(run.validates, range(run.epochs))) / run.epochs
-        return min(spans) * (len(setup.batches) + VALIDATION_COST * validated / run.batch_size)
 
     def describe_work(self, seats: list[str], runs: int, bound: str, epochs: float | None = None) -> str:
         """Where the runs go and how long they take, if each has that many epochs left. `bound` goes before the time."""
@@ -122,7 +91,7 @@ class Lab:
         if self.spread.cluster == "slurm":
             return f"up to {len(seats)} at once on Slurm"
         place = ", ".join(describe_device(torch.device(one), run.threads) for one in dict.fromkeys(seats))
-        seconds = self._seconds_per_epoch() * (epochs or run.epochs) * math.ceil(runs / len(seats))
+        seconds = seconds_per_epoch(self.setup) * (epochs or run.epochs) * math.ceil(runs / len(seats))
         return f"{len(seats)} at once on {place}: {bound} {duration(seconds)}"
 
     @contextlib.contextmanager
@@ -131,7 +100,7 @@ class Lab:
         packed = folder.absolute() / f".images{DRAFT_SUFFIX}"
         packed.unlink(missing_ok=True)  # a killed study's
         wants_memory, is_here = self.setup.run.cache in ("ram", "device"), self.spread.cluster != "slurm"
-        shares = wants_memory and is_here and self.setup.cache_bytes() <= cache_room(ALONE)
+        shares = wants_memory and is_here and self.setup.cache_bytes() <= cache_room()
         if self.setup.run.cache == "ram" and is_here and not shares and len(seats) > 1:  # each would fill the memory
             self.conditions = dataclasses.replace(
                 self.conditions, options=dataclasses.replace(self.conditions.options, cache="none")

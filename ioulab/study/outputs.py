@@ -20,10 +20,12 @@ def publish(outcome: Outcome, noplots: bool) -> None:
         "table.md": summary.markdown,
         "table.tex": summary.latex,
     }
+    earlier = folder / "summary.csv"
+    if not earlier.exists() or earlier.read_bytes() != summary.summary_csv(outcome).encode(errors="surrogateescape"):
+        for name in (REPORT, MAIN_FIGURE, WINNER):  # of the study before it grew
+            (folder / name).unlink(missing_ok=True)
     for name, write in writers.items():
         write_atomically(folder / name, write(outcome))
-    for name in (REPORT, MAIN_FIGURE, WINNER):  # of the study before it grew
-        (folder / name).unlink(missing_ok=True)
     if weights := outcome.choice.usable_weights:
         write_atomically(folder / WINNER, weights.read_bytes())
     if outcome.baseline.gains_tried:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 Verdict = Literal["better", "worse", "no detectable difference", "no verdict"]
+TIE: Verdict = "no detectable difference"
 ALPHA = 0.05  # the chance that a study of equal arms calls any of them better or worse
 POWER, ONE_POINT, SEED_LIMIT = 0.8, 0.01, 1000
 
@@ -26,7 +27,7 @@ class Difference:
     def verdict(self) -> Verdict:
         if self.low is None or self.high is None:
             return "no verdict"
-        return "better" if self.low > 0 else "worse" if self.high < 0 else "no detectable difference"
+        return "better" if self.low > 0 else "worse" if self.high < 0 else TIE
 
 
 def spread(values: ArrayLike) -> float | None:

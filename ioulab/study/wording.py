@@ -6,10 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ioulab.study.outcome import Comparison, Outcome
-from ioulab.study.statistics import SEED_LIMIT
+from ioulab.study.statistics import SEED_LIMIT, TIE
 from ioulab.tables import counted, signed
-
-TIE = "no detectable difference"
 
 
 def seed_count(seeds: int | None) -> str:
@@ -43,6 +41,8 @@ def caveats(outcome: Outcome) -> Iterator[str]:
     for arm in outcome.arms:
         if arm.diverged:
             yield f"{arm.name} diverged in {arm.diverged} of {counted(seeds, 'run')}; each such run counts as AP 0."
+        if early := sum(not one.diverged and len(one.history) < outcome.setting.run.epochs for one in arm.scores):
+            yield f"{arm.name} stopped early in {early} of {counted(seeds, 'run')}, by --patience."
     for arm, one in outcome.compared:
         if caution := one.contrast.caution():
             yield f"{arm.name} differs from the baseline in more than one thing: {caution}."

@@ -54,7 +54,10 @@ class Bench:
             kept = {
                 key: getattr(options, key) for key in ("data", "device", "threads", "workers", "cache", "val_period")
             }
-            return open_run(TrainOptions(resume=str(folder), **kept), loaded)
+            try:
+                return open_run(TrainOptions(resume=str(folder), **kept), loaded)
+            except IoULabError as error:
+                raise IoULabError(f"{error} Or delete {folder}, and that run is trained again.") from None
         return open_run(
             dataclasses.replace(options, hyp=hyp, seed=seed, project=folder.parent, name=folder.name), loaded
         )

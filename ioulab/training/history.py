@@ -22,8 +22,8 @@ class History:
         return max(fitness, default=(0, -1))[1]
 
     def epochs_since_best(self) -> int:
-        best = self.best_epoch()
-        return len(self.rows) - 1 - best if best >= 0 else 0
+        """To the last one that was validated."""
+        return max((epoch for epoch, row in enumerate(self.rows) if AP in row), default=-1) - self.best_epoch()
 
     def header(self) -> str:
         return "".join(f"{title:>10}" for title in TITLES)

@@ -1,15 +1,22 @@
-"""How large a batch a device can hold. Linux kills a process that overfills memory, with no error to explain it."""
+"""What a run needs of memory. Linux kills a process that overfills it, with no error to explain why."""
 
 import torch
 from torch import Tensor
 
+from ioulab.machine import free_ram
 from ioulab.models.network import PROBE_SIZE, Network
 
+RAM_CACHE_SHARE = 0.5  # of what is free
 
-def largest_batch(network: Network, image_size: float, precision: str, free: float) -> int:
-    """The batch whose saved activations alone would fill `free` bytes. A step needs somewhat more than those."""
-    per_image = _saved_values(network) * (image_size / PROBE_SIZE) ** 2 * getattr(torch, precision).itemsize
-    return int(free // per_image)
+
+def cache_room(processes: int = 1) -> int:
+    """The bytes of images that each of that many may keep in memory."""
+    return int(RAM_CACHE_SHARE * free_ram() / processes)
+
+
+def bytes_per_image(network: Network, image_size: float, precision: str) -> float:
+    """Of saved activations alone. A step needs somewhat more than those."""
+    return float(_saved_values(network) * (image_size / PROBE_SIZE) ** 2 * getattr(torch, precision).itemsize)
 
 
 def _saved_values(network: Network) -> int:

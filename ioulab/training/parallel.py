@@ -5,14 +5,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ioulab.models.backbone import Timm
-from ioulab.models.catalogue import BLOCKS
 from ioulab.models.network import Network
 
 
 def distributed(forward: nn.Module, network: Network, device: torch.device) -> nn.Module:
     """`forward` is the network, compiled or not. Every rank then starts from the first one's weights."""
     # Our own blocks use all their weights at every step; of other people's that has to be found out each time.
-    has_strangers = any(row.module == "Timm" or BLOCKS[row.module].plugin for row in network.spec.rows[:-1])
+    has_strangers = bool(network.plugin_blocks()) or any(isinstance(row, Timm) for row in network.rows)
     return DistributedDataParallel(
         forward,
         [device] if device.type == "cuda" else None,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,7 +22,7 @@ from ioulab.errors import IoULabError
 
 T = TypeVar("T")
 LONGEST_WAIT = timedelta(hours=6)  # for the first rank, which may be downloading a dataset
-LOST_PEER = re.compile("(?i)gloo|nccl|by peer")
+LOST_PEER = re.compile("(?i)(closed|reset) by (remote )?peer|remote process exited|broken pipe")
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,13 @@ class Ranks:
         if not self.own_here:
             self.gather(None)
 
+    def check_alike(self, read: Callable[[], Mapping[str, object]]) -> None:
+        """Each machine reads its own copies of the files. Ranks that disagreed would hang, or score nonsense."""
+        first, *others = self.gather(read() if self.count > 1 else {})
+        for rank, other in enumerate(others, 1):
+            for key in (key for key in first if first[key] != other[key]):
+                raise IoULabError(f"rank {rank} has read another {key} than rank 0. Give every machine the same files.")
+
     def average(self, tensors: Sequence[Tensor]) -> None:
         """In place."""
         if self.count > 1 and tensors:
@@ -83,6 +92,10 @@ def is_launched() -> bool:
     return int(os.getenv("WORLD_SIZE", "1")) > 1 and "LOCAL_RANK" in os.environ
 
 
+def needs_launching(devices: str | None) -> bool:
+    return "," in (devices or "") and not is_launched()
+
+
 @contextlib.contextmanager
 def joined(devices: str | None) -> Iterator[Ranks]:
     """`devices` is what --device gave."""
@@ -93,20 +106,28 @@ def joined(devices: str | None) -> Iterator[Ranks]:
     device = _own_device(devices, own_here, count_here)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        messages = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
+        messages = _open_groups("nccl" if device.type == "cuda" else "gloo")
         ranks = Ranks(dist.get_rank(), dist.get_world_size(), own_here, count_here, str(device), messages)
         with contextlib.nullcontext() if ranks.is_first else quietly():
             yield ranks
         ranks.gather(None)  # none leaves while another still listens
     except RuntimeError as error:
-        if isinstance(error, dist.DistError) or LOST_PEER.search(str(error)):
-            raise IoULabError(
-                f"another process of this run has stopped, so rank {dist.get_rank()} stops too."
-            ) from None
+        rank = os.environ["RANK"]
+        if LOST_PEER.search(str(error)):
+            raise IoULabError(f"another process of this run has stopped, so rank {rank} stops too.") from None
+        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            raise IoULabError(f"rank {rank} cannot exchange data with the others: {error}") from None
         raise
-    dist.destroy_process_group()
+
+
+@functools.cache
+def _open_groups(backend: str) -> Any:
+    """Once in a process: a group that is made a second time finds the first one's addresses, and hangs."""
+    if not dist.is_initialized():
+        dist.init_process_group(backend)
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    return dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
 
 
 def _own_device(names: str | None, own_here: int, count_here: int) -> torch.device:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,9 @@ from ioulab.hyp import Hyp, build_hyp, read_hyp
 from ioulab.machine import cores
 from ioulab.models.spec import ModelSpec, read_spec
 from ioulab.options.training import LATEST, TrainOptions
+from ioulab.training.automatic import check_ranks, frozen_rows, threads_of
 from ioulab.training.ranks import Ranks
-from ioulab.training.settings import RunSettings, check_ranks, frozen_rows, threads_of
+from ioulab.training.settings import RunSettings
 from ioulab.training.setup import Loaded, Setup, announce, training_dataset
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,10 @@ MAY_CHANGE = (
 
 def last_checkpoint(options: TrainOptions) -> Path:
     if options.resume == LATEST:
-        runs = ".*" if options.name == TrainOptions.name else re.escape(options.name) + r"\d*"
-        return latest_weights("last.pt", options.project, runs)
+        return latest_weights("last.pt", options.project, options.given().get("name"))
     path = Path(options.resume or "").expanduser()
+    if (path / "study.json").exists():
+        raise IoULabError(f"{path} is a study's or a search's. Resume it with compare, or with --evolve.")
     return path / "weights" / "last.pt" if path.is_dir() else path
 
 
@@ -60,20 +61,8 @@ def resume(options: TrainOptions, last: Path, loaded: Loaded | None, ranks: Rank
             f"--resume keeps the run's settings, and this command changes '{key}'. "
             f"Leave that out, or start a new run with --weights {last}."
         )
-    run = dataclasses.replace(saved, **{key: given[key] for key in MAY_CHANGE if key in given})
-    device = choose_device(ranks.device or run.device)
-    if device.type != saved.device.partition(":")[0] and not options.precision:
-        run = dataclasses.replace(run, precision=training_precision(device))
-    # Sums differ in their last bits with the threads, so a run keeps its number where the machine has as many.
-    keeps_threads = saved.ranks == ranks.count and saved.threads * ranks.count_here <= max(
-        cores(), torch.get_num_threads()
-    )
-    run = dataclasses.replace(
-        run, ranks=ranks.count, threads=run.threads if keeps_threads else threads_of(options, ranks)
-    )
-    check_ranks(run.batch_size, options.sync_bn, device, ranks)
-    run = dataclasses.replace(run, sync_bn=run.sync_bn and device.type == "cuda")
-    announce(hyp, device, run.threads)
+    run = _on_this_machine(saved, options, ranks)
+    announce(hyp, torch.device(run.device), run.threads)
     if not options.data and not Path(run.data).exists():
         raise IoULabError(f"the run's dataset is no longer at {run.data}. Give its new place with --data.")
     with ranks.one_per_machine_first():
@@ -83,10 +72,28 @@ def resume(options: TrainOptions, last: Path, loaded: Loaded | None, ranks: Rank
             f"{run.data} has other images or labels than the run began with. "
             f"Restore them, or start a new run with --weights {last}."
         )
-    run = dataclasses.replace(run, data=str(dataset.source), device=str(device))
+    run = dataclasses.replace(run, data=str(dataset.source))
     setup = Setup(hyp, run, dataclasses.replace(model, data=dataset.source), dataset, bool(run.weights), decoded, ranks)
     setup.describe()
     return setup, record
+
+
+def _on_this_machine(saved: RunSettings, options: TrainOptions, ranks: Ranks) -> RunSettings:
+    given = {key: value for key, value in options.given().items() if key in MAY_CHANGE}
+    run = dataclasses.replace(saved, **given)
+    device = choose_device(ranks.device or run.device)
+    check_ranks(run.batch_size, options.sync_bn, device, ranks)
+    changes: dict[str, Any] = {
+        "device": str(device),
+        "ranks": ranks.count,
+        "sync_bn": run.sync_bn and device.type == "cuda",
+    }
+    if device.type != saved.device.partition(":")[0] and not options.precision:
+        changes["precision"] = training_precision(device)
+    # Sums differ in their last bits with the threads, so a run keeps its number where the machine has as many.
+    if saved.ranks != ranks.count or saved.threads * ranks.count_here > max(cores(), torch.get_num_threads()):
+        changes["threads"] = threads_of(options, ranks)
+    return dataclasses.replace(run, **changes)
 
 
 def _saved_hyp(record: dict[str, Any], last: Path) -> Hyp:

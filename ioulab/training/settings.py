@@ -2,34 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-import logging
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from ioulab.concurrency import default_workers
-from ioulab.datasets import shapes
-from ioulab.datasets.records import Dataset
-from ioulab.datasets.store import Cache, cache_bytes
-from ioulab.devices import free_memory, training_precision
-from ioulab.errors import IoULabError
+from ioulab.datasets.store import Cache
 from ioulab.framing import Framing
-from ioulab.hyp import Hyp
-from ioulab.machine import cores, free_ram
-from ioulab.models.network import Network
-from ioulab.options.training import RunOptions, TrainOptions
-from ioulab.training.memory import largest_batch
-from ioulab.training.ranks import Ranks
 
-log = logging.getLogger(__name__)
-EPOCHS, IMAGE_SIZE, PATIENCE, YOLOV5_BATCH = 100, 640, 100, 16
-SMALLEST_BATCH, LARGEST_BATCH, FITTED_BATCH_LIMIT = 8, 64, 256
-LEAST_PER_RANK = 4  # images; BatchNorm's statistics are too rough on fewer
-ENOUGH_STEPS = 1000  # with fewer, more steps are worth more than larger ones
-RAM_CACHE_SHARE, DEVICE_CACHE_SHARE = 0.5, 0.3  # of what is free
-COMPILE_FROM_PIXELS = 500_000 * 640**2
 MULTI_SCALE = (0.5, 1.5)
 
 
@@ -72,131 +49,12 @@ class RunSettings:
 
     @property
     def largest_side(self) -> float:
-        return self.imgsz * (MULTI_SCALE[1] if self.multi_scale else 1)
+        return largest_side(self.imgsz, self.multi_scale)
 
     @property
     def framing(self) -> Framing:
         return Framing.square(self.imgsz, self.tile)
 
 
-def epochs_of(options: RunOptions) -> int:
-    return options.epochs or (EPOCHS if options.data else shapes.EPOCHS)
-
-
-def threads_of(options: RunOptions, ranks: Ranks) -> int:
-    """torchrun gives each rank one, whatever the cores."""
-    usual = max(cores() // ranks.count_here, 1) if ranks.count > 1 else min(torch.get_num_threads(), cores())
-    return options.threads or usual
-
-
-def cache_room(ranks: Ranks) -> int:
-    """The bytes of images that one process may keep in memory."""
-    return int(RAM_CACHE_SHARE * free_ram() / ranks.count_here)
-
-
-def check_ranks(batch_size: int, sync_bn: bool, device: torch.device, ranks: Ranks) -> None:
-    if batch_size < ranks.count:
-        raise IoULabError(
-            f"a batch of {batch_size} cannot be shared by {ranks.count} processes. --batch-size is the total."
-        )
-    if sync_bn and ranks.count > 1 and device.type != "cuda":
-        raise IoULabError("--sync-bn works on GPUs only. Leave it out.")
-
-
-def resolve(
-    options: TrainOptions, hyp: Hyp, dataset: Dataset, network: Network, device: torch.device, ranks: Ranks
-) -> RunSettings:
-    usual = Framing.square(IMAGE_SIZE if options.data else shapes.IMAGE_SIZE)
-    framing = usual.changed([options.imgsz] if options.imgsz else [], options.tile, network.stride)
-    size, epochs, images = framing.frame[0], epochs_of(options), len(dataset.splits["train"])
-    cached = cache_bytes([record for split in dataset.splits.values() for record in split], framing)
-    cache = options.cache or (
-        "device" if device.type == "cuda" and cached < DEVICE_CACHE_SHARE * free_memory(device) else "ram"
-    )
-    # From memory a CPU prepares a batch in a small part of a step, and threads would only fight the network for cores.
-    is_in_memory = device.type == "cpu" and cache == "ram" and cached <= cache_room(ranks)
-    workers = 0 if is_in_memory else max(min(default_workers(), cores() // ranks.count_here), 1)
-    precision = options.precision or training_precision(device)
-    free = _free_beside_cache(device, cache, cached, ranks)
-    room = ranks.count * largest_batch(network, size * (MULTI_SCALE[1] if options.multi_scale else 1), precision, free)
-    batch_size = _batch_size(options.batch_size, hyp, images, epochs, room, device, ranks)
-    check_ranks(batch_size, options.sync_bn, device, ranks)
-    if batch_size < 2 * ranks.count and size <= network.stride:
-        raise IoULabError("BatchNorm needs more than one value per channel. Raise --batch-size or --imgsz.")
-    resolved = {
-        "data": str(dataset.source),
-        "cfg": network.spec.origin,
-        "weights": str(options.weights or ""),
-        "epochs": epochs,
-        "imgsz": size,
-        "tile": framing.tile,
-        "batch_size": batch_size,
-        "frozen_rows": frozen_rows(options.freeze, network),
-        "new_rows": [],
-        "seed": options.seed or 0,
-        "patience": PATIENCE if options.patience is None else options.patience,
-        "save_period": options.save_period or -1,
-        "device": str(device),
-        "precision": precision,
-        "compile": _compiles(options, images * epochs * size**2, device),
-        "threads": threads_of(options, ranks),
-        "ranks": ranks.count,
-        "val_period": options.val_period or 1,
-        "workers": workers if options.workers is None else options.workers,
-        "cache": cache,
-    }
-    values: dict[str, Any] = options.plain() | resolved
-    return RunSettings(**{field.name: values[field.name] for field in dataclasses.fields(RunSettings)})
-
-
-def _free_beside_cache(device: torch.device, cache: Cache, cached: int, ranks: Ranks) -> int:
-    """For one rank."""
-    free = free_memory(device) // (ranks.count_here if device.type == "cpu" else 1)
-    if cache == "device" and cached >= free:
-        raise IoULabError(
-            f"the resized images take {cached / 1e9:.1f} GB, more than the device has free. Use --cache ram."
-        )
-    return free - (
-        cached if cache == "device" else min(cached, cache_room(ranks)) * ((cache, device.type) == ("ram", "cpu"))
-    )
-
-
-def _compiles(options: TrainOptions, pixels: int, device: torch.device) -> bool:
-    """`pixels` is all that the run shows the network."""
-    varies = options.rect or options.multi_scale
-    if options.compile == "on" and varies:
-        raise IoULabError("--compile needs one input shape, and --rect and --multi-scale vary it. Leave one out.")
-    repays = device.type == "cuda" and pixels >= COMPILE_FROM_PIXELS and not varies
-    return options.compile == "on" if options.compile else repays
-
-
-def _batch_size(
-    given: int | None, hyp: Hyp, images: int, epochs: int, room: int, device: torch.device, ranks: Ranks
-) -> int:
-    """`room` is the batch whose activations alone would fill the devices."""
-    comfortable = max(room // 2, 1)
-    if given == -1 and device.type == "cuda":
-        return min(comfortable, FITTED_BATCH_LIMIT * ranks.count, max(images, ranks.count))
-    if given == -1:
-        log.info("--batch-size -1 fits the batch to a CUDA device. On %s the recipe chooses it.", device.type)
-    elif given:
-        if given > room:
-            raise IoULabError(
-                f"a batch of {given} would run out of memory. Lower --batch-size to {comfortable}, or --imgsz."
-            )
-        return given
-    if hyp.recipe.recipe == "yolov5":
-        return min(max(YOLOV5_BATCH, LEAST_PER_RANK * ranks.count), comfortable)
-    size, largest = SMALLEST_BATCH, 2 * SMALLEST_BATCH if device.type == "cpu" else LARGEST_BATCH * ranks.count
-    while size < largest and images * epochs >= 2 * size * ENOUGH_STEPS:
-        size *= 2
-    return min(max(size, LEAST_PER_RANK * ranks.count), comfortable)
-
-
-def frozen_rows(freeze: tuple[int, ...], network: Network) -> list[int]:
-    rows = range(freeze[0]) if len(freeze) == 1 else sorted(set(freeze))
-    if rows and rows[-1] >= len(network.rows):
-        raise IoULabError(
-            f"--freeze: the model has rows 0 to {len(network.rows) - 1} before its head, which must train."
-        )
-    return list(rows)
+def largest_side(image_size: int, multi_scale: bool) -> float:
+    return image_size * (MULTI_SCALE[1] if multi_scale else 1)

@@ -14,20 +14,22 @@ from ioulab.checkpoint import Model, load_model
 from ioulab.datasets import shapes
 from ioulab.datasets.classes import as_single_class
 from ioulab.datasets.loading import load_dataset
-from ioulab.datasets.records import Dataset, Record, counted_objects
+from ioulab.datasets.records import Dataset, Record, counted_objects, fingerprint
 from ioulab.datasets.store import ImageStore
 from ioulab.devices import choose_device, describe_device
-from ioulab.hyp import Hyp, fitted_defaults, read_hyp
+from ioulab.hyp import Hyp, read_hyp
 from ioulab.images import Pixels
 from ioulab.models.network import Network
 from ioulab.options.training import TrainOptions
 from ioulab.tables import counted
 from ioulab.training.anchors import advise_on_small_boxes, check_anchors
+from ioulab.training.automatic import epochs_of, resolve, threads_of
 from ioulab.training.batches import Batches
 from ioulab.training.first_weights import choose_spec, has_pretrained_backbone, load_pretrained
+from ioulab.training.memory import cache_room
 from ioulab.training.priors import start_at_data_priors
 from ioulab.training.ranks import ALONE, Ranks
-from ioulab.training.settings import RunSettings, cache_room, epochs_of, resolve, threads_of
+from ioulab.training.settings import RunSettings
 from ioulab.training.trial import try_network
 from ioulab.utils.loss import DECODES, build_loss
 
@@ -52,7 +54,7 @@ class Setup:
     ranks: Ranks
 
     def __post_init__(self) -> None:
-        run, splits, room = self.run, self.dataset.splits, cache_room(self.ranks)
+        run, splits, room = self.run, self.dataset.splits, cache_room(self.ranks.count_here)
         self.val_images = ImageStore(
             splits["val"], run.framing, "ram" if run.cache == "device" else run.cache, self.decoded, room
         )
@@ -96,8 +98,8 @@ def set_up(options: TrainOptions, loaded: Loaded | None = None, ranks: Ranks = A
         spec = choose_spec(options, written, source)
         dataset, decoded = loaded or Loaded(training_dataset(options.data, options.skip_bad, options.single_cls))
     pretrained = source is not None or has_pretrained_backbone(spec)
-    fitted = fitted_defaults(epochs, len(dataset.splits["train"]), pretrained)
-    hyp = written.fitted(fitted)
+    hyp = written.fitted(epochs, len(dataset.splits["train"]), pretrained)
+    ranks.check_alike(lambda: {"dataset": fingerprint(dataset), "hyp": hyp.plain(), "model": spec.document})
     torch.manual_seed(options.seed or 0)
     network = Network(spec, len(dataset.names), DECODES[hyp.loss.loss])
     try_network(network)

@@ -122,7 +122,7 @@ class Trainer:
         return [term / steps for term in total.tolist()]
 
     def _agree(self, total: Tensor) -> None:
-        """Each rank keeps running statistics of its own share. All go on from their mean, which is what is saved."""
+        """Running statistics end an epoch a little apart on each rank. All go on from their mean, which is saved."""
         if self.ranks.count > 1:
             context, networks = self.loss.box_loss.context, dict.fromkeys((self.network, self.average.network))
             context.mean_iou_loss = torch.as_tensor(context.mean_iou_loss, device=self.device).clone()

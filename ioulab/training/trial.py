@@ -3,13 +3,12 @@
 import torch
 
 from ioulab.errors import IoULabError, first_line
-from ioulab.models.catalogue import BLOCKS
 from ioulab.models.network import Network
 
 
 def try_network(network: Network) -> None:
     """On a shape other than the one it was built with; and backwards too if it has a plugin's block."""
-    spec, has_plugin = network.spec, any(BLOCKS[row.module].plugin for row in network.spec.rows[:-1])
+    spec, has_plugin = network.spec, bool(network.plugin_blocks())
     images = torch.rand(1, 3, 2 * network.stride, 3 * network.stride, generator=torch.Generator().manual_seed(0))
     try:
         with torch.set_grad_enabled(has_plugin):

@@ -56,9 +56,8 @@ class Validator:
         founds, all_terms, tiles = zip(*self.ranks.gather((own, terms, predictor.most_tiles)), strict=True)
         found = [founds[index % len(founds)][index // len(founds)] for index in range(len(self.images))]
         matching = Matching(self.images.records, found, len(self.names), max(tiles))
-        means = [
-            statistics.fmean(term) for term in zip(*chain(*all_terms), strict=True)
-        ]  # exact, so in any order the same
+        # fmean is exact, so the order of batches and ranks makes no difference.
+        means = [statistics.fmean(term) for term in zip(*chain(*all_terms), strict=True)]
         return Validated(matching, measure(matching, self.names), means)
 
 
