@@ -9,7 +9,7 @@ from ioulab.datasets.coco import looks_like_coco
 from ioulab.datasets.description import Description, Source, describe_yaml, names_problem
 from ioulab.datasets.findings import Findings
 from ioulab.datasets.lists import KERAS_LINE, listed_images
-from ioulab.datasets.paths import SPLIT_WORDS, name_list, numbered_lines, pictures_under, split_named_by, walk
+from ioulab.datasets.paths import SPLIT_WORDS, name_list, numbered_lines, split_named_by, walk
 from ioulab.datasets.sidecars import CLASS_LISTS, IMAGE_FOLDER
 from ioulab.errors import IoULabError
 from ioulab.images import is_picture
@@ -47,11 +47,11 @@ def _data_yaml(root: Path, folders: dict[Path, list[str]]) -> Path | None:
     return None
 
 
-def _grouped(sources: Iterable[Path], root: Path, with_name: bool) -> dict[str, list[Path]]:
+def _grouped(sources: Iterable[Path], root: Path) -> dict[str, list[Path]]:
     """By the split that their paths name. With no split anywhere, all is train."""
     groups: defaultdict[str | None, list[Path]] = defaultdict(list)
     for path in sources:
-        groups[split_named_by(path.relative_to(root).parts[: None if with_name else -1])].append(path)
+        groups[split_named_by(path.relative_to(root).parts)].append(path)
     if None in groups:
         groups.setdefault("train", groups[None])
     return {split: paths for split, paths in groups.items() if split}
@@ -64,7 +64,7 @@ def _coco_files(root: Path, folders: dict[Path, list[str]]) -> Splits:
     ]
     if any(split_named_by([path.stem]) == "train" and "trainval" not in path.name for path in files):
         files = [path for path in files if "trainval" not in path.name]
-    groups = _grouped(files, root, with_name=True)
+    groups = _grouped(files, root)
     for split, paths in groups.items():
         if len({path.parent for path in paths}) < len(paths):
             shown = ", ".join(path.name for path in paths[:4])
@@ -107,16 +107,19 @@ def _list_files(root: Path, names: list[str]) -> Splits:
         if name.lower().endswith(".txt") and name[:-4] not in labels and "trainval" not in name
     ]
     lists = [path for path in lists if any(KERAS_LINE.fullmatch(line) for _, line in numbered_lines(path)[:1])]
-    return {split: list(paths) for split, paths in _grouped(lists, root, with_name=True).items()}
+    return {split: list(paths) for split, paths in _grouped(lists, root).items()}
 
 
 def _by_folder(root: Path) -> Splits:
-    pictures = pictures_under(root)
+    pictures = {folder: found for folder, names in walk(root) if (found := list(filter(is_picture, names)))}
     # Beside a folder of images there are often masks and previews.
-    proper = [path for path in pictures if any(map(IMAGE_FOLDER.fullmatch, path.relative_to(root).parts[:-1]))]
+    proper = [folder for folder in pictures if any(map(IMAGE_FOLDER.fullmatch, folder.relative_to(root).parts))]
     if not pictures:
         raise IoULabError(f"no images in {root}. Give a data yaml, or the folder that holds the images and labels.")
-    return {split: [images] for split, images in _grouped(proper or pictures, root, with_name=False).items()}
+    groups = _grouped(proper or pictures, root)
+    return {
+        split: [[folder / name for folder in folders for name in pictures[folder]]] for split, folders in groups.items()
+    }
 
 
 def class_list(folders: dict[Path, list[str]]) -> tuple[str, ...] | None:

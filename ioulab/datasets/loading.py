@@ -12,12 +12,13 @@ from ioulab.datasets.classes import dataset_classes, renumbered
 from ioulab.datasets.description import Description, describe_yaml, tidy
 from ioulab.datasets.discovery import class_list, describe_folder
 from ioulab.datasets.findings import Findings
-from ioulab.datasets.paths import pictures_under, split_named_by, walk
+from ioulab.datasets.paths import prefix_of, split_named_by, walk
 from ioulab.datasets.records import SPLITS, Dataset, Part, Record
 from ioulab.datasets.sources import NoLabelsError, SourceReader
 from ioulab.datasets.splits import hold_out, shared_images
 from ioulab.errors import IoULabError
 from ioulab.files import locate
+from ioulab.images import is_picture
 from ioulab.tables import counted, printable
 from ioulab.yaml_files import read_yaml
 
@@ -108,9 +109,11 @@ def _note_unused_pictures(description: Description, records: dict[str, list[Reco
         with contextlib.suppress(IoULabError):  # a split that is not needed may be faulty
             parts = _read_split(SourceReader(description, Findings()), split)
             used |= {str(record.path) for part in parts for record in part.records}
-    for picture in pictures_under(description.root):
-        if str(picture) not in used and split_named_by(picture.relative_to(description.root).parts[:-1]) != "test":
-            findings.note("Pictures that no split lists were left out", picture)
+    for folder, names in walk(description.root):
+        if split_named_by(folder.relative_to(description.root).parts) != "test":
+            prefix = prefix_of(folder)
+            for picture in (prefix + name for name in names if is_picture(name) and prefix + name not in used):
+                findings.note("Pictures that no split lists were left out", picture)
 
 
 def _read_split(reader: SourceReader, split: str) -> list[Part]:

@@ -73,6 +73,11 @@ def pictures_under(folder: Path) -> list[Path]:
     return [parent / name for parent, files in walk(folder) for name in files if is_picture(name)]
 
 
+def prefix_of(folder: Path) -> str:
+    """What goes before a name in the text of `folder / name`, which is far quicker to make than that Path."""
+    return str(folder / "_")[:-1]
+
+
 def names_in(folder: Path) -> list[str]:
     return os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208, for speed
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ioulab.datasets.findings import Findings
-from ioulab.datasets.paths import child_folder, names_in
+from ioulab.datasets.paths import child_folder, names_in, prefix_of
 from ioulab.images import is_picture
 
 IMAGE_FOLDER = re.compile(r"(?i)(.*[_ -])?(?:(?:jpeg)?images?|imgs?)")  # also with a prefix, as train_images
@@ -71,6 +71,6 @@ class Sidecars:
 
     def _list(self, folder: Path) -> dict[str, str]:
         """By stem."""
-        prefix = str(folder / "_")[:-1]
+        prefix = prefix_of(folder)
         wanted = (name for name in names_in(folder) if name.lower().endswith(self.suffix) and not name.startswith("."))
         return {name[: -len(self.suffix)]: prefix + name for name in wanted if name not in CLASS_LISTS}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,13 +13,11 @@ from ioulab.datasets.records import Dataset, Record
 from ioulab.datasets.store import ImageStore
 from ioulab.evaluation.matching import Matching
 from ioulab.framing import Letterbox
-from ioulab.inference.predictor import Input, Predictor
+from ioulab.inference.predictor import Input, Observer, Predictor
 from ioulab.utils.boxes import Detections
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-Observer = Callable[[Sequence[Record], Sequence[Letterbox], "Tensor"], None]  # of a batch and its raw output
 
 
 def predict_split(
@@ -28,7 +26,7 @@ def predict_split(
     indices: Sequence[int],
     batch_size: int | None,
     workers: int,
-    observe: Observer | None = None,
+    observe: Observer[Record] | None = None,
 ) -> list[Detections]:
     """Of those images, in their order."""
     by_shape = sorted(indices, key=lambda index: predictor.views(images.records[index].size)[0].padded)

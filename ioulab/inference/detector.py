@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -16,14 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ioulab.card import Card
 from ioulab.concurrency import prefetch
-from ioulab.datasets.classes import is_numbered
-from ioulab.datasets.loading import describe, load_dataset
 from ioulab.download import download
-from ioulab.errors import IoULabError, reraise, suggestion
-from ioulab.files import latest_weights, locate
+from ioulab.errors import IoULabError, reraise
+from ioulab.files import latest_weights
 from ioulab.images import Pixels, from_array, from_pil, read_image, size_of
+from ioulab.inference.names import class_names, class_number
 from ioulab.inference.predictor import Input
 from ioulab.inference.result import Result
 from ioulab.inference.sources import ADDRESS, Source, find_sources
@@ -37,7 +34,6 @@ if TYPE_CHECKING:
     from ioulab.inference.live import Connection
     from ioulab.inference.video import Moment, VideoReader
 
-log = logging.getLogger(__name__)
 READERS = 2  # each holds full-size images, and the network is the slow step
 Place = str | int | os.PathLike[str]
 Picture = str | os.PathLike[str] | NDArray[Any] | Image.Image
@@ -58,8 +54,8 @@ class Detector:
         load_plugins(options.plugin)
         self.weights = open_weights(options.weights or latest_weights(), options.device, options.half)
         self.model, backend = self.weights.card, self.weights.backend
-        self.names = _class_names(self.model, options.data)
-        classes = tuple(_class_number(written, self.names) for written in options.classes) or None
+        self.names = class_names(self.model, options.data)
+        classes = tuple(class_number(written, self.names) for written in options.classes) or None
         self.predictor = self.weights.predictor(options, options.imgsz, options.selection(classes))
         # On a CPU batches gain little, and without them an image's boxes are the same to the bit from any interface.
         self._batch_size = 1 if backend.is_on_cpu and not backend.fixed_batch else None
@@ -204,25 +200,3 @@ def _as_file(source: Source) -> Iterator[Path]:
 def _read_still(source: Source) -> Pixels:
     with _as_file(source) as path:
         return read_image(path)
-
-
-def _class_names(model: Card, data: Path | None) -> tuple[str, ...]:
-    if data is None:
-        return model.names
-    if not is_numbered(model.names):
-        locate(data, "dataset")
-        log.info("The model names its own classes, so --data does not.")
-        return model.names
-    names = describe(data).names or load_dataset(data, ("val",)).names
-    if len(names) != len(model.names):
-        raise IoULabError(f"--data {data} has {len(names)} classes, and the model {len(model.names)}.")
-    return names
-
-
-def _class_number(written: str, names: Sequence[str]) -> int:
-    if written.isdecimal() and int(written) < len(names):
-        return int(written)
-    if written in names:
-        return names.index(written)
-    listing = ", ".join(f"{number} {name}" for number, name in enumerate(names))
-    raise IoULabError(f"--classes: the model has no class '{written}'.{suggestion(written, names)} It has: {listing}.")
