@@ -102,7 +102,7 @@ class Hyp:
     loss: LossSettings
     recipe: RecipeSettings
     augment: AugmentSettings
-    written: dict[str, Any]  # the keys that the user gave, and a recipe that they imply
+    written: dict[str, Any] = dataclasses.field(compare=False)  # as the user spelt them, with any recipe implied
     notes: tuple[str, ...] = ()  # to tell the user
 
     def fitted(self, epochs: int, images: int, pretrained: bool) -> Hyp:
