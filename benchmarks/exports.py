@@ -32,7 +32,7 @@ def _export(shared: Path) -> None:
         weights, dynamic = shutil.copy(shared / "weights/yolov5n.pt", SCRATCH / shape), shape == "dynamic"
         timed(ours("export", "--weights", weights, "--include", "onnx", "openvino", *["--dynamic"] * dynamic))
         for runtime, ending in ENDINGS.items():
-            timed(ultralytics("export", model=f"{RIVAL}.yaml", format=runtime.lower(), dynamic=dynamic, simplify=False))
+            timed(ultralytics("export", model=f"{RIVAL}.yaml", format=runtime.lower(), dynamic=dynamic))
             shutil.move(SCRATCH / f"{RIVAL}{ending}", SCRATCH / shape)
     timed(
         ours(

@@ -23,7 +23,9 @@ def onnxruntime() -> Any:
 
 def openvino() -> Any:
     with needs_extra("openvino"), _without_telemetry():
-        return importlib.import_module("openvino")
+        runtime = importlib.import_module("openvino")
+    runtime.Type.u8.to_dtype()  # its first use of NumPy deadlocks if two threads make it at once
+    return runtime
 
 
 def nncf() -> Any:
