@@ -2,6 +2,7 @@
 
 import colorsys
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,6 +29,7 @@ PALETTE: tuple[Colour, ...] = (
     (150, 95, 60),
 )
 WHITE, BLACK, CHARCOAL = (255, 255, 255), (0, 0, 0), (36, 36, 40)
+SCORE = re.compile(r"\d\.\d\d")
 SHEET_SIDE, PANEL_SIDE, TITLE_HEIGHT, GUTTER = 1920, 640, 22, 4
 
 
@@ -111,12 +113,29 @@ _font = lru_cache(maxsize=32)(ImageFont.truetype)
 
 @lru_cache(maxsize=1024)
 def _tag(text: str, background: Colour, font_size: int) -> Pixels:
-    text, font_file = legible(" ".join(text.split())[:100])
-    font, margin = _font(font_file, font_size), max(2, font_size // 4)
-    tag = Image.new("RGB", (math.ceil(font.getlength(text)) + 2 * margin, round(font_size * 1.3)), background)
+    # A name and a score are set apart: each comes again and again, and their pairs seldom do.
+    line = " ".join(text.split())[:100]
+    name, _, score = line.rpartition(" ")
+    parts = (name, f" {score}") if SCORE.fullmatch(score) else (line,)
+    cover = np.pad(np.hstack([_lettering(part, font_size) for part in parts]), ((0, 0), (max(2, font_size // 4),) * 2))
+    return np.asarray(_shades(background).take(cover, axis=0))
+
+
+@lru_cache(maxsize=4096)
+def _lettering(text: str, font_size: int) -> Pixels:
+    """(height, width): how much of each pixel the ink covers."""
+    text, font_file = legible(text)
+    font = _font(font_file, font_size)
+    cover = Image.new("L", (math.ceil(font.getlength(text)), round(font_size * 1.3)))
+    ImageDraw.Draw(cover).text((0, font_size), text, 255, font, anchor="ls")
+    return np.asarray(cover)
+
+
+@lru_cache(maxsize=1024)
+def _shades(background: Colour) -> Pixels:
+    """(256, 3), from it to the ink that shows best on it."""
     ink = BLACK if np.dot(background, (0.299, 0.587, 0.114)) > 145 else WHITE
-    ImageDraw.Draw(tag).text((margin, font_size), text, ink, font, anchor="ls")
-    return np.asarray(tag)
+    return np.asarray(np.linspace(background, ink, 256).round(), np.uint8)
 
 
 def contact_sheet(panels: Sequence[Panel], side: int = PANEL_SIDE) -> Pixels:

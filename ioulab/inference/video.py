@@ -100,6 +100,7 @@ class VideoWriter:
         self.size, self.rate, self.last_tick = size, rate, -1
         self.container = av.open(str(path.absolute()), "w")
         self.stream = self.container.add_stream("libx264", rate, {"preset": "ultrafast", "crf": "23"})
+        self.stream.thread_type = "FRAME"  # by default the threads share each frame, which costs more
         self.stream.width, self.stream.height = size
         self.stream.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
         self.stream.time_base = self.stream.codec_context.time_base = TICK
