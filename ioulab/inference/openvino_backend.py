@@ -19,6 +19,7 @@ from ioulab.utils.decode import NUMPY, decode, probabilities
 from ioulab.yaml_files import read_yaml
 
 LOGITS = "logits{}"  # the name of each level's tensor before the decode
+CHANNELS_LAST = (0, 2, 3, 1)
 METADATA = "framework"  # the section that holds an ONNX file's own
 
 
@@ -52,12 +53,15 @@ class OpenVinoBackend(ExportBackend):
         self._compiled, self._lock = functools.cache(self._compile), threading.Lock()
 
     def _logits(self, model: Any) -> list[Any]:
-        """Each level's, as (batch, rows, columns, channels); none where the file does not name them."""
+        """Each level's; none where the file does not name them."""
         names = [LOGITS.format(level) for level in range(len(self.card.layout.strides))] if self.card.layout else []
         tensors = {name: output for node in model.get_ops() for output in node.outputs() for name in output.names}
         if not all(name in tensors for name in names):
             return []
-        return [self.runtime.opset13.transpose(tensors[name], np.array((0, 2, 3, 1))).output(0) for name in names]
+        if not self.card.is_fixed:
+            return [tensors[name] for name in names]
+        # It computes with the channels last. At a fixed size, asking for that order spares it a copy.
+        return [self.runtime.opset13.transpose(tensors[name], np.array(CHANNELS_LAST)).output(0) for name in names]
 
     def _taking_pixels(self, model: Any) -> Any:
         runtime = self.runtime
@@ -83,7 +87,10 @@ class OpenVinoBackend(ExportBackend):
             with self._lock:
                 self.own_thread.request = self._compiled(self.lanes).create_infer_request()
         outputs = self.own_thread.request.infer(pixels, share_inputs=True, share_outputs=True).to_tuple()
-        return list(zip(*outputs, strict=True)) if self.layout else outputs[0]
+        if not self.layout:
+            return outputs[0]
+        levels = outputs if self.card.is_fixed else [logits.transpose(CHANNELS_LAST) for logits in outputs]
+        return list(zip(*levels, strict=True))
 
     def candidates(self, raw: Any, input_size: Size, confidence: float) -> list[Floats]:
         decoded = [self._decode(levels, confidence) for levels in raw] if self.layout else raw
