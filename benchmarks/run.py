@@ -2,11 +2,11 @@
 
 import argparse
 import statistics
+import sys
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 import workloads
 from exports import exports
 from harness import (
@@ -32,10 +32,14 @@ from harness import (
 )
 from scaling import large_data, ranks, study_cost
 
-from ioulab.devices import has_bfloat16
-
 SEEDS = 3
 PEER_EPOCHS = 2  # that are timed; a peer's whole run is reckoned at the faster one, with no validation
+DESCRIBE_MACHINE = """
+import torch
+from ioulab.devices import describe_device, training_precision
+cpu = torch.device("cpu")
+print(torch.cpu.get_capabilities()["cpu_name"], describe_device(cpu), training_precision(cpu), torch.__version__)
+"""
 LEAN = ("--noval", "--noplots", "--device", "cpu")
 
 
@@ -186,8 +190,8 @@ def main() -> None:
     arguments = parser.parse_args()
     install_peers()
     fresh_scratch()
-    cpu, bfloat16 = torch.cpu.get_capabilities(), "with" if has_bfloat16(torch.device("cpu")) else "without"
-    print(f"{cpu['cpu_name']}, {torch.get_num_threads()} threads, {bfloat16} bfloat16, torch {torch.__version__}")
+    # In a process of its own: a child's peak memory counts from its parent's, and torch is large.
+    print(timed([sys.executable, "-c", DESCRIBE_MACHINE]).lines[-1][1], end="")
     for name in arguments.only:
         PARTS[name](arguments.shared.resolve(), arguments.repeats)
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import workloads
@@ -45,6 +46,7 @@ def _figures(shared: Path, images: int, repeats: int) -> dict[str, str]:
     ioulab = [sys.executable, "-m", "ioulab"]
     figures["`check`, which decodes every image"] = _cell(timed([*ioulab, "check", data, *into("checked")]))
     figures["`convert --to coco`"] = _cell(timed([*ioulab, "convert", data, "--to", "coco", "--out", SCRATCH / "coco"]))
+    time.sleep(3)  # a scan of files that were just written is not kept
     for title in ("`train.py` to its first step, from that COCO JSON", "The same, a second time "):
         shutil.rmtree(SCRATCH / "runs/large", ignore_errors=True)
         figures[title] = _cell(timed([*start, "--data", SCRATCH / "coco"]))

@@ -16,6 +16,7 @@ from pycocotools.cocoeval import COCOeval
 
 sys.path.insert(0, str(ROOT))
 
+from ioulab.card import numbered_names
 from ioulab.cli.main import main
 from ioulab.images import read_image, resize, write_image
 from ioulab.inference.video import USUAL_RATE, VideoWriter
@@ -67,7 +68,7 @@ def linked_dataset(shared: Path, images: int) -> Path:
         "path": str(folder),
         "train": "images/train",
         "val": "images/val",
-        "names": list(map(str, range(CLASSES))),
+        "names": list(numbered_names(CLASSES)),
     }
     (folder / "data.yaml").write_text(yaml.safe_dump(description))
     return folder / "data.yaml"

@@ -59,7 +59,8 @@ class ImageStore:
     def fill(self, indices: Sequence[int]) -> None:
         """Cache them now, so that a damaged one stops a run before it starts. Many are left to be cached in passing."""
         wanted = [index for index in indices if self.cache == "disk" or index < self._kept]
-        is_brief = sum(math.prod(self.records[index].size) + IMAGE_COST for index in wanted) <= FILLED_PIXELS
+        pixels = sum(math.prod(self.records[index].size) + math.prod(self.sizes[index]) for index in wanted)
+        is_brief = pixels + IMAGE_COST * len(wanted) <= FILLED_PIXELS
         for _ in self.read(wanted) if is_brief else ():
             pass
 
