@@ -21,7 +21,7 @@ SMALLEST_SIDE = 8  # pixels, by which a smaller box's error is divided
 TOLERANCES = {"float32": 0.002, "float16": 0.2, "int8": 0.002}
 AP_TOLERANCES = {"float32": 0.002, "float16": 0.01, "int8": 0.03}
 NOTABLE_AP_LOSS, AP_SHARE_LOST = 0.01, 0.15  # of a weak model, a notable loss is too much once it is that share
-OBJECTNESS_MOVED = 0.5  # by INT8, as a share of all of it: this tells a dead model where AP is too low to
+OBJECTNESS_MOVED = 0.5  # by INT8, as a share of all of it: this catches a dead model whose AP was low anyway
 
 
 class MismatchError(IoULabError):

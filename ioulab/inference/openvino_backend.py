@@ -20,6 +20,7 @@ from ioulab.yaml_files import read_yaml
 
 LOGITS = "logits{}"  # the name of each level's tensor before the decode
 CHANNELS_LAST = (0, 2, 3, 1)
+LOGIT_ROUNDING = 1e-3  # the threshold is applied again, exactly, to the probabilities
 METADATA = "framework"  # the section that holds an ONNX file's own
 
 
@@ -99,25 +100,14 @@ class OpenVinoBackend(ExportBackend):
     def _decode(self, levels: tuple[Floats, ...], confidence: float) -> Floats:
         """One image's slots whose objectness could pass, in the order of the file's own output."""
         assert self.layout is not None
-        least = (
-            math.log(confidence / (1 - confidence)) - 1e-3
-            if 0 < confidence < 1
-            else math.copysign(math.inf, confidence - 0.5)
-        )
+        least = math.log(confidence / (1 - confidence)) - LOGIT_ROUNDING if 0 < confidence < 1 else -math.inf
         parts = []
         for logits, stride, anchors in zip(levels, self.layout.strides, self.layout.anchors, strict=True):
             slots = logits.reshape(*logits.shape[:2], len(anchors), -1)
             anchor, row, column = np.nonzero(slots[..., 4].transpose(2, 0, 1) > least)
             chosen, cell = slots[row, column, anchor], np.stack((column, row), axis=1, dtype=np.float32)
-            box = decode(
-                self.layout.decode,
-                chosen[:, :2],
-                chosen[:, 2:4],
-                cell,
-                stride,
-                np.array(anchors, np.float32)[anchor],
-                NUMPY,
-            )
+            sizes = np.array(anchors, np.float32)[anchor]
+            box = decode(self.layout.decode, chosen[:, :2], chosen[:, 2:4], cell, stride, sizes, NUMPY)
             parts.append(np.concatenate((*box, probabilities(chosen[:, 4:], len(self.card.names), NUMPY)), axis=1))
         return np.concatenate(parts)
 

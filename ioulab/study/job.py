@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ioulab.files import locked
@@ -45,6 +46,7 @@ class Study:
         self.record = lab.record([question, *runs]) | definition.plain()
         self.folder = definition.shelf.claim(self.record["contents"])
         self._pool: Pool | None = None
+        self._runs: dict[str, Path] = {}  # by key: arms that are alike share their runs
 
     def run(self, spell: Callable[[CompareOptions], str]) -> Outcome:
         """`spell` gives the command for those options."""
@@ -79,7 +81,8 @@ class Study:
 
     def _task(self, arm: Arm, seed: int, split: str, label: str) -> RunTask:
         tuning = [TUNING] * (split == TUNING)
-        folder = self.folder.run_folder(self.lab.conditions.run_key(arm.hyp, seed, *tuning), label.replace(" ", "-"))
+        key = self.lab.conditions.run_key(arm.hyp, seed, *tuning)
+        folder = self._runs.setdefault(key, self.folder.run_folder(key, label.replace(" ", "-")))
         # The whole hyp, so that a run on fewer images gets the same fitted defaults.
         score_file = folder / ("score-val.json" if tuning else self.score_name)
         return RunTask(label, folder.absolute(), arm.hyp.plain(), seed, split, score_file.absolute())
