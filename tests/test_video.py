@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 import psutil
 import pytest
-from conftest import ROOT, serve, snapshot
+from conftest import ROOT, serve, snapshot, wait_for
 from PIL import Image
 from test_detection import RUN, table
 
@@ -159,11 +159,10 @@ def test_a_stream_gives_its_newest_frame_and_outlives_a_cut(camera, demo_weights
         assert second.frame > first.frame + 5
         time.sleep(0.1)  # so that a frame is waiting when the stream closes
         camera.is_up = False
-        time.sleep(0.5)
+        wait_for(lambda: "Reconnecting" in caplog.text, seconds=20)
         assert next(results).image.mean() == pytest.approx(120, abs=3)
         camera.is_up, camera.level = True, 200
         assert max(result.image.mean() for result in itertools.islice(results, 3)) == pytest.approx(200, abs=3)
-    assert "Reconnecting" in caplog.text
     assert "hunter2" not in caplog.text + first.source
 
 

@@ -27,9 +27,8 @@ class Deployed(nn.Module):
         )
         if images.dtype is torch.float32:
             return rows
-        return rows.clamp(max=torch.finfo(images.dtype).max).to(
-            images.dtype
-        )  # a v3 background slot's size can overflow
+        # A v3 background slot's size can overflow.
+        return rows.clamp(max=torch.finfo(images.dtype).max).to(images.dtype)
 
     def _rows(self, logits: Tensor, stride: int, anchors: tuple[tuple[float, float], ...]) -> Tensor:
         head = self.network.head

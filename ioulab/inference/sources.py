@@ -70,9 +70,7 @@ def _expand(written: str, base: Path, in_list: bool = False) -> list[Source]:
         found = [source for _, line in numbered_lines(path) for source in _expand(line.strip("\"'"), path.parent, True)]
     elif path.is_dir():
         found = _media([folder / name for folder, names in walk(path) for name in names])
-    elif path.exists() or (
-        in_list and not glob.has_magic(written)
-    ):  # a listed file that is gone is one unreadable file
+    elif path.exists() or (in_list and not glob.has_magic(written)):  # a listed file that is gone is unreadable
         found = [Source.of_file(path)]
     else:
         found = _media(list(map(Path, sorted(glob.glob(str(path), recursive=True)))))  # noqa: PTH207, it may be absolute
