@@ -129,7 +129,7 @@ def write_openvino(folder: Path, stem: str, source: Source, half: bool, calibrat
 
 def _quantised(model: Any, calibration: Sequence[Pixels]) -> Any:
     nncf = runtimes.nncf()
-    nncf.set_log_level(logging.ERROR)
+    logging.getLogger("nncf").setLevel(logging.ERROR)  # its own call would also mute any handler that others added
     inputs = nncf.Dataset(calibration, lambda pixels: pixels.transpose(0, 3, 1, 2) / np.float32(255))
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():  # its progress bars
         warnings.simplefilter("ignore")
