@@ -13,17 +13,18 @@ from ioulab.datasets.records import Dataset, Record
 from ioulab.datasets.store import ImageStore
 from ioulab.drawing import Marks, Panel, contact_sheet
 from ioulab.errors import IoULabError
-from ioulab.files import make_run_folder
 from ioulab.framing import Framing
 from ioulab.images import read_image, write_image
 from ioulab.models.spec import ModelSpec, read_spec
 from ioulab.options.datasets import CheckOptions
+from ioulab.run_folders import make_run_folder
 from ioulab.tables import counted, format_table, printable
 from ioulab.utils.anchors import ENOUGH_RECALL, HARD_TO_SEE, best_possible_recall
 from ioulab.utils.boxes import Floats
 from ioulab.utils.loss_settings import LossSettings
 
 log = logging.getLogger(__name__)
+SHEET = "samples.jpg"
 SHEET_IMAGES = 16
 PERCENTILES = (0, 5, 50, 95, 100)
 
@@ -40,7 +41,7 @@ def run_check(options: CheckOptions) -> None:
     _log_counts(dataset)
     if labelled:
         _log_sizes(ImageStore(labelled, Framing.square(options.imgsz)).box_sizes(), options.imgsz, spec)
-        sheet = make_run_folder(options.project, options.name, options.exist_ok) / "samples.jpg"
+        sheet = make_run_folder(options.project, options.name, options.exist_ok, [SHEET]) / SHEET
         _draw_sheet(sheet, labelled, dataset.names)
         log.info("Pictures with their boxes: %s", sheet)
     findings.log_repairs(limit=None)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ioulab.errors import IoULabError, reraise
-from ioulab.files import RUN_MARK
 from ioulab.images import is_picture
+from ioulab.run_folders import RUN_MARK
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),

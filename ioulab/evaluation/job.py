@@ -1,26 +1,28 @@
 """val.py: score one checkpoint or several."""
 
+import glob
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from ioulab.concurrency import default_workers
 from ioulab.datasets.loading import load_dataset
-from ioulab.datasets.records import Dataset
+from ioulab.datasets.records import Dataset, Record
 from ioulab.errors import IoULabError
 from ioulab.evaluation import report
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import align_classes, match_split
 from ioulab.evaluation.resampling import interval, resampled_ap
-from ioulab.files import export_format, latest_weights, make_run_folder, safe_name, unique_names, write_json
+from ioulab.files import export_format, latest_weights, safe_name, unique_names, write_json
 from ioulab.inference.outputs import write_labels
 from ioulab.inference.predictor import Predictor
 from ioulab.inference.weights import Weights, exports_beside, open_weights
 from ioulab.options.inference import ValOptions
 from ioulab.plugins import load_plugins
+from ioulab.run_folders import Ledger, make_run_folder
 from ioulab.tables import format_table, signed, span
 from ioulab.utils.boxes import Floats
 
@@ -69,14 +71,38 @@ def run_validation(options: ValOptions) -> list[Validation]:
         for model, classes in zip(models, matches, strict=True)
     ]
     folder = make_run_folder(options.project, options.name, options.exist_ok)
-    subfolders = unique_names([_short_name(path) for path in paths]) if len(paths) > 1 else [""]
-    results = [_validate(one, dataset, options, folder / name) for one, name in zip(entrants, subfolders, strict=True)]
+    subfolders = (
+        [f"{name}/" for name in unique_names([_short_name(path) for path in paths])] if len(paths) > 1 else [""]
+    )
+    ledger = Ledger(folder)
+    _reserve_outputs(ledger, subfolders, dataset, options)
+    results = [
+        _validate(entrant, dataset, options, ledger, subfolder)
+        for entrant, subfolder in zip(entrants, subfolders, strict=True)
+    ]
     if len(results) > 1:
         _compare(results, folder)
     if options.task == "speed":
         log.info("--task speed keeps only the boxes that detect would, so its mAP is below that of --task val.")
     log.info("Results saved to %s", folder)
     return results
+
+
+def _reserve_outputs(ledger: Ledger, subfolders: list[str], dataset: Dataset, options: ValOptions) -> None:
+    """Raises if the results would replace a file of the user's."""
+    if options.save_txt or options.save_conf:
+        labels = _label_names(dataset.splits[_split(options)])
+        ledger.check(subfolder + label for subfolder in subfolders for label in labels)
+    names = ["metrics.json"]
+    if options.save_json:
+        names.append("predictions.json")
+    if options.task != "speed":
+        names += report.PICTURES
+    ledger.reserve(["metrics.json", *(glob.escape(subfolder) + name for subfolder in subfolders for name in names)])
+
+
+def _label_names(records: Sequence[Record]) -> list[str]:
+    return [f"labels/{stem}.txt" for stem in unique_names([record.path.stem for record in records])]
 
 
 def _usable_exports(checkpoint: Path, options: ValOptions, sides: list[int]) -> Iterator[Weights]:
@@ -109,7 +135,8 @@ def _short_name(path: Path) -> str:
     return safe_name(f"{run}-{name}" if path.absolute().parent.name == "weights" else name)
 
 
-def _validate(entrant: _Entrant, dataset: Dataset, options: ValOptions, folder: Path) -> Validation:
+def _validate(entrant: _Entrant, dataset: Dataset, options: ValOptions, ledger: Ledger, subfolder: str) -> Validation:
+    folder = ledger.folder / subfolder
     path, model, predictor, classes = entrant.weights.path, entrant.weights.card, entrant.predictor, entrant.classes
     log.info("\n%s: loss %s, %s, on the %s split", path, model.loss, predictor.framing, _split(options))
     size = max(predictor.framing.frame)
@@ -125,6 +152,9 @@ def _validate(entrant: _Entrant, dataset: Dataset, options: ValOptions, folder: 
     report.log_table(matching, result.metrics, options.verbose)
     log.info("%s", predictor.speed_line())
     _save(result, matching, dataset, options)
+    if options.save_txt or options.save_conf:
+        for name, record, found in zip(_label_names(matching.records), matching.records, matching.found, strict=True):
+            write_labels(ledger, subfolder + name, found, record.size, options.save_conf)
     return result
 
 
@@ -134,10 +164,6 @@ def _save(result: Validation, matching: Matching, dataset: Dataset, options: Val
     write_json(folder / "metrics.json", result.plain() | {"data": str(dataset.source), "split": _split(options)})
     if options.save_json:
         write_json(folder / "predictions.json", report.coco_predictions(matching, dataset.category_ids), None)
-    if options.save_txt or options.save_conf:
-        stems = unique_names([record.path.stem for record in matching.records])
-        for stem, record, found in zip(stems, matching.records, matching.found, strict=True):
-            write_labels(folder, stem, found, record.size, options.save_conf)
     if options.task != "speed":
         report.draw_all(folder, matching, result.metrics)
 

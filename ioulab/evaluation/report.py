@@ -17,6 +17,16 @@ from ioulab.utils.boxes import to_xywh
 log = logging.getLogger(__name__)
 FIGURE_HEADER = ("P", "R", "mAP50", "mAP50-95", "AP75")
 CLASS_ROWS_LIMIT = 50
+PICTURES = (  # all that `draw_all` writes
+    "PR_curve.png",
+    "F1_curve.png",
+    "P_curve.png",
+    "R_curve.png",
+    "confusion_matrix.png",
+    "val_batch0_labels.jpg",
+    "val_batch0_pred.jpg",
+    "worst_misses.jpg",
+)
 
 
 def figures(row: ClassMetrics) -> tuple[float | None, ...]:

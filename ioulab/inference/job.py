@@ -9,13 +9,13 @@ from pathlib import Path
 from ioulab.concurrency import prefetch
 from ioulab.datasets.loading import load_dataset
 from ioulab.errors import IoULabError
-from ioulab.files import make_run_folder
 from ioulab.images import Pixels
 from ioulab.inference.detector import Detector, Sighting
 from ioulab.inference.outputs import Outputs
 from ioulab.inference.sources import Source, find_sources
 from ioulab.inference.viewer import Viewer
 from ioulab.options.inference import DetectOptions
+from ioulab.run_folders import Ledger, make_run_folder
 from ioulab.tables import counted, printable
 
 log = logging.getLogger(__name__)
@@ -39,8 +39,8 @@ def run_detection(options: DetectOptions) -> None:
     with contextlib.ExitStack() as stack:
         viewer = stack.enter_context(contextlib.closing(Viewer())) if options.view_img else None
         folder = _claim_folder(options, sources)
-        stack.callback(_sign_off, detector, folder)
-        outputs = stack.enter_context(contextlib.closing(Outputs(folder, detector.names, options)))
+        stack.enter_context(_signing_off(detector, folder))
+        outputs = stack.enter_context(Outputs(Ledger(folder), sources, detector.names, options))
         # A saved video keeps the source's rate, so the frames between strides are needed too.
         watch = detector.watch(sources, options.vid_stride, on_error, every_frame=not options.nosave)
         for sighting, drawing in _written(stack.enter_context(contextlib.closing(watch)), outputs):
@@ -60,12 +60,21 @@ def run_detection(options: DetectOptions) -> None:
 def _written(sightings: Iterator[Sighting], outputs: Outputs) -> Iterator[tuple[Sighting, Pixels | None]]:
     """Files are written while the network runs on. A live frame must not wait in that queue."""
     for is_live, group in groupby(sightings, lambda sighting: sighting.is_live):
-        yield from prefetch(lambda one: (one, outputs.write_own_files(one)), group, 0 if is_live else WRITERS)
+        yield from prefetch(lambda seen: (seen, outputs.write_own_files(seen)), group, 0 if is_live else WRITERS)
 
 
-def _sign_off(detector: Detector, folder: Path) -> None:
-    if detector.predictor.stopwatch.images:
-        log.info("%s\nResults saved to %s", detector.predictor.speed_line(), folder)
+@contextlib.contextmanager
+def _signing_off(detector: Detector, folder: Path) -> Iterator[None]:
+    """Says where the results are, after Ctrl-C too, which is how a live source ends, but not after an error."""
+    has_failed = False
+    try:
+        yield
+    except Exception:
+        has_failed = True
+        raise
+    finally:
+        if detector.predictor.stopwatch.images and not has_failed:
+            log.info("%s\nResults saved to %s", detector.predictor.speed_line(), folder)
 
 
 def _validation_images(data: Path | None) -> list[str]:

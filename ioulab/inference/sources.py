@@ -30,6 +30,11 @@ class Source:
     def name(self) -> str:
         return self.stem + self.suffix
 
+    @property
+    def may_be_still(self) -> bool:
+        """What an address serves is known only once it is opened."""
+        return self.kind == "image" or (self.kind == "video" and isinstance(self.place, str))
+
     @classmethod
     def of_file(cls, path: Path) -> "Source":
         kind: Literal["image", "video"] = "video" if path.suffix.lower() in VIDEO_SUFFIXES.split() else "image"

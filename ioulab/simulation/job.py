@@ -5,16 +5,18 @@ import logging
 import torch
 
 from ioulab.concurrency import progress
-from ioulab.files import make_run_folder, write_atomically
+from ioulab.files import write_atomically
 from ioulab.options.common import CLASSIC_FIVE
 from ioulab.options.training import SimulateOptions
 from ioulab.plugins import load_plugins
+from ioulab.run_folders import make_run_folder
 from ioulab.simulation import pictures
 from ioulab.simulation.regression import CENTRE, descend, errors, start_points
 from ioulab.tables import csv_text, format_table
 from ioulab.utils.box_loss import parse_box_losses
 
 log = logging.getLogger(__name__)
+OUTPUTS = ("errors.csv", "error_curves.png", "error_maps.png", "regression.gif")
 SHOWN_SHARES = (0, 0.1, 0.25, 0.5, 1)  # of the steps
 ANIMATED_START, ANIMATED_TARGET = (8.6, 8.8, 0.7, 1.4), (CENTRE, CENTRE, 1.4, 0.7)  # apart, and of another shape
 
@@ -22,7 +24,7 @@ ANIMATED_START, ANIMATED_TARGET = (8.6, 8.8, 0.7, 1.4), (CENTRE, CENTRE, 1.4, 0.
 def run_simulation(options: SimulateOptions) -> None:
     load_plugins(options.plugin)
     names, points = dict.fromkeys(parse_box_losses(options.box_loss or CLASSIC_FIVE)), start_points(options.points)
-    folder = make_run_folder(options.project, options.name, options.exist_ok)
+    folder = make_run_folder(options.project, options.name, options.exist_ok, OUTPUTS)
     found = {name: errors(name, points, options.steps).numpy() for name in progress(names, "Simulating", unit="loss")}
     means = {name: of_loss.mean(axis=1).tolist() for name, of_loss in found.items()}
     shown = [round(share * options.steps) for share in SHOWN_SHARES]
