@@ -70,16 +70,20 @@ class ExportCard(Card):
             raise
         except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
             raise IoULabError(f"the names and sizes in {path} are damaged. Export it again.") from None
-        if columns not in (None, 5 + len(card.names)) or "task" in metadata:
-            raise not_a_detector(path)
+        if "task" in metadata:
+            raise not_a_detector(path, "it is an export of Ultralytics")
+        if columns not in (None, 5 + len(card.names)):
+            raise not_a_detector(path, f"its rows have {columns} columns, and not {5 + len(card.names)}")
         return card
 
     @classmethod
     def _parse(
         cls, path: Path, metadata: Mapping[str, Any], shape: list[int | None], columns: int | None
     ) -> ExportCard:
-        if len(shape) != 4 or shape[1] not in (3, None) or not ("names" in metadata or (columns or 0) > 5):
-            raise not_a_detector(path)
+        if len(shape) != 4 or shape[1] not in (3, None):
+            raise not_a_detector(path, "its input is not a batch of RGB images")
+        if "names" not in metadata and (columns or 0) <= 5:
+            raise not_a_detector(path, "neither its metadata nor its output gives its classes")
         own, (batch, _, height, width) = json.loads(metadata.get(OWN_KEY, "{}")), shape
         check_format(path, own.get("format", 0), FORMAT_VERSION, own.get("written_by"))
         names = metadata.get("names") or numbered_names((columns or 0) - 5)
@@ -102,10 +106,10 @@ class ExportCard(Card):
         )
 
 
-def not_a_detector(path: Path) -> IoULabError:
+def not_a_detector(path: Path, reason: str) -> IoULabError:
     return IoULabError(
-        f"{path} is not a detector in YOLOv5's form, from (batch, 3, height, width) to (batch, boxes, 5 + classes). "
-        "Segmentation, YOLOv8 and later, and exports with NMS inside are not read."
+        f"{path} is not a detector in YOLOv5's form, from (batch, 3, height, width) to (batch, boxes, 5 + classes): "
+        f"{reason}. Segmentation, landmarks, YOLOv8 and later, and exports with NMS inside are not read."
     )
 
 

@@ -8,15 +8,29 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ioulab.errors import needs_extra
+from ioulab.errors import IoULabError, needs_extra
 
 TELEMETRY = "openvino_telemetry"
+# Both packages install the same files, so each overwrites the other, and removing one breaks the other.
+GPU_STEPS = "run: pip uninstall -y onnxruntime onnxruntime-gpu, and then: pip install onnxruntime-gpu"
+
+
+def required(package: str) -> Any:
+    """Imports one of IoULab's own requirements, which a checkout that was only updated may lack."""
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        raise IoULabError(f"{error.name} is not installed, and this needs it. Run: pip install {package}") from None
 
 
 def onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it starts; its call for this comes too late for the first event
-    with needs_extra("onnx"):
-        runtime = importlib.import_module("onnxruntime")
+    runtime = required("onnxruntime")
+    if not hasattr(runtime, "InferenceSession"):
+        raise IoULabError(
+            "onnxruntime is half removed. Run: pip uninstall -y onnxruntime onnxruntime-gpu, "
+            "and then: pip install onnxruntime (or onnxruntime-gpu, for CUDA)"
+        )
     runtime.disable_telemetry_events()
     return runtime
 

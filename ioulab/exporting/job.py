@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ioulab.card import ExportCard
-from ioulab.checkpoint import load_model
+from ioulab.checkpoint import Model, load_model
 from ioulab.devices import choose_device
 from ioulab.errors import IoULabError
 from ioulab.exporting import writers
+from ioulab.exporting.onnx_graph import onnx_model
+from ioulab.exporting.places import place_of, put_in_place, scratch_beside
 from ioulab.exporting.samples import Samples, drawn_pictures
+from ioulab.exporting.tracing import Source
 from ioulab.exporting.verification import MismatchError, check_ap, check_outputs, probes
-from ioulab.files import DRAFT_SUFFIX, EXPORT_ENDINGS, latest_weights
+from ioulab.files import latest_weights
 from ioulab.framing import Framing
 from ioulab.inference.backend import Backend
 from ioulab.inference.openvino_backend import OpenVinoBackend
 from ioulab.inference.torch_backend import TorchBackend
+from ioulab.inference.torchscript_backend import traced_device
 from ioulab.inference.weights import open_export
 from ioulab.options.exporting import ExportOptions
 from ioulab.plugins import load_plugins
@@ -41,36 +45,34 @@ def run_export(options: ExportOptions) -> list[Path]:
     """The exports, in the order of --include."""
     writers.import_libraries(options.formats, options.simplify)
     load_plugins(options.plugin)
-    export = _Export(options, options.weights or latest_weights())
-    folder = export.checkpoint.parent
-    places = {kind: folder / (export.checkpoint.stem + EXPORT_ENDINGS[kind]) for kind in options.formats}
-    for kind, place in places.items():
-        if place.exists() and place.is_dir() != (kind in ("openvino", "int8")):
-            raise IoULabError(f"{place} is in the way, and is no earlier export. Move it.")
-    try:
-        scratch = tempfile.TemporaryDirectory(DRAFT_SUFFIX, ".", folder)
-    except OSError as error:
-        raise IoULabError(
-            f"cannot write beside {export.checkpoint}: {error.strerror}. Copy it to a folder of yours."
-        ) from None
-    with scratch:
-        drafts = {kind: Path(scratch.name, place.name) for kind, place in places.items()}
+    checkpoint = options.weights or latest_weights()
+    model = load_model(checkpoint)
+    places = {kind: place_of(kind, checkpoint) for kind in options.formats}
+    export = _Export(options, checkpoint, model)
+    with scratch_beside(checkpoint) as scratch:
+        drafts = {kind: scratch / place.name for kind, place in places.items()}
         rows = export.measure_checkpoint()
         for kind, draft in drafts.items():
             log.info("Writing and checking %s", draft.name)
-            export.write(kind, draft)
+            try:
+                export.write(kind, draft)
+            except OSError as error:
+                raise IoULabError(
+                    f"cannot write {places[kind]}: {error.strerror or error}. Nothing was written."
+                ) from None
             rows.append(export.check(kind, draft))
         for kind, draft in drafts.items():
-            _put_in_place(draft, places[kind])
+            put_in_place(draft, places[kind])
     _log_table(rows)
-    log.info("\nSaved in %s", folder)
+    log.info("\nSaved in %s", checkpoint.parent)
     return list(places.values())
 
 
 class _Export:
-    def __init__(self, options: ExportOptions, checkpoint: Path) -> None:
-        self.options, self.checkpoint, model = options, checkpoint, load_model(checkpoint)
-        network, device = model.network, choose_device(options.device or "cpu")
+    def __init__(self, options: ExportOptions, checkpoint: Path, model: Model) -> None:
+        self.options = options
+        self.checkpoint = checkpoint
+        network = model.network
         framing = model.framing.changed(options.imgsz, None, network.stride)
         self.card = ExportCard(
             *(model.names, max(framing.frame), model.loss, None, framing.tile),
@@ -80,7 +82,8 @@ class _Export:
             batch_size=None if options.dynamic else options.batch_size,
             layout=network.head.layout,
         )
-        self.source = writers.Source(network, self.card, device)
+        self.source = Source(network, self.card, choose_device(options.device or "cpu"))
+        self.onnx_models: dict[tuple[bool, int | None], Any] = {}  # by --half and --opset
         self.reference = TorchBackend(network, choose_device("cpu"))  # a GPU's float32 convolutions are not exact
         self.samples = options.data and Samples.read(options.data, model.names, options)
         self.pictures = self.samples.pictures() if self.samples else drawn_pictures()
@@ -100,17 +103,25 @@ class _Export:
     def write(self, kind: str, draft: Path) -> None:
         options = self.options
         if kind == "onnx":
-            writers.write_onnx(draft, self.source, options.half, options.opset, options.simplify)
+            writers.write_onnx(draft, self._onnx_model(options.half, options.opset), options.simplify)
         elif kind == "torchscript":
             writers.write_torchscript(draft, self.source, options.half)
         else:
             calibration = self.samples.calibration(self.card) if self.samples and kind == "int8" else ()
-            writers.write_openvino(draft, self.checkpoint.stem, self.source, options.half, calibration)
+            in_float32 = self._onnx_model(False, options.opset)
+            writers.write_openvino(draft, self.checkpoint.stem, in_float32, self.card, options.half, calibration)
+
+    def _onnx_model(self, half: bool, opset: int | None) -> Any:
+        """OpenVINO's model is made from an ONNX one, which takes seconds to build."""
+        if (half, opset) not in self.onnx_models:
+            self.onnx_models[half, opset] = onnx_model(self.source, half, opset)
+        return self.onnx_models[half, opset]
 
     def check(self, kind: str, draft: Path) -> Measured:
         precision = "int8" if kind == "int8" else "float16" if self.options.half else "float32"
-        on_card = kind == "torchscript" and self.options.half  # where it is meant to run, and a CPU is slow
-        backend = open_export(draft, self.options.device if on_card else "cpu")
+        # A GPU's float32 convolutions are not exact, but a CPU is slow in float16, and a trace may name its device.
+        stays_on_device = kind == "torchscript" and (self.options.half or traced_device(draft))
+        backend = open_export(draft, str(self.source.device) if stays_on_device else "cpu")
         if backend.card != self.card:
             raise MismatchError(draft.name, "its names or sizes read back differently")
         # Our own use of an OpenVINO model stops short of the file's decode, which others will run.
@@ -131,28 +142,18 @@ class _Export:
         )
 
 
-def _put_in_place(draft: Path, path: Path) -> None:
-    """Of a folder, file by file: whatever else its user keeps there stays."""
-    if draft.is_dir():
-        path.mkdir(exist_ok=True)
-        for file in draft.iterdir():
-            file.replace(path / file.name)
-    else:
-        draft.replace(path)
-
-
 def _log_table(rows: list[Measured]) -> None:
-    def cells(one: Measured) -> dict[str, object]:
-        always = {
-            "Model": one.name,
-            "MB": f"{one.megabytes:.1f}",
-            "Largest gap": None if one.gap is None else f"{one.gap:.1e}",
+    def cells(row: Measured) -> dict[str, object]:
+        columns: dict[str, object] = {
+            "Model": row.name,
+            "MB": f"{row.megabytes:.1f}",
+            "Largest gap": None if row.gap is None else f"{row.gap:.1e}",
         }
-        return always | (
-            {"mAP50": one.coco["AP50"], "mAP50-95": one.coco["AP"], "ms": f"{one.milliseconds:.1f}"} if one.coco else {}
-        )
+        if row.coco:
+            columns |= {"mAP50": row.coco["AP50"], "mAP50-95": row.coco["AP"], "ms": f"{row.milliseconds:.1f}"}
+        return columns
 
-    log.info("\n%s", format_table([list(cells(rows[0])), *(list(cells(one).values()) for one in rows)]))
+    log.info("\n%s", format_table([list(cells(rows[0])), *(list(cells(row).values()) for row in rows)]))
     log.info(
         "Largest gap: from the checkpoint, over every output: of a probability, or of a box as a share of its size."
     )

@@ -88,7 +88,7 @@ def _every_slot(backend: Backend, pixels: Pixels) -> list[Floats]:
 
 def _checkpoints_rows(checkpoint: TorchBackend, pixels: Pixels) -> Floats:
     order, rows = yolov5_order(checkpoint.network, size_of(pixels[0])), _every_slot(checkpoint, pixels)
-    if not all(len(one) == len(order) and np.isfinite(one).all() for one in rows):
+    if not all(len(image) == len(order) and np.isfinite(image).all() for image in rows):
         raise IoULabError(
             "the checkpoint's own outputs are not finite: its training diverged. Export an earlier epoch."
         )

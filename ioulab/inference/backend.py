@@ -14,7 +14,9 @@ import numpy as np
 
 from ioulab.card import ExportCard, not_a_detector
 from ioulab.concurrency import prefetch
-from ioulab.images import Pixels
+from ioulab.errors import IoULabError, first_line
+from ioulab.images import GREY, Pixels
+from ioulab.inference.foreign import check_probabilities, check_trial
 from ioulab.utils.boxes import Floats, Size
 
 log = logging.getLogger(__name__)
@@ -58,7 +60,11 @@ class ExportBackend(Backend):
     card: ExportCard
 
     def __init__(self, path: Path, card: ExportCard) -> None:
-        self.path, self.card, self.stride, self.fixed_batch = path, card, card.stride, card.batch_size
+        self.path = path
+        self.card = card
+        self.stride = card.stride
+        self.fixed_batch = card.batch_size
+        self.is_foreign = card.layout is None  # our own files were checked as they were written
         self.own_thread = threading.local()
 
     def enter_lane(self, lanes: int) -> None:
@@ -78,12 +84,24 @@ class ExportBackend(Backend):
         assert self.fixed_batch and len(pixels) < self.fixed_batch  # noqa: PT018
         return self.run(np.resize(pixels, (self.fixed_batch, *pixels.shape[1:])))[: len(pixels)]
 
+    def try_out(self) -> None:
+        """Runs the file on a blank image, and refuses it unless what comes out has YOLOv5's form."""
+        width, height = self.card.frame
+        try:
+            rows = np.asarray(self.forward(np.full((1, height, width, 3), GREY, np.uint8))[0], np.float32)
+        except IoULabError:
+            raise
+        except Exception as error:  # noqa: BLE001, each runtime has errors of its own
+            raise not_a_detector(self.path, f"it fails on a blank image ({first_line(error)[:200]})") from None
+        check_trial(self.path, self.card, rows)
+
     def candidates(self, raw: Any, input_size: Size, confidence: float) -> list[Floats]:
-        if raw[0].shape[1:] != (5 + len(self.card.names),):
-            raise not_a_detector(self.path)
         found = [rows[rows[:, 4] > confidence].astype(np.float32, copy=False) for rows in raw]
-        for rows in found if len(self.card.names) == 1 and not self.card.layout else ():
-            rows[:, 5] = 1  # YOLOv5's own exports give a class that was never trained
+        if self.is_foreign:
+            for rows in found:
+                check_probabilities(self.path, rows)  # a blank image may not have shown what the columns hold
+                if len(self.card.names) == 1:
+                    rows[:, 5] = 1  # YOLOv5's own exports give a class that was never trained
         return found
 
 

@@ -1,4 +1,7 @@
-"""Faster convolutions for inference on x86: the oneDNN calls that torch.compile would emit, with no compiling."""
+"""Faster convolutions for inference on x86: the oneDNN calls that torch.compile would emit, with no compiling.
+
+Those operators are private to torch, so a convolution stays as it is unless its packed form gives the same result.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +10,8 @@ from ioulab.models.blocks import Conv
 
 ONEDNN_ACTIVATIONS = {nn.SiLU: "swish", nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu", nn.Hardswish: "hardswish"}
 ANY_INPUT_SIDE = 64  # the packed layout does not depend on it
+TRIAL_SIDE = 8
+TRIAL_TOLERANCE = 0.05  # as a share of the largest output; bfloat16 rounds by 0.004 at each step
 
 
 class PackedConv(nn.Module):
@@ -14,7 +19,8 @@ class PackedConv(nn.Module):
 
     def __init__(self, conv: nn.Conv2d, activation: nn.Module) -> None:
         super().__init__()
-        self.bias, self.geometry = conv.bias, (conv.padding, conv.stride, conv.dilation, conv.groups)
+        self.bias = conv.bias
+        self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
         shape = [1, conv.in_channels, ANY_INPUT_SIDE, ANY_INPUT_SIDE]
         self.kernel = torch.ops.mkldnn._reorder_convolution_weight(conv.weight, *self.geometry, shape)
         slope = [activation.negative_slope] if isinstance(activation, nn.LeakyReLU) else []
@@ -27,13 +33,24 @@ class PackedConv(nn.Module):
 
 
 def pack_convolutions(module: nn.Module) -> None:
-    """Replace the Convs of a fused network on the CPU."""
-    if torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2"):
-        for parent in list(module.modules()):
-            for name, child in parent.named_children():
-                if (
-                    isinstance(child, Conv)
-                    and type(child).forward is Conv.forward
-                    and type(child.activation) in ONEDNN_ACTIVATIONS
-                ):
-                    setattr(parent, name, PackedConv(child.conv, child.activation))
+    """Replaces the Convs of a fused network on the CPU."""
+    if not (torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")):
+        return
+    for parent in list(module.modules()):
+        for name, child in parent.named_children():
+            is_plain_conv = isinstance(child, Conv) and type(child).forward is Conv.forward
+            if is_plain_conv and type(child.activation) in ONEDNN_ACTIVATIONS:
+                setattr(parent, name, _packed_if_it_works(child))  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def _packed_if_it_works(block: Conv) -> nn.Module:
+    shape = (1, TRIAL_SIDE, TRIAL_SIDE, block.conv.in_channels)
+    trial = torch.randn(shape, generator=torch.Generator()).permute(0, 3, 1, 2).to(block.conv.weight.dtype)
+    try:
+        packed = PackedConv(block.conv, block.activation)
+        expected = block(trial)
+        agrees = (packed(trial) - expected).abs().max() <= TRIAL_TOLERANCE * expected.abs().max()
+    except (AttributeError, RuntimeError, TypeError):  # the operator is gone, or takes other arguments
+        return block
+    return packed if agrees else block

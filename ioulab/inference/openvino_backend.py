@@ -1,6 +1,5 @@
 """OpenVINO's models. It takes the pixels as they are, and of our own exports only what passes is decoded."""
 
-import functools
 import math
 import threading
 from pathlib import Path
@@ -13,6 +12,7 @@ from ioulab.card import ExportCard, not_a_detector
 from ioulab.errors import IoULabError
 from ioulab.images import Pixels
 from ioulab.inference.backend import ExportBackend, note_fixed_precision
+from ioulab.inference.foreign import check_further_outputs
 from ioulab.machine import cores
 from ioulab.utils.boxes import Floats, Size
 from ioulab.utils.decode import NUMPY, decode, probabilities
@@ -32,6 +32,7 @@ class OpenVinoBackend(ExportBackend):
             raise IoULabError(f"--device {device}: OpenVINO's models run on the CPU here. Leave it out.")
         self.runtime, self.threads, self.description = runtimes.openvino(), cores(), "OpenVINO, cpu"
         self.core, xml = self.runtime.Core(), _xml_of(path)
+        self.core.set_property({"ENABLE_MMAP": False})  # Windows cannot move or replace a file that is mapped
         try:
             model = self.core.read_model(xml)
         except RuntimeError:
@@ -39,9 +40,10 @@ class OpenVinoBackend(ExportBackend):
                 f"OpenVINO cannot open {xml} and the .bin beside it. Copy or export both again."
             ) from None
         if len(model.inputs) != 1 or len(output := model.output(0).partial_shape) != 3:
-            raise not_a_detector(path)
+            raise not_a_detector(path, "its input or output is of another kind")
+        check_further_outputs(path, [len(other.partial_shape) for other in model.outputs[1:]])
         *shape, columns = (
-            one.get_length() if one.is_static else None for one in (*model.input(0).partial_shape, output[2])
+            side.get_length() if side.is_static else None for side in (*model.input(0).partial_shape, output[2])
         )
         super().__init__(path, ExportCard.read(path, _metadata(model, xml), shape, columns))
         levels = self._logits(model) if skips_decode else []
@@ -51,7 +53,8 @@ class OpenVinoBackend(ExportBackend):
             "bf16" if half and "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") else "f32"
         )
         note_fixed_precision(half and self.precision == "f32")
-        self._compiled, self._lock = functools.cache(self._compile), threading.Lock()
+        self._compiled: dict[int, Any] = {}  # by the number of lanes
+        self._lock = threading.Lock()
 
     def _logits(self, model: Any) -> list[Any]:
         """Each level's; none where the file does not name them."""
@@ -86,7 +89,9 @@ class OpenVinoBackend(ExportBackend):
         """What it gives is overwritten by this thread's next call."""
         if not hasattr(self.own_thread, "request"):
             with self._lock:
-                self.own_thread.request = self._compiled(self.lanes).create_infer_request()
+                if self.lanes not in self._compiled:
+                    self._compiled[self.lanes] = self._compile(self.lanes)
+                self.own_thread.request = self._compiled[self.lanes].create_infer_request()
         outputs = self.own_thread.request.infer(pixels, share_inputs=True, share_outputs=True).to_tuple()
         if not self.layout:
             return outputs[0]

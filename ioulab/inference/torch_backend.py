@@ -2,16 +2,16 @@
 
 import logging
 from itertools import pairwise
-from threading import Thread
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ioulab.devices import describe_device, half_type, network_input
+from ioulab.devices import describe_device, half_type, memory_format, network_input
 from ioulab.images import Pixels
 from ioulab.inference.backend import Backend
 from ioulab.inference.cpu_kernels import pack_convolutions
+from ioulab.inference.torch_threads import device_lock, most_lanes, take_share_of_threads
 from ioulab.models.network import Network
 from ioulab.utils.boxes import Floats, Size
 from ioulab.utils.decode import probabilities
@@ -22,14 +22,19 @@ log = logging.getLogger(__name__)
 
 class TorchBackend(Backend):
     def __init__(self, network: Network, device: torch.device, half: bool = False) -> None:
-        self.device, self.dtype = device, half_type(device) if half else torch.float32
+        self.device = device
+        self.dtype = half_type(device) if half else torch.float32
         if half and self.dtype is torch.float32:
             log.warning("--half: this CPU has no fast 16-bit type, so the network runs in float32.")
-        self.network = network.fused().to(device, self.dtype)
+        with device_lock(device):
+            self.network: Network = network.fused().to(device, self.dtype, memory_format=memory_format(device))  # type: ignore[call-overload]
         if device.type == "cpu":
             pack_convolutions(self.network)
-        self.stride, self.threads = network.stride, torch.get_num_threads()
-        self.is_on_cpu, self.description = device.type == "cpu", describe_device(device)
+        self.stride = network.stride
+        self.threads = torch.get_num_threads()
+        self.most_lanes = most_lanes()
+        self.is_on_cpu = device.type == "cpu"
+        self.description = describe_device(device)
 
     def enter_lane(self, lanes: int) -> None:
         take_share_of_threads(self.threads, lanes)
@@ -37,22 +42,17 @@ class TorchBackend(Backend):
     @torch.inference_mode()
     def forward(self, pixels: Pixels) -> Tensor:
         """(batch, height, width, 3) uint8 to (batch, slots, 5 + classes) logits."""
-        raw: Tensor = self.network(network_input(torch.from_numpy(pixels), self.device, self.dtype))
+        with device_lock(self.device):
+            raw: Tensor = self.network(network_input(torch.from_numpy(pixels), self.device, self.dtype))
         return raw
 
     @torch.inference_mode()
     def candidates(self, raw: Tensor, input_size: Size, confidence: float) -> list[Floats]:
-        images, slots = (raw[..., 4].float().sigmoid() > confidence).nonzero(as_tuple=True)
-        chosen = raw[images, slots].float()
-        scores = probabilities(chosen[:, 4:], self.network.head.classes, torch)
-        centre, size = grid_of(self.network.head.layout, input_size, raw.device).decode(chosen, slots)
-        rows = torch.cat((centre, size, scores), dim=1).cpu().numpy()
-        return [rows[start:end] for start, end in pairwise(np.searchsorted(images.cpu().numpy(), range(len(raw) + 1)))]
-
-
-def take_share_of_threads(threads: int, lanes: int) -> None:
-    torch.get_num_threads()  # a thread's first call would reset the number
-    torch.set_num_threads(threads // lanes)
-    # That also set the default for new threads, which only another thread can put back.
-    (other := Thread(target=torch.set_num_threads, args=(threads,))).start()
-    other.join()
+        with device_lock(self.device):
+            images, slots = (raw[..., 4].float().sigmoid() > confidence).nonzero(as_tuple=True)
+            chosen = raw[images, slots].float()
+            scores = probabilities(chosen[:, 4:], self.network.head.classes, torch)
+            centre, size = grid_of(self.network.head.layout, input_size, raw.device).decode(chosen, slots)
+            rows = torch.cat((centre, size, scores), dim=1).cpu().numpy()
+            starts = np.searchsorted(images.cpu().numpy(), range(len(raw) + 1))
+        return [rows[start:end] for start, end in pairwise(starts)]

@@ -1,7 +1,9 @@
 """TorchScript files, ours and YOLOv5's."""
 
 import json
+import re
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +14,52 @@ from ioulab.devices import choose_device, describe_device, network_input
 from ioulab.errors import IoULabError
 from ioulab.images import Pixels
 from ioulab.inference.backend import ExportBackend, note_fixed_precision
-from ioulab.inference.torch_backend import take_share_of_threads
+from ioulab.inference.foreign import check_further_outputs
+from ioulab.inference.torch_threads import device_lock, most_lanes, take_share_of_threads
 
 CONFIG = "config.txt"  # YOLOv5's name for the metadata
 
 
+def require_torchscript() -> None:
+    if not hasattr(torch.jit, "load"):
+        raise IoULabError(
+            f"torch {torch.__version__} no longer writes or runs TorchScript. "
+            "Export the checkpoint with --include onnx, or install torch 2.14."
+        )
+
+
+def traced_device(path: Path) -> str | None:
+    """Gives the device that the file's code names, if any. Such a file runs nowhere else.
+
+    A trace keeps the device of each tensor made with `device=`, which a plugin's block or an older export may do.
+    """
+    with zipfile.ZipFile(path) as archive:
+        code = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".py"))
+    found = re.search(rb'torch\.device\("([\w:]+)"\)', code)
+    return found[1].decode() if found else None
+
+
 class TorchScriptBackend(ExportBackend):
     def __init__(self, path: Path, device: str | None, half: bool) -> None:
-        self.device, extras = choose_device(device), {CONFIG: ""}
+        require_torchscript()
+        extras = {CONFIG: ""}
         try:
-            with warnings.catch_warnings():
+            self.device = _device_for(path, device)
+            with warnings.catch_warnings(), device_lock(self.device):
                 warnings.simplefilter("ignore")  # torch discourages the format
                 self.module = torch.jit.load(path, self.device, extras).eval()
             config = json.loads(extras[CONFIG])
             dynamic = json.loads(config.get(OWN_KEY, "{}")).get("dynamic")
             shape = [None, 3, None, None] if dynamic else config.get("shape", [])
-        except (RuntimeError, ValueError, KeyError):
+        except IoULabError:
+            raise
+        except (RuntimeError, ValueError, KeyError, AttributeError, zipfile.BadZipFile):
             raise IoULabError(f"{path} is damaged, or is not a TorchScript export of IoULab or YOLOv5.") from None
         super().__init__(path, ExportCard.read(path, config, shape, None))
         self.dtype = next(self.module.parameters(), torch.zeros(0)).dtype
-        self.threads, self.is_on_cpu = torch.get_num_threads(), self.device.type == "cpu"
+        self.threads = torch.get_num_threads()
+        self.most_lanes = most_lanes()
+        self.is_on_cpu = self.device.type == "cpu"
         self.description = f"TorchScript, {describe_device(self.device)}"
         note_fixed_precision(half and self.dtype is torch.float32)
 
@@ -40,7 +68,27 @@ class TorchScriptBackend(ExportBackend):
 
     @torch.inference_mode()
     def run(self, pixels: Pixels) -> Any:
-        # Or it would profile and compile again for each shape.
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            rows = self.module(network_input(torch.from_numpy(pixels), self.device, self.dtype))[0]
-        return rows.cpu().numpy()
+        # Optimised, it would profile and compile again for each shape.
+        with device_lock(self.device), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            outputs = self.module(network_input(torch.from_numpy(pixels), self.device, self.dtype))
+            rows, *further = _tensors_in(outputs)
+            check_further_outputs(self.path, [output.ndim for output in further])
+            return rows.cpu().numpy()
+
+
+def _device_for(path: Path, asked: str | None) -> torch.device:
+    traced = traced_device(path)
+    if traced is None:
+        return choose_device(asked)
+    if asked is not None and torch.device(asked).type != torch.device(traced).type:
+        raise IoULabError(f"--device {asked}: {path} was traced for {traced}, and runs only there. Export it again.")
+    try:
+        return choose_device(traced)
+    except IoULabError:
+        raise IoULabError(f"{path} was traced for {traced}, which this machine lacks. Export it again.") from None
+
+
+def _tensors_in(outputs: Any) -> list[Any]:
+    if isinstance(outputs, tuple | list):
+        return [tensor for output in outputs for tensor in _tensors_in(output)]
+    return [outputs]

@@ -44,9 +44,12 @@ class Weights:
             framing = self._fixed_framing(usual, options, sides)
         else:
             framing = usual.changed(sides, options.tile, self.backend.stride)
-        if framing.tile > card.image_size and not card.tile and not sides:
+        if framing.tile and not card.tile and not sides:
             log.info(
-                "Tiles run at full resolution. If the model learnt from shrunken images, add --imgsz %d.",
+                "Tiles run at full resolution, but the model learnt from whole images resized to %d px. If that shrank "
+                "them, shrink each tile alike: give --imgsz as %d x %d / their longer side.",
+                card.image_size,
+                framing.tile,
                 card.image_size,
             )
         return Predictor(self.backend, framing, selection, options.augment, options.max_det)
@@ -80,6 +83,13 @@ def open_export(path: Path, device: str | None, half: bool = False) -> ExportBac
     if not path.exists():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*")])
         raise IoULabError(f"model not found: {path}.{near} export writes it beside the checkpoint.")
+    backend = _backend_for(path, device, half)
+    if backend.is_foreign:
+        backend.try_out()
+    return backend
+
+
+def _backend_for(path: Path, device: str | None, half: bool) -> ExportBackend:
     kind = export_format(path)
     if kind == "onnx":
         from ioulab.inference.onnx_backend import OnnxBackend

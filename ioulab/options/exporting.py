@@ -24,7 +24,7 @@ ROUTES_FROM_ONNX = {
     **dict.fromkeys(("saved_model", "pb", "tflite"), "run: onnx2tf -i best.onnx"),
     "edgetpu": "run onnx2tf -i best.onnx -oiqt, and edgetpu_compiler on its full-integer .tflite",
     "tfjs": "run onnx2tf -i best.onnx, and tensorflowjs_converter on its saved model",
-    "coreml": "load it with ONNX Runtime's CoreML provider; or give coremltools.convert the TorchScript export",
+    "coreml": "load it with ONNX Runtime's CoreML provider",
     "paddle": "run: x2paddle --framework=onnx --model=best.onnx --save_dir=best_paddle_model",
     "ncnn": "run: pnnx best.onnx",
     "mnn": "run: MNNConvert -f ONNX --modelFile best.onnx --MNNModel best.mnn",
@@ -47,18 +47,18 @@ def _formats(written: object) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class ExportOptions(ModelOptions):
     weights: Path | None = setting(None, "checkpoint; unset, the latest run's best.pt")
-    include: tuple[str, ...] = setting(("torchscript",), "onnx, openvino and torchscript, any of them", parse=_formats)
+    include: tuple[str, ...] = setting(("onnx",), "onnx, openvino and torchscript, any of them", parse=_formats)
     imgsz: tuple[int, ...] = setting((), "one size, or height and width; unset, the checkpoint's", **IMAGE_SIZE)
     batch_size: int = setting(1, "of a fixed export; a dynamic one is checked at it", least=1, **BATCH)
     dynamic: bool = setting(False, "take any batch and size, so that images need not be padded to a square")
     simplify: bool = setting(False, "fold the ONNX graph's constants")
-    opset: int | None = setting(None, "of the ONNX file; unset, 17", least=11, most=20)
+    opset: int | None = setting(None, "of the ONNX graph; unset, 18", least=11, most=20)
     half: bool = setting(False, "16-bit weights and, but for OpenVINO, input and output")
     int8: bool = setting(False, "quantise the OpenVINO model, on the training images of --data")
     data: Path | None = setting(None, f"{DATA_HELP}, on which to compare AP and speed")
     single_cls: bool = setting(False, "score boxes alone there, whatever their classes")
     skip_bad: bool = setting(False, SKIP_BAD_HELP)
-    device: str | None = setting(None, "to trace on, as a TorchScript file keeps to it; unset, cpu", parse=parse_device)
+    device: str | None = setting(None, "to trace on; unset, cpu", parse=parse_device)
 
     REFUSED: ClassVar[dict[str, str]] = {
         **dict.fromkeys(
@@ -75,9 +75,9 @@ class ExportOptions(ModelOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_sides(self.imgsz)
-        for key, needed in {"simplify": "onnx", "opset": "onnx", "int8": "openvino"}.items():
-            if getattr(self, key) and needed not in self.include:
-                raise SettingError(key, f"applies to {needed}. Add --include {needed}.")
+        for key, formats in {"simplify": ["onnx"], "opset": ["onnx", "openvino"], "int8": ["openvino"]}.items():
+            if getattr(self, key) and not set(formats) & set(self.include):
+                raise SettingError(key, f"applies to {' and '.join(formats)}. Add --include {formats[0]}.")
         for key in ("int8", "single_cls", "skip_bad"):
             if getattr(self, key) and not self.data:
                 raise SettingError(key, "needs --data, whose images it calibrates and scores on.")
