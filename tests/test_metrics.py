@@ -1,6 +1,10 @@
 import contextlib
+import dataclasses
 import io
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +16,9 @@ from ioulab.datasets.classes import match_classes
 from ioulab.datasets.records import Record, image_ids
 from ioulab.evaluation.matching import COCO_KEYS, Matching
 from ioulab.evaluation.metrics import measure
+from ioulab.evaluation.plots import plot_confusion, plot_curves
 from ioulab.evaluation.report import coco_predictions
+from ioulab.evaluation.resampling import resampled_ap
 from ioulab.utils.boxes import Detections, areas, to_xywh
 
 
@@ -80,7 +86,8 @@ def random_case(random):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_equals_pycocotools_on_random_cases(seed):
+def test_equals_pycocotools_on_random_cases(seed, monkeypatch):
+    monkeypatch.setattr("ioulab.evaluation.matching.CLASSES_AT_ONCE", 1 + seed % 3)
     records, detections = random_case(np.random.default_rng(seed))
     matching = Matching(records, detections, 4)
     oracle = by_pycocotools(coco_document(records, 4), coco_predictions(matching, range(4)))
@@ -137,7 +144,61 @@ def test_threshold_false_alarms_and_confusion():
     assert (first.images, first.instances, first.false_alarms_per_background_image) == (1, 2, 0.5)
     assert (second.instances, second.AP) == (0, None)
     assert matching.outcomes.finder_scores[:2].tolist() == [0.9, 0.6]
-    assert matching.confusion(0.25).tolist() == [[2, 0, 0], [0, 0, 0], [1, 1, 0]]
+    assert matching.confusion(0.25, [0, 1]).tolist() == [[2, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0], [1, 1, 0, 0]]
+    assert matching.confusion(0.25, [1]).tolist() == [[0, 0, 0], [0, 2, 0], [1, 1, 0]]
+
+
+def many_classes(objects_per_image):
+    """Of 20,000 classes, on 16 images. Each has 300 detections, of which some have another class."""
+    random = np.random.default_rng(0)
+    records, detections = [], []
+    for number, classes in enumerate(random.permutation(20_000).reshape(16, -1)[:, :objects_per_image]):
+        boxes = from_xywh(random.uniform(20, 300, (objects_per_image, 4)))
+        records.append(record(boxes, classes, name=f"{number}.jpg"))
+        copies = random.integers(objects_per_image, size=300)
+        kinds = np.where(random.random(300) < 0.5, classes[copies], random.integers(20_000, size=300))
+        detections.append(found(boxes[copies] + random.normal(0, 3, (300, 4)), random.random(300), kinds))
+    return records, detections
+
+
+def score_and_plot_many_classes(objects_per_image, folder):
+    matching = Matching(*many_classes(objects_per_image), 20_000)
+    metrics = measure(matching, [str(number) for number in range(20_000)])
+    plot_curves(folder, matching, metrics)
+    plot_confusion(folder / "confusion.png", matching, metrics)
+    return metrics, matching.error_costs(), resampled_ap(list(matching.rankings()))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
+@pytest.mark.parametrize("objects_per_image", [3, 1250])
+def test_20000_classes_are_scored_and_plotted_in_little_memory(tmp_path, objects_per_image):
+    program = (
+        "import pathlib, test_metrics\n"
+        f"metrics, *_ = test_metrics.score_and_plot_many_classes({objects_per_image}, pathlib.Path())\n"
+        "print(metrics.overall.instances, open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment)
+    instances, kilobytes = map(int, output.split())
+    assert instances == 16 * objects_per_image
+    assert kilobytes < 1_200_000
+    assert len(list(tmp_path.glob("*.png"))) == 5
+
+
+def test_classes_with_no_objects_change_no_figure():
+    records, detections = random_case(np.random.default_rng(0))
+    spread = np.array([7, 300, 15_000, 19_999])
+    few = Matching(records, detections, 4)
+    many = Matching(
+        [dataclasses.replace(image, classes=spread[image.classes]) for image in records],
+        [Detections(image.boxes, image.scores, spread[image.classes]) for image in detections],
+        20_000,
+    )
+    expected, metrics = measure(few, ["a"] * 4), measure(many, ["a"] * 20_000)
+    assert (metrics.coco, metrics.overall) == (expected.coco, expected.overall)
+    assert [metrics.classes[number] for number in spread] == expected.classes
+    assert many.error_costs() == few.error_costs()
+    assert np.array_equal(many.confusion(0.25, spread), few.confusion(0.25, range(4)))
 
 
 def test_classes_match_by_name():

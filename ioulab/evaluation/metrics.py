@@ -8,21 +8,37 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ioulab.evaluation.matching import AT_IOU_50, AT_IOU_75, Matching
-from ioulab.utils.boxes import Floats
+from ioulab.utils.boxes import Flags, Floats
 
+Counts = NDArray[np.int32]
 CONFIDENCES = np.arange(1000) / 1000
 
 
 @dataclass(frozen=True)
 class Curves:
-    """(classes, confidences) each, at IoU 0.5, counting detections above each of `CONFIDENCES`."""
+    """Counts at IoU 0.5 of the detections above each of `CONFIDENCES`, with a row for each class that has objects."""
 
-    precision: Floats
-    recall: Floats
-    f1: Floats
-    background_alarms: Floats  # in all, on images with no objects
+    right: Counts
+    wrong: Counts
+    objects: Counts  # (classes, 1)
+
+    def __getitem__(self, rows: slice) -> Curves:
+        return Curves(self.right[rows], self.wrong[rows], self.objects[rows])
+
+    @property
+    def precision(self) -> Floats:
+        return self.right / np.maximum(self.right + self.wrong, 1)
+
+    @property
+    def recall(self) -> Floats:
+        return self.right / self.objects
+
+    @property
+    def f1(self) -> Floats:
+        return 2 * self.right / (self.right + self.wrong + self.objects)
 
 
 @dataclass(frozen=True)
@@ -69,55 +85,57 @@ def measure(matching: Matching, names: Sequence[str]) -> Metrics:
     instances = np.bincount(matching.objects.classes[counted], minlength=len(names))
     showing = np.unique(matching.objects.images[counted] * len(names) + matching.objects.classes[counted])
     images = np.bincount(showing % len(names), minlength=len(names))
-    curves, present = _curves(matching, instances), instances > 0
-    backgrounds = sum(len(record.boxes) == 0 for record in matching.records)
-    shared = _peak(curves.f1[present].mean(axis=0))
+    curves = _curves(matching, instances)
+    shared = _peak(curves.f1.mean(axis=0))
+    is_background = np.array([len(record.boxes) == 0 for record in matching.records])
+    backgrounds = int(is_background.sum())
+    on_background = is_background[matching.detections.images]
 
-    def of_classes(name: str, chosen: Any, image_count: int) -> ClassMetrics:
-        scored = np.intersect1d(chosen, np.flatnonzero(present))
-        if not len(scored):
-            return ClassMetrics(name, 0, 0)
-        f1, precision = curves.f1[scored].mean(axis=0), matching.precision[..., scored]
+    def of_rows(name: str, rows: slice, image_count: int, alarms: Counts) -> ClassMetrics:
+        chosen, precision = curves[rows], matching.precision[..., rows]
+        f1 = chosen.f1.mean(axis=0)
         best = _peak(f1)
         return ClassMetrics(
             name,
             int(image_count),
-            int(instances[scored].sum()),
-            P=float(curves.precision[scored, shared].mean()),
-            R=float(curves.recall[scored, shared].mean()),
+            int(chosen.objects.sum()),
+            P=float(chosen.precision[:, shared].mean()),
+            R=float(chosen.recall[:, shared].mean()),
             AP=float(precision.mean()),
             AP50=float(precision[AT_IOU_50].mean()),
             AP75=float(precision[AT_IOU_75].mean()),
             best_f1=float(f1[best]),
             best_f1_threshold=float(CONFIDENCES[best]) if f1[best] > 0 else None,
-            false_alarms_per_background_image=float(curves.background_alarms[chosen, best].sum() / backgrounds)
-            if backgrounds
-            else None,
+            false_alarms_per_background_image=float(alarms[best] / backgrounds) if backgrounds else None,
         )
 
     coco = matching.coco_figures()
-    overall = of_classes("all", np.arange(len(names)), len(matching.records))
+    alarms = _counts_above(matching, on_background)
+    overall = of_rows("all", slice(None), len(matching.records), alarms.sum(axis=0))
     overall = dataclasses.replace(overall, AP=coco["AP"], AP50=coco["AP50"], AP75=coco["AP75"])
-    classes = [of_classes(name, [number], images[number]) for number, name in enumerate(names)]
+    classes = [ClassMetrics(name, 0, 0) for name in names]
+    for row, number in enumerate(matching.scored_classes):
+        classes[number] = of_rows(names[number], slice(row, row + 1), images[number], alarms[row])
     return Metrics(coco, overall, classes, backgrounds, curves, matching.detection_limit)
 
 
 def _curves(matching: Matching, instances: np.ndarray) -> Curves:
-    detections, outcomes = matching.detections, matching.outcomes
-    cells = detections.classes * len(CONFIDENCES) + (np.searchsorted(CONFIDENCES, matching.scores) - 1).clip(0)
-
-    def above(chosen: np.ndarray) -> Floats:
-        counts = np.bincount(cells[chosen], minlength=len(instances) * len(CONFIDENCES)).reshape(len(instances), -1)
-        return counts[:, ::-1].cumsum(axis=1, dtype=float)[:, ::-1]
-
-    is_background = np.array([len(record.boxes) == 0 for record in matching.records])
-    right, wrong, wanted = above(outcomes.right), above(outcomes.wrong), instances[:, None]
-    return Curves(
-        precision=right / np.maximum(right + wrong, 1),
-        recall=right / np.maximum(wanted, 1),
-        f1=2 * right / np.maximum(right + wrong + wanted, 1),
-        background_alarms=above(is_background[detections.images]),
+    right, wrong = (
+        _counts_above(matching, chosen)[:-1] for chosen in (matching.outcomes.right, matching.outcomes.wrong)
     )
+    return Curves(right, wrong, instances[matching.scored_classes, None].astype(np.int32))
+
+
+def _counts_above(matching: Matching, chosen: Flags) -> Counts:
+    """Counts the chosen detections above each confidence: a row for each scored class, and a last one for the rest."""
+    scored = len(matching.scored_classes)
+    row_of_class = np.full(matching.class_count, scored)
+    row_of_class[matching.scored_classes] = range(scored)
+    rows = row_of_class[matching.detections.classes[chosen]]
+    columns = (np.searchsorted(CONFIDENCES, matching.scores[chosen]) - 1).clip(0)
+    counts = np.zeros((scored + 1, len(CONFIDENCES)), np.int32)
+    np.add.at(counts, (rows, columns), 1)
+    return counts[:, ::-1].cumsum(axis=1, dtype=np.int32)[:, ::-1]
 
 
 def _peak(f1: Floats) -> int:

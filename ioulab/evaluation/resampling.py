@@ -1,23 +1,31 @@
 """How far AP moves when the split's images are drawn again, with replacement. No detection is matched twice."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
 from ioulab.evaluation.matching import Ranking
 from ioulab.utils.boxes import Floats
 
-RESAMPLES, AT_ONCE = 1000, 50
+RESAMPLES = 1000
+FEWEST_AT_ONCE = 50
+CELLS_AT_ONCE = 1_000_000  # resamples times rows: enough that thousands of small classes take one pass each
 RECALLS = np.linspace(0, 1, 101)  # where COCO reads the precision
 COVERAGE = 0.95
 
 
 def resampled_ap(rankings: Sequence[Ranking]) -> Floats:
     """(RESAMPLES,). Every model on one split gets the same draws, so that their figures can be subtracted."""
-    images, random = len(rankings[0].objects), np.random.default_rng(0)
-    draws = (random.integers(images, size=(AT_ONCE, images)) for _ in range(RESAMPLES // AT_ONCE))
-    counts = (np.stack([np.bincount(draw, minlength=images) for draw in some]) for some in draws)
-    return np.concatenate([weighted_ap(rankings, weights) for weights in counts])
+    images = rankings[0].image_count
+    random = np.random.default_rng(0)
+    counts = (np.bincount(random.integers(images, size=images), minlength=images) for _ in range(RESAMPLES))
+    at_once = max(CELLS_AT_ONCE // images, FEWEST_AT_ONCE)
+    figures = []
+    while weights := list(islice(counts, at_once)):
+        figures.append(weighted_ap(rankings, np.stack(weights)))
+    return np.concatenate(figures)
 
 
 def weighted_ap(rankings: Sequence[Ranking], weights: np.ndarray) -> Floats:
@@ -25,9 +33,14 @@ def weighted_ap(rankings: Sequence[Ranking], weights: np.ndarray) -> Floats:
     weights = weights.astype(np.int32)
     totals, classes = np.zeros(len(weights)), np.zeros(len(weights))
     for ranking in rankings:
-        objects = weights @ ranking.objects
-        totals += _class_ap(ranking, weights, objects.clip(1))
+        images, counts = np.unique(ranking.object_images, return_counts=True)
+        objects = weights[:, images] @ counts
         classes += objects > 0
+        if ranking.right.any():
+            at_once = max(CELLS_AT_ONCE // len(ranking.images), FEWEST_AT_ONCE)
+            for start in range(0, len(weights), at_once):
+                rows = slice(start, start + at_once)
+                totals[rows] += _class_ap(ranking, weights[rows], objects[rows].clip(1))
     return np.asarray(totals / classes.clip(1))
 
 
@@ -36,14 +49,19 @@ def _class_ap(ranking: Ranking, weights: np.ndarray, objects: np.ndarray) -> Flo
     last_right = np.flatnonzero(ranking.right.any(axis=0)).max(initial=-1)
     copies = weights[:, ranking.images[: last_right + 1]]
     seen, total = copies.cumsum(axis=1, dtype=np.int32), np.zeros(len(weights))
-    for right, ignored in zip(ranking.right, ranking.ignored, strict=True):
+    # A class with few detections fares alike at most thresholds.
+    fates = Counter(
+        (right.tobytes(), ignored.tobytes()) for right, ignored in zip(ranking.right, ranking.ignored, strict=True)
+    )
+    for fate, thresholds in fates.items():
+        right, ignored = (np.frombuffer(flags, bool) for flags in fate)
         hits, skips = np.flatnonzero(right), np.flatnonzero(ignored[: last_right + 1])
         found = copies[:, hits].cumsum(axis=1)
         skipped = np.pad(copies[:, skips].cumsum(axis=1), ((0, 0), (1, 0)))[:, np.searchsorted(skips, hits)]
         precision = found / (seen[:, hits] - skipped).clip(1)
         envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
         readings = np.diff(np.searchsorted(RECALLS, found / objects[:, None], "right"), prepend=0)
-        total += (envelope * readings).sum(axis=1)
+        total += thresholds * (envelope * readings).sum(axis=1)
     return total / (len(ranking.right) * len(RECALLS))
 
 
@@ -54,7 +72,8 @@ def interval(resampled: Floats) -> tuple[float, float]:
 
 def image_f1(rankings: Sequence[Ranking], confidence: float) -> Floats:
     """(images,) F1 above that score, averaged over COCO's IoU thresholds. Finding nothing on nothing gives 1."""
-    objects = np.sum([ranking.objects for ranking in rankings], axis=0)
+    object_images = np.concatenate([ranking.object_images for ranking in rankings])
+    objects = np.bincount(object_images, minlength=rankings[0].image_count)
     right, claimed = np.zeros((2, len(objects), len(rankings[0].right)))
     for ranking in rankings:
         kept = ranking.scores > confidence
