@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from ioulab.errors import IoULabError
+from ioulab.run_folders import naming
 from ioulab.utils.boxes import Size
 
 Pixels = NDArray[np.uint8]
@@ -118,7 +119,8 @@ def write_image(path: Path, pixels: Pixels) -> None:
     written, encoded = cv2.imencode(suffix, cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
     if not written:
         raise IoULabError(f"cannot write {path}: the picture is too large for that format.")
-    path.write_bytes(encoded.data)
+    with naming(path):
+        path.write_bytes(encoded.data)
 
 
 def size_of(pixels: Pixels) -> Size:

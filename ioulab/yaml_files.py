@@ -34,7 +34,7 @@ def read_yaml(path: Path) -> YamlFile:
     content = PASTED_SPACES.sub(lambda match: match[0].replace(b"\xc2\xa0", b" "), path.read_bytes())
     try:
         _check_limits(content, path)
-        root = yaml.compose(content, yaml.BaseLoader)
+        root = yaml.compose(content, yaml.CBaseLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         advice = "Write 'key: value' with a space after the colon, indent with spaces and close every bracket."
@@ -54,7 +54,7 @@ def _check_limits(content: bytes, path: Path) -> None:
     open_collections: list[tuple[str | None, int]] = []
     anchored: dict[str | None, int] = {}
     values = 0
-    for event in yaml.parse(content, yaml.BaseLoader):
+    for event in yaml.parse(content, yaml.CBaseLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, values))
             anchored[event.anchor] = VALUE_LIMIT  # an alias inside its own anchor never ends

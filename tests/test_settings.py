@@ -61,7 +61,7 @@ def test_a_hyp_file_as_people_save_it(tmp_path, content):
         ("box_loss = eiou", "line 1"),
         ("loss: v5\n\tbox: 1", "line 2"),
         ("# café\n".encode("cp1252"), "Save it as UTF-8"),
-        ("box: " + "[" * 5000, "limits"),
+        ("box: " + "[" * 5000, "limits|nesting depth"),
         ("box: &a [*a]", "limits"),
         (BOMB, "limits"),
     ],

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from ioulab.datasets.yolo import yolo_text
 from ioulab.errors import IoULabError
 from ioulab.files import building, unique_names
 from ioulab.options.datasets import ConvertOptions
+from ioulab.run_folders import naming
 from ioulab.utils.boxes import to_xywh
 from ioulab.yaml_files import yaml_text
 
@@ -33,7 +33,7 @@ def run_conversion(options: ConvertOptions) -> None:
         raise IoULabError(
             f"--out {options.out} is inside the dataset, which is never written to. Choose another place."
         )
-    with building(out) as folder:
+    with naming(options.out), building(out) as folder:
         for split, records in dataset.splits.items():
             names = _copy_images(
                 records, folder / split if options.to == "coco" else folder / "images" / split, findings
@@ -58,7 +58,7 @@ def _copy_images(records: Sequence[Record], folder: Path, findings: Findings) ->
     stems = unique_names([record.path.stem for record in records])
     names = [Path(stem + record.path.suffix) for stem, record in zip(stems, records, strict=True)]
     for record, name in progress(zip(records, names, strict=True), "Copying", len(names)):
-        shutil.copyfile(record.path, folder / name)
+        (folder / name).write_bytes(record.path.read_bytes())  # copyfile blames the source for a full disk
         if name.name != record.path.name:
             findings.note("Images that share a name were renamed", f"{record.path} to {name}")
     return names

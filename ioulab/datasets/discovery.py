@@ -39,12 +39,17 @@ def _data_yaml(root: Path, folders: dict[Path, list[str]]) -> Path | None:
         yamls = [
             folder / name for folder in level for name in folders[folder] if name.lower().endswith((".yaml", ".yml"))
         ]
-        found = [path for path in yamls if SPLIT_KEY.search(path.read_bytes()[:100_000].replace(b"\0", b""))]
+        found = [path for path in yamls if _names_a_split(path)]
         if len(found) > 1:
             raise IoULabError(f"{root} has several data yamls: {', '.join(map(str, found))}. Name one.")
         if found:
             return found[0]
     return None
+
+
+def _names_a_split(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(SPLIT_KEY.search(file.read(100_000).replace(b"\0", b"")))
 
 
 def _grouped(sources: Iterable[Path], root: Path) -> dict[str, list[Path]]:
@@ -106,7 +111,7 @@ def _list_files(root: Path, names: list[str]) -> Splits:
         for name in names
         if name.lower().endswith(".txt") and name[:-4] not in labels and "trainval" not in name
     ]
-    lists = [path for path in lists if any(KERAS_LINE.fullmatch(line) for _, line in numbered_lines(path)[:1])]
+    lists = [path for path in lists if any(KERAS_LINE.fullmatch(line) for _, line in numbered_lines(path, most=1))]
     return {split: list(paths) for split, paths in _grouped(lists, root).items()}
 
 

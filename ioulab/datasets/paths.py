@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from ioulab.errors import IoULabError, reraise
@@ -35,10 +36,11 @@ def read_text(path: Path, byte_limit: int = 1 << 30) -> str:
     return text
 
 
-def numbered_lines(path: Path, byte_limit: int = 1 << 30) -> list[tuple[str, str]]:
-    """The place and text of each line that is neither blank nor a comment."""
+def numbered_lines(path: Path, byte_limit: int = 1 << 30, most: int | None = None) -> list[tuple[str, str]]:
+    """Returns the place and text of each line that is neither blank nor a comment, or of the first `most` of them."""
     lines = enumerate(map(str.strip, read_text(path, byte_limit).split("\n")), 1)
-    return [(f"{path}, line {number}", line) for number, line in lines if line and not line.startswith("#")]
+    placed = ((f"{path}, line {number}", line) for number, line in lines if line and not line.startswith("#"))
+    return list(islice(placed, most))
 
 
 def name_list(path: Path) -> tuple[str, ...]:

@@ -60,11 +60,16 @@ def check_stated_size(stated: Sequence[object], size: Size, place: str, image: P
         )
 
 
+def check_box_count(boxes: Sequence[Box] | Sequence[tuple[str, str]]) -> None:
+    """Takes an image's boxes or its label file's lines, each of which starts with its place."""
+    if len(boxes) > BOX_LIMIT:
+        raise IoULabError(f"{boxes[BOX_LIMIT][0]}: past the limit of {BOX_LIMIT:,} boxes in one image.")
+
+
 def make_record(
     image: Path, header: Header, boxes: Sequence[Box], findings: Findings, image_id: int | str | None = None
 ) -> Record:
-    if len(boxes) > BOX_LIMIT:
-        raise IoULabError(f"{boxes[BOX_LIMIT].place}: past the limit of {BOX_LIMIT:,} boxes in one image.")
+    check_box_count(boxes)
     kept: dict[tuple[object, ...], tuple[float, ...]] = {}
     for box in boxes:
         try:

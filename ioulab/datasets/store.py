@@ -1,8 +1,11 @@
 """A split's images at the size that a network takes. They are resized the same way, cached or not."""
 
+import contextlib
 import functools
 import hashlib
+import io
 import math
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -17,6 +20,7 @@ from ioulab.images import Pixels, read_image, resize
 from ioulab.utils.boxes import Floats, sizes
 
 Cache = Literal["ram", "device", "disk", "none"]
+CHECKSUM_BYTES = 4  # after the array, in an entry of the disk cache
 FILLED_PIXELS, IMAGE_COST = 1_000_000_000, 100_000  # a few seconds' decoding; opening a file costs as that many pixels
 
 
@@ -76,13 +80,20 @@ class ImageStore:
     def _from_disk_cache(self, index: int) -> Pixels:
         key = hashlib.sha256(self.records[index].path.read_bytes()).hexdigest()
         path = cache_folder() / "images" / key[:2] / "{}-{}x{}.npy".format(key, *self.sizes[index])
-        if path.exists():
-            return np.asarray(np.load(path))
+        with contextlib.suppress(OSError):  # an entry that is absent or damaged is decoded again
+            entry = path.read_bytes()
+            if entry[-CHECKSUM_BYTES:] == _checksum(entry[:-CHECKSUM_BYTES]):
+                return np.asarray(np.load(io.BytesIO(entry)))
         pixels = self._decode(index)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft, draft.open("wb") as file:
-            np.save(file, pixels)
+        np.save(array := io.BytesIO(), pixels)
+        with replacing(path) as draft:
+            draft.write_bytes(array.getvalue() + _checksum(array.getvalue()))
         return pixels
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(CHECKSUM_BYTES, "little")
 
 
 def pack_images(path: Path, records: Sequence[Record], framing: Framing) -> None:

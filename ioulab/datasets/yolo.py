@@ -11,7 +11,7 @@ from ioulab.datasets.findings import Findings
 from ioulab.datasets.headers import Header, read_header
 from ioulab.datasets.paths import numbered_lines
 from ioulab.datasets.records import Record, record_of
-from ioulab.datasets.repair import OVERHANG_LIMIT, ROUNDING, Box, class_number, number
+from ioulab.datasets.repair import BOX_LIMIT, OVERHANG_LIMIT, ROUNDING, Box, check_box_count, class_number, number
 from ioulab.errors import IoULabError
 from ioulab.utils.boxes import Floats, Ints, Size, areas, from_cxcywh, sizes, to_cxcywh
 
@@ -25,8 +25,10 @@ DECIMAL_COMMAS = re.compile(r"\d+(,0+)?([\s;]+-?\d+(,\d+)?){4,}")
 def yolo_boxes(
     label: Path, image: Path, size: Size, class_count: int, has_keypoints: bool, findings: Findings
 ) -> list[Box]:
+    lines = numbered_lines(label, BYTE_LIMIT, most=BOX_LIMIT + 1)
+    check_box_count(lines)
     boxes = []
-    for place, line in numbered_lines(label, BYTE_LIMIT):
+    for place, line in lines:
         with findings.catching(image):
             row = line.partition("#")[0].strip()
             row = row.replace(",", "." if "," in row and DECIMAL_COMMAS.fullmatch(row) else " ")
