@@ -2,11 +2,13 @@ import contextlib
 import http.server
 import io
 import itertools
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+import zipfile
 from fractions import Fraction
 from pathlib import Path
 
@@ -17,12 +19,14 @@ import psutil
 import pytest
 from conftest import ROOT, serve, snapshot, wait_for
 from PIL import Image
+from test_dataset_limits import files_limited_to
 from test_detection import RUN, table
 
 import ioulab
 from ioulab.errors import without_secrets
 from ioulab.images import read_image, resize, write_image
-from ioulab.inference import live
+from ioulab.inference import live, video
+from ioulab.inference.sources import Source, find_sources
 
 
 def write_video(path, frames, rate=Fraction(30000, 1001), times=None, rotation=0):
@@ -267,3 +271,113 @@ def test_a_mistyped_address_is_not_echoed(detect):
     for flags in (["--nosave", address], ["--img", 64, address], ["--source", "list.txt"], ["--source", f"x{address}"]):
         outcome = detect(*flags)
         assert (outcome.code, "hunter2" in outcome.out + outcome.err) == (1, False)
+
+
+def encode(path, form, codec, pixel_format="yuv420p", rate=25, count=10, title=None):
+    with av.open(str(path), "w", form) as container:
+        if title:
+            container.metadata["title"] = title
+        stream = container.add_stream(codec, rate, {"x265-params": "log-level=none"} if codec == "libx265" else {})
+        stream.width, stream.height, stream.pix_fmt = 96, 64, pixel_format
+        for number in range(count):
+            pixels = np.full((64, 96, 3), 40 + 3 * number, np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+
+
+def moments_of(path):
+    return [moment for moment, _ in video.VideoReader(Source.of_file(Path(path))).frames()]
+
+
+def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):
+    encode(path := tmp_path / "clip.mkv", "matroska", "libx264", title="cafe!")
+    path.write_bytes(path.read_bytes().replace(b"cafe!", b"caf\xe9!"))
+    assert len(moments_of(path)) == 10
+
+
+@pytest.mark.parametrize(
+    ("suffix", "form", "codec", "pixel_format"),
+    [
+        (".h264", "h264", "libx264", "yuv420p"),
+        (".dav", "h264", "libx264", "yuv420p"),
+        (".H265", "hevc", "libx265", "yuv420p"),
+        (".mjpeg", "mjpeg", "mjpeg", "yuvj420p"),
+        (".vob", "vob", "mpeg2video", "yuv420p"),
+        (".m2v", "mpeg2video", "mpeg2video", "yuv420p"),
+        (".y4m", "yuv4mpegpipe", "rawvideo", "yuv420p"),
+        (".ivf", "ivf", "libvpx", "yuv420p"),
+        (".lrv", "mp4", "libx264", "yuv420p"),
+        (".tod", "mpegts", "mpeg2video", "yuv420p"),
+    ],
+)
+def test_any_video_is_found_whatever_its_suffix(tmp_path, suffix, form, codec, pixel_format):
+    paths = [tmp_path / name for name in ("a" + suffix, "b.bin", "c.rec", "d")]
+    encode(paths[0], form, codec, pixel_format, rate=30)
+    for path in paths[1:]:
+        shutil.copy(paths[0], path)
+    for written in ([tmp_path], [tmp_path / "*"], paths):
+        found = find_sources(list(map(str, written)))
+        assert [(source.kind, source.place) for source in found] == [("video", path) for path in paths]
+    step = 1 / 25 if codec == "mjpeg" else 1 / 30  # Motion JPEG states no rate
+    for path in paths:
+        assert [moment.seconds for moment in moments_of(path)] == pytest.approx(np.arange(10) * step, abs=1e-3)
+
+
+def test_nothing_else_is_taken_for_video(tmp_path, monkeypatch, val_images):
+    shutil.copy(val_images / "val0000.jpg", tmp_path / "a.jpg")
+    for name in ("a.txt", "a.json", "a.xml", "notes.nfo", "a.pts", "README"):
+        (tmp_path / name).write_text("0 0.5 0.5 0.1 0.1\n" * 500)
+    with monkeypatch.context() as patch:
+        patch.delattr(video, "holds_video")  # text is ruled out without FFmpeg
+        assert len(find_sources([str(tmp_path)])) == 1
+    for name in ("lidar.bin", "Thumbs.db", "a.dat", "a.yuv", "a.idf", "a.avc"):
+        (tmp_path / name).write_bytes(np.random.default_rng(0).random(4000, np.float32).tobytes())
+    for name in ("a.ppm", "a.ico", "a.tga", "a.pdf"):
+        Image.open(tmp_path / "a.jpg").save(tmp_path / name)
+    shutil.copy(tmp_path / "a.jpg", tmp_path / "photo")
+    shutil.make_archive(tmp_path / "photos", "tar", val_images)
+    with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
+        for photo in val_images.iterdir():
+            archive.write(photo)
+    assert [source.name for source in find_sources([str(tmp_path)])] == ["a.jpg"]
+    assert {Source.of_file(path).kind for path in tmp_path.iterdir()} == {"image"}
+
+
+def test_every_camera_video_is_read(detect, shared):
+    assert detect("--source", shared / "cases/other/camera_videos/clips").code == 0
+    assert [len(as_opencv_sees(path)[0]) for path in RUN.glob("*.mp4")] == [10] * 5
+
+
+def write_noise(path, count):
+    writer = video.VideoWriter(path, (64, 48), Fraction(10))
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(count, 48, 64, 3), dtype=np.uint8)):
+        writer.write(pixels, number / 10)
+    return writer
+
+
+def test_a_video_plays_before_it_is_closed_and_is_an_ordinary_mp4_after(tmp_path):
+    writer = write_noise(path := tmp_path / "clip.mp4", 100)
+    as_if_killed = shutil.copy(path, tmp_path / "killed.mp4")
+    writer.close()
+    assert len(as_opencv_sees(as_if_killed)[0]) >= 50
+    content, boxes = path.read_bytes(), []
+    while content:
+        boxes.append(content[4:8])
+        size = int.from_bytes(content[:4], "big")
+        content = content[int.from_bytes(content[8:16], "big") if size == 1 else size :]
+    assert [box for box in boxes if box != b"free"] == [b"ftyp", b"mdat", b"moov"]
+    with av.open(str(path)) as container:
+        stream = container.streams.video[0]
+        assert (container.duration / av.time_base, stream.frames, stream.average_rate) == (10, 100, 10)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.98, 0.9999])
+def test_a_full_disk_is_one_error_and_leaves_a_playable_video(detect, frames, share):
+    write_video("clip.mkv", frames * 6, rate=5)
+    detect("--source", "clip.mkv", "--name", "whole")
+    with files_limited_to(int(share * (RUN.parent / "whole/clip.mp4").stat().st_size)):
+        outcome = detect("--source", "clip.mkv", "--save-csv")
+    assert (outcome.code, outcome.err) == (1, f"error: {RUN.absolute() / 'clip.mp4'}: File too large\n")
+    assert "Results saved" not in outcome.out
+    assert len(as_opencv_sees(RUN / "clip.mp4")[0]) >= 15
+    assert detect("--source", "clip.mkv", "--exist-ok").code == 0

@@ -1,5 +1,6 @@
 """What `--source` names: images, videos and streams, each with its own name for the outputs."""
 
+import contextlib
 import dataclasses
 import glob
 import re
@@ -11,9 +12,20 @@ from typing import Literal
 from ioulab.datasets.paths import numbered_lines, walk, written_path
 from ioulab.errors import IoULabError, without_secrets
 from ioulab.files import safe_name, unique_names
-from ioulab.images import SUFFIXES, is_picture
+from ioulab.images import PICTURE_SUFFIXES, SUFFIXES, is_picture
 
-VIDEO_SUFFIXES = ".3gp .asf .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .webm .wmv"
+# These are taken at their word, so that a damaged one is reported. FFmpeg is asked about any other suffix.
+VIDEO_SUFFIXES = (
+    *(".264", ".265", ".3gp", ".asf", ".avi", ".dav", ".flv", ".gif", ".h264", ".h265", ".hevc", ".m2ts", ".m4v"),
+    *(".mjpeg", ".mjpg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm"),
+    *(".wmv", ".y4m"),
+)
+SIDECAR_SUFFIXES = (".csv", ".json", ".npy", ".npz", ".record", ".tfrecord", ".txt", ".xml", ".yaml")  # never opened
+# FFmpeg would play the photos inside these: zip, PDF, Thumbs.db, tar, Parquet, Arrow, HDF5, SQLite and pickle.
+BUNDLE = re.compile(
+    rb"PK\x03\x04|%PDF|\xd0\xcf\x11\xe0|.{257}ustar|PAR1|ARROW1|\x89HDF|SQLite|\x80[\x02-\x05]", re.DOTALL
+)
+TEXT = re.compile(rb"(?!YUV4MPEG)[^\x00-\x08\x0e-\x1f]*")
 LIST_SUFFIXES = (".txt", ".streams")
 ADDRESS = re.compile(r"(https?|rtsps?|rtmps?|tcp|udp)://", re.IGNORECASE)
 
@@ -37,7 +49,8 @@ class Source:
 
     @classmethod
     def of_file(cls, path: Path) -> "Source":
-        kind: Literal["image", "video"] = "video" if path.suffix.lower() in VIDEO_SUFFIXES.split() else "image"
+        """Whatever is not a video is taken for an image, whose reader says what is wrong with it."""
+        kind: Literal["image", "video"] = "video" if _is_video(path) else "image"
         return cls(kind, path, str(path), path.stem, path.suffix or ".jpg")
 
     @classmethod
@@ -81,11 +94,34 @@ def _expand(written: str, base: Path, in_list: bool = False) -> list[Source]:
         found = _media(list(map(Path, sorted(glob.glob(str(path), recursive=True)))))  # noqa: PTH207, it may be absolute
     if not found:
         problem = "no images or videos found" if path.exists() or glob.has_magic(written) else "no such file or folder"
-        raise IoULabError(
-            f"--source {written}: {problem}. These are read: {' '.join(sorted(SUFFIXES))} {VIDEO_SUFFIXES}."
-        )
+        readable = f"{' '.join(sorted(SUFFIXES))}, and any video that FFmpeg reads"
+        raise IoULabError(f"--source {written}: {problem}. These are read: {readable}.")
     return found
 
 
 def _media(paths: list[Path]) -> list[Source]:
-    return [Source.of_file(path) for path in paths if is_picture(path) or path.suffix.lower() in VIDEO_SUFFIXES.split()]
+    sources = {path: Source.of_file(path) for path in paths if _may_be_media(path)}
+    return [source for path, source in sources.items() if source.kind == "video" or is_picture(path)]
+
+
+def _may_be_media(path: Path) -> bool:
+    """Rules out labels and other text far sooner than FFmpeg would."""
+    if is_picture(path) or path.suffix.lower() in VIDEO_SUFFIXES:
+        return True
+    return path.suffix.lower() not in SIDECAR_SUFFIXES and path.is_file() and not TEXT.fullmatch(_first_bytes(path))
+
+
+def _is_video(path: Path) -> bool:
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        return True
+    if path.name.lower().endswith(PICTURE_SUFFIXES) or not path.is_file() or BUNDLE.match(_first_bytes(path)):
+        return False
+    from ioulab.inference.video import holds_video  # PyAV is slow to import
+
+    return holds_video(path)
+
+
+def _first_bytes(path: Path) -> bytes:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4096)
+    return b""

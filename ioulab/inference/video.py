@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import av
 import cv2
 import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
 from av.video.reformatter import Colorspace, VideoReformatter
 
 from ioulab.errors import IoULabError
@@ -21,6 +24,12 @@ TIMEOUT_SECONDS = 10
 USUAL_RATE = Fraction(25)  # for a source that states none
 CUT_SHORT = 0.8  # of the stated length; trimmed files state a little more than they show
 TICK = Fraction(1, 90_000)
+# A tag that is not UTF-8 raises before PyAV 19 unless this is given, and from 19 on there is no such keyword.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+TEXT_ART = ("tty", "bin", "xbin", "adf", "idf")  # formats in which FFmpeg draws any file's bytes as letters
+PROBED_BYTES = 1 << 16
+# A fragment a second plays whatever stops the run. Closing the file turns it into an ordinary MP4.
+MP4_OPTIONS = {"movflags": "hybrid_fragmented", "frag_duration": "1000000", "flush_packets": "1"}
 
 
 class Moment(NamedTuple):
@@ -31,6 +40,26 @@ class Moment(NamedTuple):
     rate: Fraction  # frames a second
 
 
+def holds_video(path: Path) -> bool:
+    """Tells whether FFmpeg decodes the file as a video, and not as one picture, as text or as a song's cover."""
+    try:
+        with _open(str(path.absolute()), {"formatprobesize": str(PROBED_BYTES)}) as container:
+            form, streams = container.format.name, container.streams.video
+            if form in TEXT_ART or not streams or streams[0].disposition & Disposition.attached_pic:
+                return False
+            if form in ("image2", "ico", "mjpeg") or form.endswith("_pipe"):  # Motion JPEG is one picture after another
+                sizes = [(frame.width, frame.height) for frame in islice(container.decode(streams[0]), 2)]
+                return len(sizes) == 2 and sizes[0] == sizes[1]
+            return streams[0].codec_context is not None and streams[0].width > 0 and streams[0].frames != 1
+    except av.FFmpegError:
+        return False
+
+
+def _open(place: str, options: dict[str, str]) -> InputContainer:
+    container: InputContainer = av.open(place, "r", container_options=options, timeout=TIMEOUT_SECONDS, **ANY_TAGS)
+    return container
+
+
 class VideoReader:
     def __init__(self, source: Source) -> None:
         self.shown, self.reformatter, self.damaged = source.shown, VideoReformatter(), False
@@ -38,9 +67,7 @@ class VideoReader:
         # TCP first: over UDP a busy network smears frames. A short probe, as each frame probed is a frame late.
         options = {} if isinstance(source.place, Path) else {"rtsp_flags": "prefer_tcp", "analyzeduration": "500000"}
         try:
-            self.container = av.open(
-                place, container_options=options, timeout=TIMEOUT_SECONDS, metadata_errors="ignore"
-            )
+            self.container = _open(place, options)
         except av.FFmpegError as error:
             raise self._unreadable(error.strerror) from None  # the error's own text quotes the address
         if not self.container.streams.video:
@@ -98,7 +125,7 @@ class VideoWriter:
 
     def __init__(self, path: Path, size: Size, rate: Fraction) -> None:
         self.size, self.rate, self.last_tick = size, rate, -1
-        self.container = av.open(str(path.absolute()), "w")
+        self.container = av.open(str(path.absolute()), "w", container_options=MP4_OPTIONS)
         self.stream = self.container.add_stream("libx264", rate, {"preset": "ultrafast", "crf": "23"})
         self.stream.thread_type = "FRAME"  # by default the threads share each frame, which costs more
         self.stream.width, self.stream.height = size
