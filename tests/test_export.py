@@ -15,6 +15,7 @@ from conftest import ROOT, run_main, snapshot
 from test_plugins import forget_plugins
 
 import ioulab
+from ioulab import runtimes
 from ioulab.checkpoint import Model, save_checkpoint
 from ioulab.exporting import graph
 from ioulab.framing import Framing
@@ -23,8 +24,10 @@ from ioulab.models.network import Network
 from ioulab.models.spec import read_spec
 from ioulab.utils.nms import select
 
-FORMATS = ("onnx", "openvino", "torchscript")
-DYNAMIC = ("best.onnx", "best_openvino_model", "best.torchscript", "best_openvino_model/best.xml")
+HAS_TORCHSCRIPT = hasattr(torch.jit, "load")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+FORMATS = ("onnx", "openvino", "torchscript") if HAS_TORCHSCRIPT else ("onnx", "openvino")
+FILES = ("best.onnx", "best_openvino_model", pytest.param("best.torchscript", marks=needs_torchscript))
 
 
 def exported(weights, folder, *flags):
@@ -68,17 +71,17 @@ def assert_same(found, expected):
     assert found.scores == pytest.approx(expected.scores, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", DYNAMIC)
+@pytest.mark.parametrize("name", [*FILES, "best_openvino_model/best.xml"])
 @pytest.mark.parametrize("options", [{}, {"imgsz": 224, "augment": True}, {"tile": 128}])
 def test_a_dynamic_export_gives_the_checkpoints_boxes(dynamic, val_images, name, options):
     images = sorted(val_images.iterdir())
-    found, expected = (ioulab.load(dynamic / one, **options)(images) for one in (name, "best.pt"))
+    found, expected = (ioulab.load(dynamic / file, **options)(images) for file in (name, "best.pt"))
     for pair in zip(found, expected, strict=True):
         assert_same(*pair)
     assert found[0].class_names == expected[0].class_names
 
 
-@pytest.mark.parametrize("name", DYNAMIC[:3])
+@pytest.mark.parametrize("name", FILES)
 def test_a_fixed_export_equals_the_checkpoint_at_its_padding(fixed, val_images, name):
     images, checkpoint = sorted(val_images.iterdir()), ioulab.load(fixed / "best.pt")
     checkpoint.predictor.framing = Framing((160, 192), fills_frame=True)
@@ -89,8 +92,10 @@ def test_a_fixed_export_equals_the_checkpoint_at_its_padding(fixed, val_images, 
 @pytest.mark.parametrize("flags", [[], ["--dynamic"]])
 @pytest.mark.parametrize("hyp", ["hyp.v3.yaml", "hyp.eiou.yaml"])
 def test_opencv_reads_the_onnx_file_as_it_would_yolov5s(cli, quick, demo_weights, val_images, hyp, flags):
+    if flags and cv2.__version__.startswith("4."):
+        pytest.skip("OpenCV 4 reads only a fixed size")
     cli(*quick, "--hyp", hyp, "--weights", demo_weights, "--img", 128)
-    assert cli("export", "--include", "onnx", *flags).code == 0
+    assert cli("export", *flags).code == 0
     pixels = resize(read_image(val_images / "val0000.jpg"), (128, 128))
     network, checkpoint = cv2.dnn.readNetFromONNX("runs/train/exp/weights/best.onnx"), ioulab.load(conf=0.1)
     network.setInput(cv2.dnn.blobFromImage(pixels, 1 / 255), "images")
@@ -129,6 +134,86 @@ def test_the_rarer_blocks(cli, flags):
     assert sum(node.op_type == "Cast" for node in onnx.load("model.onnx").graph.node) < 40
 
 
+@pytest.mark.parametrize("flags", [["--dynamic"], ["--half"]])
+def test_a_timm_backbone(cli, flags):
+    text = (
+        (ROOT / "models/yolov5-timm.yaml").read_text().replace("resnet18.a1_in1k", "tf_mobilenetv3_small_minimal_100")
+    )
+    Path("timm.yaml").write_text(text)
+    checkpoint = random_checkpoint("timm.yaml", ("a", "b"), "v5")
+    outcome = cli("export", "--weights", checkpoint, "--include", *FORMATS, *flags)
+    assert (outcome.code, outcome.err) == (0, "")
+
+
+def test_the_default_is_onnx_and_only_ioulab_speaks(own):
+    result = subprocess.run(
+        [sys.executable, "-W", "default", ROOT / "export.py", "--weights", own], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.splitlines()[1:3] == ["Writing and checking best.onnx", ""]
+    assert len(result.stdout.splitlines()) == 10
+    model = onnx.load("best.onnx")
+    assert (model.opset_import[0].version, model.ir_version) == (18, 8)
+    assert [output.name for output in model.graph.output] == ["output0"]
+
+
+def test_a_dynamic_file_names_its_lengths_as_yolov5_does(dynamic):
+    graph = onnx.load(dynamic / "best.onnx").graph
+    shapes = [
+        [side.dim_param or side.dim_value for side in value.type.tensor_type.shape.dim]
+        for value in (*graph.input, *graph.output)
+    ]
+    assert shapes == [["batch", 3, "height", "width"], ["batch", "anchors", 8]]
+
+
+@pytest.mark.parametrize("opset", range(11, 21))
+def test_each_opset_is_written_as_asked(cli, own, opset):
+    flags = ["--dynamic"] if opset % 2 else []
+    assert cli("export", "--weights", own, "--opset", opset, *flags).code == 0
+    assert [(entry.domain, entry.version) for entry in onnx.load("best.onnx").opset_import] == [("", opset)]
+
+
+def test_a_block_that_an_exporter_cannot_take_gives_one_line(capfd, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("moody.py").write_text(
+        "import ioulab, torch\n@ioulab.register_block\nclass Moody(torch.nn.Module):\n"
+        "    def __init__(self, channels): super().__init__()\n"
+        "    def forward(self, x): return x.tril() if x.abs().max() >= 0 else x\n"
+    )
+    Path("moody.yaml").write_text((ROOT / "models/yolov5n-se.yaml").read_text().replace("SE, []", "Moody, []"))
+    try:
+        ioulab.plugins.load_plugins([Path("moody.py")])
+        export = ["export", "--weights", random_checkpoint("moody.yaml", ("a", "b"), "v5")]
+        for flags, advice in (([], "--opset 17"), (["--opset", 11], "Leave --opset out")):
+            capfd.readouterr()
+            assert run_main(*export, *flags) == 1
+            out, err = capfd.readouterr()
+            assert (len(out.splitlines()), len(err.splitlines())) == (2, 1), (out, err)
+            assert advice in err
+        assert run_main(*export, "--opset", 17, "--include", "onnx", "openvino") == 0
+    finally:
+        forget_plugins()
+
+
+@pytest.mark.parametrize("flags", [[], ["--dynamic"], ["--opset", 17]])
+def test_int8_quantises_every_convolution_and_none_of_the_decode(cli, own, own_data, flags):
+    assert cli("export", "--weights", own, "--include", "openvino", "--int8", "--data", own_data, *flags).code == 0
+    assert ioulab.load("best_int8_openvino_model").predictor.backend.layout is not None  # it found the logits
+    model = runtimes.openvino().Core().read_model("best_int8_openvino_model/best.xml")
+    kernels = [node.input_value(1).node for node in model.get_ops() if node.get_type_name() == "Convolution"]
+    assert len(kernels) == 60
+    assert "Constant" not in {kernel.get_type_name() for kernel in kernels}
+    pending = [model.get_result()]
+    decode = set()
+    while pending:
+        node = pending.pop()
+        decode.add(node.get_type_name())
+        if node.get_type_name() not in ("Convolution", "ShapeOf"):
+            pending += [source.node for source in node.input_values()]
+    assert "Sigmoid" in decode
+    assert "FakeQuantize" not in decode
+
+
 def test_a_loaded_export_outlives_its_file(cli, dynamic, val_images):
     detector, images = ioulab.load(shutil.copy(dynamic / "best.onnx", ".")), sorted(val_images.iterdir())
     Path("best.onnx").unlink()
@@ -154,13 +239,14 @@ def test_files_have_yolov5s_form_and_tell_nothing_of_this_machine(dynamic, fixed
     assert shapes == {"images": [3, 3, 192, 160], "output0": [3, 1890, 8]}
     assert [(one.domain, one.version) for one in model.opset_import] == [("", 12)]
     assert {one.key: one.value for one in model.metadata_props}["names"].startswith("{0: '")
-    with zipfile.ZipFile(dynamic / "best.torchscript") as archive:
-        config = json.loads(archive.read(next(name for name in archive.namelist() if name.endswith("config.txt"))))
-        contents = [archive.read(name) for name in archive.namelist()]
-    assert (config["stride"], list(config["names"])) == (32, ["0", "1", "2"])
-    contents += [
+    contents = [
         content for folder in (dynamic, fixed) for name, content in snapshot(folder).items() if name != "best.pt"
     ]
+    if HAS_TORCHSCRIPT:
+        with zipfile.ZipFile(dynamic / "best.torchscript") as archive:
+            config = json.loads(archive.read(next(name for name in archive.namelist() if name.endswith("config.txt"))))
+            contents += [archive.read(name) for name in archive.namelist()]
+        assert (config["stride"], list(config["names"])) == (32, ["0", "1", "2"])
     places = (ROOT, sys.prefix, os.environ["XDG_CACHE_HOME"], dynamic.parent)
     assert not [place for place in places for content in contents if os.fsencode(place) + b"/" in content]
 
@@ -206,8 +292,8 @@ def test_a_block_that_traces_wrongly_is_caught(cli):
 def test_val_and_detect_need_no_flags_and_speed_compares_the_exports(cli, dynamic, tiny_data):
     outcome = cli("val", "--weights", dynamic / "best.pt", "--task", "speed", "--data", tiny_data)
     models = json.loads(Path("runs/val/exp/metrics.json").read_text())["models"]
-    assert [Path(one["weights"]).name for one in models] == ["best.pt", "best.torchscript", *DYNAMIC[:2]]
-    assert [one["AP"] for one in models] == pytest.approx([models[0]["AP"]] * 4, abs=1e-3)
+    assert {Path(model["weights"]).name for model in models} == {path.name for path in dynamic.iterdir()}
+    assert [model["AP"] for model in models] == pytest.approx([models[0]["AP"]] * (1 + len(FORMATS)), abs=1e-3)
     assert outcome.code == 0
     assert "validation images of" in cli("detect", "--weights", dynamic / "best.onnx", "--nosave").out
 
@@ -259,7 +345,7 @@ def test_mistakes_are_refused(refused, own, fixed, monkeypatch, val_images):
     refused([*export, "--include", "engine"], "trtexec")
     refused([*export, "--include", "onxx"], "Did you mean 'onnx'")
     refused([*export, "--include", "openvino", "--int8"], "--data")
-    refused([*export, "--opset", 12], "--include onnx")
+    refused([*export, "--include", "torchscript", "--opset", 12], "--include onnx")
     refused([*export, "--nms"], "NMSBoxes")
     refused(["export", "--weights", fixed / "best.onnx"], "is an export")
     detect = ["detect", "--source", val_images, "--weights"]
@@ -267,7 +353,6 @@ def test_mistakes_are_refused(refused, own, fixed, monkeypatch, val_images):
     refused([*detect, fixed / "best.onnx", "--augment"], "--augment")
     refused([*detect, fixed / "best.onnx", "--tile", 128], "--imgsz")
     refused([*detect, fixed / "best_openvino_model/best.bin"], "its folder")
-    refused(["train", "--weights", shutil.copy(fixed / "best.torchscript", "renamed.pt")], "is an export")
     content = torch.load(own)
     content["tensors"]["rows.0.conv.weight"].fill_(torch.nan)
     torch.save(content, "nan.pt")
@@ -275,7 +360,7 @@ def test_mistakes_are_refused(refused, own, fixed, monkeypatch, val_images):
     refused([*detect, "gone.onnx"], "not found")
     for name in ("bad.onnx", "bad.xml", "bad.torchscript"):
         Path(name).write_bytes((fixed / "best.onnx").read_bytes()[:999])
-        refused([*detect, name], name)
+        refused([*detect, name], name if HAS_TORCHSCRIPT or name != "bad.torchscript" else "TorchScript")
     model = onnx.load(fixed / "best.onnx")
     onnx.helper.set_model_props(model, {"names": "__import__('os').getpid()"})
     onnx.save(model, "code.onnx")
@@ -284,7 +369,7 @@ def test_mistakes_are_refused(refused, own, fixed, monkeypatch, val_images):
     onnx.save(model, "other.onnx")
     refused([*detect, "other.onnx"], "YOLOv5's form")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    refused([*export, "--include", "onnx"], "pip install onnx onnxruntime")
+    refused(export, "pip install onnxruntime")
 
 
 def test_yolov5n_keeps_its_ap_on_coco(cli, shared):

@@ -68,6 +68,15 @@ def test_training_suggests_tiles_and_the_checkpoint_remembers_them(cli, quick, t
     assert len(ioulab.load(conf=0, max_det=7)("sheets/images/0.png")) == 7
 
 
+def test_tiling_a_model_of_whole_images_is_noted_at_any_tile_size(cli, demo_weights, val_images):
+    detect = ["detect", "--weights", demo_weights, "--source", val_images / "val0000.jpg", "--nosave"]
+    size = load_model(demo_weights).image_size
+    for tile in (size - 32, size, size + 32):
+        assert f"--imgsz as {tile} x {size} / their longer side" in cli(*detect, "--tile", tile).out
+    assert "full resolution" not in cli(*detect, "--tile", size, "--img", 96).out
+    assert "full resolution" not in cli(*detect).out
+
+
 def test_augmented_views_find_the_same_objects(cli, demo_weights):
     plain, augmented = (ioulab.val(demo_weights, augment=augment).metrics.coco for augment in (False, True))
     assert plain != augmented

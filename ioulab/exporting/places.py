@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from ioulab.card import OWN_KEY
 from ioulab.errors import IoULabError
-from ioulab.files import DRAFT_SUFFIX, EXPORT_ENDINGS
+from ioulab.files import DRAFT_SUFFIX, EXPORT_ENDINGS, move_into_place
 from ioulab.inference.openvino_backend import METADATA
 from ioulab.inference.torchscript_backend import CONFIG
 
@@ -45,7 +45,7 @@ def _may_replace(kind: str, place: Path, stem: str) -> bool:
 
 def _is_own_onnx(path: Path) -> bool:
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     try:
         return any(entry.key == OWN_KEY for entry in onnx.load(path, load_external_data=False).metadata_props)
@@ -100,9 +100,9 @@ def _remove_stale_scratch(folder: Path) -> None:
 def put_in_place(draft: Path, place: Path) -> None:
     """Moves a folder file by file, so that whatever else its user keeps there stays."""
     if not draft.is_dir():
-        draft.replace(place)
+        move_into_place(draft, place)
         return
     place.mkdir(exist_ok=True)
     # The .xml goes first: it marks the folder as ours, should this be cut short.
     for file in sorted(draft.iterdir(), key=lambda file: file.suffix != ".xml"):
-        file.replace(place / file.name)
+        move_into_place(file, place / file.name)

@@ -17,7 +17,7 @@ def device_lock(device: torch.device) -> contextlib.AbstractContextManager[objec
 
 def most_lanes() -> int:
     """Only OpenMP keeps a thread count for each calling thread. Without it, batches run in turn on all cores."""
-    return Backend.most_lanes if torch.backends.openmp.is_available() else 1  # type: ignore[no-untyped-call]
+    return Backend.most_lanes if torch.backends.openmp.is_available() else 1
 
 
 def take_share_of_threads(threads: int, lanes: int) -> None:

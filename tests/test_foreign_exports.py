@@ -1,0 +1,141 @@
+"""Other projects' files are refused, and YOLOv5's own are read, in every format."""
+
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from test_export import needs_torchscript
+
+import ioulab
+from ioulab import runtimes
+from ioulab.images import GREY, write_image
+
+SIDE = 128
+ROWS = 3 * (16**2 + 8**2 + 4**2)
+KINDS = ["onnx", "openvino", pytest.param("torchscript", marks=needs_torchscript)]
+
+
+def rows_of(count=ROWS, classes=2):
+    """One sure box among boxes of background."""
+    rows = np.zeros((1, count, 5 + classes), np.float32)
+    rows[..., :4] = (64, 64, 20, 20)
+    rows[0, 0, 4:6] = 0.9
+    return rows
+
+
+def changed(rows, columns, value):
+    rows[..., columns] = value
+    return rows
+
+
+class Constant(torch.nn.Module):
+    def __init__(self, outputs, gain):
+        super().__init__()
+        self.outputs = [torch.tensor(output) for output in outputs]
+        self.gain = torch.tensor(gain)
+
+    def forward(self, images):
+        mean = images.mean()
+        return self.outputs[0] + self.gain * (mean - GREY / 255), *(output + mean for output in self.outputs[1:])
+
+
+def miniature(kind, outputs, names=None, gain=0.0):
+    """Writes a file that gives those outputs. The first grows by `gain` as an image gets brighter than the padding."""
+    gain = np.asarray(gain, np.float32)
+    if kind == "torchscript":
+        names = names or [f"class{number}" for number in range(outputs[0].shape[2] - 5)]
+        config = json.dumps({"shape": [1, 3, SIDE, SIDE], "stride": 32, "names": names})
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            traced = torch.jit.trace(Constant(outputs, gain), torch.zeros(1, 3, SIDE, SIDE))
+            torch.jit.save(traced, "other.torchscript", {"config.txt": config})
+        return "other.torchscript"
+    constants = {f"value{number}": output for number, output in enumerate(outputs)}
+    constants |= {"gain": gain, "grey": np.float32(GREY / 255)}
+    nodes = [
+        helper.make_node("ReduceMean", ["images"], ["mean"], keepdims=0),
+        helper.make_node("Sub", ["mean", "grey"], ["brightness"]),
+        helper.make_node("Mul", ["brightness", "gain"], ["shift"]),
+        helper.make_node("Add", ["value0", "shift"], ["output0"]),
+        *(helper.make_node("Add", [f"value{n}", "mean"], [f"output{n}"]) for n in range(1, len(outputs))),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "other",
+        [helper.make_tensor_value_info("images", TensorProto.FLOAT, [1, 3, SIDE, SIDE])],
+        [helper.make_tensor_value_info(f"output{n}", TensorProto.FLOAT, out.shape) for n, out in enumerate(outputs)],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
+    if names:
+        helper.set_model_props(model, {"stride": "32", "names": repr(dict(enumerate(names)))})
+    onnx.save(model, "other.onnx")
+    if kind == "onnx":
+        return "other.onnx"
+    openvino = runtimes.openvino()
+    openvino.save_model(openvino.Core().read_model("other.onnx"), "other.xml", compress_to_fp16=False)
+    return "other.xml"
+
+
+@pytest.fixture
+def picture(cli):
+    write_image(Path("white.png"), np.full((SIDE, SIDE, 3), 255, np.uint8))
+    return Path("white.png")
+
+
+FOREIGN = {
+    "landmarks in pixels": ([changed(rows_of(classes=11), slice(5, 15), 70)], "probability"),
+    "mask coefficients": ([changed(rows_of(classes=33), slice(6, None), -1.5)], "probability"),
+    "mask prototypes": ([rows_of(classes=33), np.zeros((1, 32, 32, 32), np.float32)], "further outputs"),
+    "YOLOv8's layout": ([rows_of(count=6, classes=ROWS // 3 - 5)], "grids"),
+    "no anchors": ([rows_of(count=ROWS // 3)], "grids"),
+    "NMS inside": ([rows_of(count=300, classes=1)], "grids"),
+    "logits": ([changed(rows_of(), 4, -7)], "probability"),
+    "boxes not decoded": ([changed(rows_of(), slice(0, 4), 0.5)], "pixels"),
+    "not a number": ([changed(rows_of(), 5, np.nan)], "probability"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("case", FOREIGN)
+def test_other_projects_files_are_refused_as_they_are_opened(refused, picture, kind, case):
+    outputs, reason = FOREIGN[case]
+    path = miniature(kind, outputs)
+    refused(["detect", "--weights", path, "--source", picture], "YOLOv5's form", reason)
+    with pytest.raises(ValueError, match=reason):
+        ioulab.load(path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_scores_that_leave_their_range_only_on_a_real_image_are_refused(picture, kind):
+    detector = ioulab.load(miniature(kind, [rows_of()], gain=[0, 0, 0, 0, 0, 0, 600]))
+    with pytest.raises(ValueError, match="probability"):
+        detector(picture)
+
+
+YOLOV5S = {
+    "no names": ([rows_of()], None),
+    "two levels": ([rows_of(count=3 * (8**2 + 4**2))], None),
+    "four levels": ([rows_of(count=ROWS + 3 * 2**2)], None),
+    "four anchors": ([rows_of(count=ROWS // 3 * 4)], ["cat", "dog"]),
+    "raw levels too": ([rows_of(), np.zeros((1, 3, 16, 16, 7), np.float32)], None),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("case", YOLOV5S)
+def test_yolov5s_own_forms_are_read(picture, kind, case):
+    found = ioulab.load(miniature(kind, *YOLOV5S[case]))(picture)
+    assert found.boxes.tolist() == [[54, 54, 74, 74]]
+    assert found.scores == pytest.approx([0.81])
+
+
+@pytest.mark.parametrize("name", ["landmarks.onnx", "segment.onnx", "v8.onnx"])
+def test_the_shared_cases_are_refused(refused, shared, name):
+    folder = shared / "cases/other/foreign_onnx"
+    refused(["detect", "--weights", folder / name, "--source", folder / "picture.png"], "YOLOv5's form")
