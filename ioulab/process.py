@@ -16,12 +16,23 @@ def tune_process() -> None:
     warnings.filterwarnings("ignore", module="PIL")  # odd EXIF tags, and sizes that are within our own limit
     # Importing torch makes a million objects that are never garbage, and the collector keeps walking through them.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collections)
     # Left alone, glibc hands each step's tensors back to the system, which then has to fault them in again.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _skip_last_collections() -> None:
+    """Spare the interpreter's exit its garbage collections, which take half a second once torch is imported.
+
+    An extension built with nanobind needs them: it prints each of its types that was not collected as a leak. Triton
+    is such an extension, and torch's optimisers import it.
+    """
+    has_nanobind = any(getattr(kind, "__module__", None) == "nanobind" for kind in object.__subclasses__())
+    if not has_nanobind:
+        gc.freeze()
 
 
 def end_with_parent() -> None:
