@@ -1,5 +1,6 @@
 import contextlib
 import http.server
+import importlib.util
 import logging
 import os
 import shutil
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-import torch
 
 from ioulab.cli.main import main
 from ioulab.datasets.shapes import draw_dataset
@@ -21,10 +21,35 @@ from ioulab.datasets.shapes import draw_dataset
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 FOLDERS = {"ioulab": "ioulab", "utils": "ioulab/utils", "models": "ioulab/models", "data": "ioulab/data"}
-DEVICES = [
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
-    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")),
-]
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+NO_NETWORK = (  # as a sitecustomize.py, it ends a process that reaches for the network
+    "import os, sys\n"
+    "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(99))"
+)
+DEVICES = []
+if HAS_TORCH:
+    import torch
+
+    DEVICES = [
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
+        pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")),
+    ]
+
+
+class SkipAtTorch:
+    """Where torch is not installed, this finder skips each test, fixture or test file that comes to import it.
+
+    So no list says which tests need torch. One that needs it only in another process calls `importorskip` itself.
+    """
+
+    @staticmethod
+    def find_spec(name, _path=None, _target=None):
+        if name == "torch":
+            pytest.skip("needs torch", allow_module_level=True)
+
+
+if not HAS_TORCH:
+    sys.meta_path.append(SkipAtTorch)
 
 
 class Outcome(NamedTuple):
@@ -48,6 +73,8 @@ def run_main(*arguments):
 
 def tensors_of(checkpoint):
     """Comparable bit for bit."""
+    import torch
+
     return {
         key: tensor.numpy().tobytes() for key, tensor in torch.load(checkpoint, weights_only=True)["tensors"].items()
     }
@@ -146,6 +173,7 @@ def own_data(tmp_path):
 @pytest.fixture
 def quick(tiny_data):
     """The arguments of a training run that takes a second."""
+    pytest.importorskip("torch")
     return ["train", "--data", tiny_data, "--img", 64, "--epochs", 1, "--noplots", "--device", "cpu"]
 
 
@@ -167,13 +195,18 @@ def val_images(tiny_data):
     return tiny_data.parent / "images" / "val"
 
 
-@pytest.fixture(scope="session")
-def wheel(tmp_path_factory):
-    copy = tmp_path_factory.mktemp("source")
+def copy_source(copy):
+    """Copies what a wheel is built from into that folder."""
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, copy / folder)
     for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
+    return copy
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    copy = copy_source(tmp_path_factory.mktemp("source"))
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=copy, check=True, capture_output=True
     )
@@ -184,10 +217,7 @@ def wheel(tmp_path_factory):
 def installed(wheel, tmp_path):
     """Runs a command from the wheel, in a process that ends if it reaches for the network. Gives its output."""
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    (tmp_path / "site/sitecustomize.py").write_text(
-        "import os, sys\n"
-        "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(99))"
-    )
+    (tmp_path / "site/sitecustomize.py").write_text(NO_NETWORK)
 
     def run(*arguments):
         command, environment = (
