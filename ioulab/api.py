@@ -11,6 +11,7 @@ from ioulab.errors import IoULabError, memory_advice
 from ioulab.options.exporting import ExportOptions
 from ioulab.options.inference import DetectorOptions, ValOptions
 from ioulab.options.training import LATEST, CompareOptions, TrainOptions
+from ioulab.printing import printed_in_notebook
 from ioulab.schema import from_keywords
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ def load(weights: FileName | None = None, **options: Any) -> Detector:
     """A detector from a checkpoint or an export, with detect.py's options for size, thresholds, classes and so on."""
     from ioulab.inference.detector import Detector
 
-    return Detector(from_keywords(DetectorOptions, {"weights": weights, **options}))
+    with printed_in_notebook():
+        return Detector(from_keywords(DetectorOptions, {"weights": weights, **options}))
 
 
 def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **options: Any) -> TrainResult:
@@ -37,7 +39,7 @@ def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **opt
     checked = from_keywords(TrainOptions, _with_resume(options))
     if checked.evolve or needs_launching(checked.device):
         raise IoULabError("a search, and a list of devices, start processes of their own. Use the train command.")
-    with memory_advice(), joined(checked.device) as ranks:
+    with printed_in_notebook(), memory_advice(), joined(checked.device) as ranks:
         return open_run(checked, ranks=ranks).train(on_epoch)
 
 
@@ -46,8 +48,8 @@ def compare(**options: Any) -> Outcome:
     from ioulab.study.definition import define
     from ioulab.study.job import Study
 
-    definition = define(from_keywords(CompareOptions, _with_resume(options)))
-    with memory_advice():
+    with printed_in_notebook(), memory_advice():
+        definition = define(from_keywords(CompareOptions, _with_resume(options)))
         return Study(definition).run(lambda repeating: f"ioulab.compare(**{repeating.given()})")
 
 
@@ -55,7 +57,7 @@ def export(weights: FileName | None = None, **options: Any) -> list[Path]:
     """As export.py. Gives what it wrote, in the order of `include`."""
     from ioulab.exporting.job import run_export
 
-    with memory_advice():
+    with printed_in_notebook(), memory_advice():
         return run_export(from_keywords(ExportOptions, {"weights": weights, **options}))
 
 
@@ -75,6 +77,6 @@ def val(weights: Any = None, **options: Any) -> Validation | list[Validation]:
     """As val.py. A list of checkpoints gives a list of results."""
     from ioulab.evaluation.job import run_validation
 
-    with memory_advice():
+    with printed_in_notebook(), memory_advice():
         results = run_validation(from_keywords(ValOptions, {"weights": weights, **options}))
     return results if isinstance(weights, list | tuple) else results[0]

@@ -12,12 +12,15 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ioulab.machine import cores
+from ioulab.notebook import in_notebook
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
 T = TypeVar("T")
 R = TypeVar("R")
+NOTEBOOK_COLUMNS = 90  # as wide as the table of epochs
+NOTEBOOK_SECONDS = 0.5  # between redraws, each of which travels to the browser
 _BARS = threading.RLock()
 _is_quiet = ContextVar("is_quiet", default=False)
 
@@ -51,14 +54,19 @@ def prefetch(
 
 
 def progress(items: Iterable[T], title: str, total: int | None = None, unit: str = "image", **style: Any) -> "tqdm[T]":
-    """A progress bar on a terminal, gone when done. Logs and pipes get none."""
-    from tqdm.auto import tqdm
+    """Return a progress bar that is gone when done. A terminal and a notebook show it; logs and pipes do not."""
+    from tqdm import tqdm
 
     if _is_quiet.get():
         tqdm.set_lock(_BARS)  # its own is a semaphore of the system's, which a worker's abrupt end would leave behind
-    return tqdm(
-        items, title, total, leave=False, disable=_is_quiet.get() or None, unit=unit, dynamic_ncols=True, **style
-    )
+        display: dict[str, Any] = {"disable": True}
+    elif in_notebook():
+        # A line of text needs no ipywidgets. A notebook paints stderr red, and cannot move up to a second bar.
+        display = {"file": sys.stdout, "position": 0, "ncols": NOTEBOOK_COLUMNS, "mininterval": NOTEBOOK_SECONDS}
+        display["disable"] = not logging.getLogger("ioulab").isEnabledFor(logging.INFO)
+    else:
+        display = {"disable": None, "dynamic_ncols": True}
+    return tqdm(items, title, total, leave=False, unit=unit, **display, **style)
 
 
 def clear_of_bars() -> contextlib.AbstractContextManager[object]:

@@ -10,8 +10,8 @@ from ioulab import __version__
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
 from ioulab.cli.invocation import Invocation
-from ioulab.concurrency import clear_of_bars
 from ioulab.errors import IoULabError, first_line, memory_advice, suggestion
+from ioulab.printing import Printer
 from ioulab.process import tune_process
 
 log = logging.getLogger("ioulab")
@@ -65,17 +65,7 @@ def _run(name: str, invocation: Invocation) -> None:
         raise IoULabError(f"unknown command '{name}'.{suggestion(name, COMMANDS)} Commands: {', '.join(COMMANDS)}.")
 
 
-class _Terminal(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno < logging.WARNING:
-            stream, text = sys.stdout, record.getMessage()
-        else:
-            stream, text = sys.stderr, f"{record.levelname.lower()}: {record.getMessage()}"
-        encoding = stream.encoding or "utf-8"  # a redirected stream on Windows cannot hold every class name
-        with clear_of_bars():
-            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-
-
 def _log_to_terminal() -> None:
-    log.handlers, log.propagate = [_Terminal()], False
+    log.handlers = [Printer()]
+    log.propagate = False
     log.setLevel(logging.INFO)
