@@ -6,6 +6,8 @@ import io
 import logging
 import pickle
 import re
+import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,8 +52,41 @@ def save_checkpoint(path: Path, model: Model, run: dict[str, Any]) -> None:
         "data": str(model.data) if model.data else None,
         "run": run,
     }
-    torch.save(content, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(_on_cpu(content), buffer)
     write_atomically(path, buffer.getvalue())
+
+
+def _on_cpu(value: Any) -> Any:
+    """Move every tensor in nested containers to the CPU, so that the file opens on a machine with no GPU."""
+    if isinstance(value, torch.Tensor):
+        return value.cpu()
+    if isinstance(value, dict):
+        return {key: _on_cpu(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_on_cpu(item) for item in value)
+    return value
+
+
+def is_intact(path: Path) -> bool:
+    """Tell whether a checkpoint is whole and matches its own checksums, which torch.load does not check."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                if entry.CRC:  # torch can be told to write none
+                    with archive.open(entry) as member:
+                        while member.read(1 << 22):
+                            pass
+    except PermissionError:
+        raise
+    except (OSError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError):
+        return False
+    return True
+
+
+def _holds_torchscript(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 def load_model(path: Path) -> Model:
@@ -59,10 +94,8 @@ def load_model(path: Path) -> Model:
     return model_of(read_checkpoint(path), path)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    if not path.exists() and OFFICIAL_RELEASE.fullmatch(path.name):
-        log.info("Downloading YOLOv5's %s. Its makers' copyleft licence applies to it, and not IoULab's.", path.name)
-        download(mirrored(RELEASES + path.name), path)
+def _refuse_other_files(path: Path) -> None:
+    """Name the mistake if the path is missing, or is plainly another kind of model."""
     if path.exists() and export_format(path):
         raise IoULabError(f"{path} is an export, which only val and detect take. Give the .pt checkpoint.")
     if not path.is_file():
@@ -72,6 +105,21 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise IoULabError(f"{path} is half of an OpenVINO model. Give its folder, or the .xml beside it.")
     if path.suffix in (".engine", ".tflite", ".pb", ".mlmodel", ".weights"):
         raise IoULabError(f"{path}: {path.suffix} models are not read. Give the .pt checkpoint, or an ONNX export.")
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.exists() and OFFICIAL_RELEASE.fullmatch(path.name):
+        log.info("Downloading YOLOv5's %s. Its makers' copyleft licence applies to it, and not IoULab's.", path.name)
+        download(mirrored(RELEASES + path.name), path)
+    _refuse_other_files(path)
+    damaged = IoULabError(f"{path} is damaged, or is not a checkpoint of IoULab or YOLOv5. Copy or download it again.")
+    if not is_intact(path):
+        raise damaged
+    if _holds_torchscript(path):
+        raise IoULabError(
+            f"{path} is a TorchScript export, which holds code, and a checkpoint never runs code. "
+            f"If you trust it, rename it to {path.with_suffix('.torchscript').name} for val or detect."
+        )
     try:
         content = yolov5_checkpoint.load_inert(path)
     except (IoULabError, PermissionError):
@@ -79,7 +127,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, IndexError, KeyError, OSError):
         content = None
     if not yolov5_checkpoint.is_yolov5(content) and not (isinstance(content, dict) and FORMAT_KEY in content):
-        raise IoULabError(f"{path} is damaged, or is not a checkpoint of IoULab or YOLOv5. Copy or download it again.")
+        raise damaged
     check_format(path, content.get(FORMAT_KEY, 0), FORMAT_VERSION, content.get("written_by"))
     return dict(content)
 

@@ -13,6 +13,11 @@ EXTRAS = {  # as in pyproject.toml
     "slurm": ("submitit",),
     "timm": ("timm",),
 }
+OUT_OF_MEMORY = re.compile(
+    r"(?i)out of memory|(not enough|insufficient) memory|(can't|cannot|failed to) allocate|ALLOC(ATION)?_FAILED"
+    r"|bad[ _]alloc"
+)
+MEMORY_REMEDIES = {"batch_size": "lower --batch-size", "imgsz": "lower --imgsz", "cache": "use --cache none"}
 
 
 class IoULabError(ValueError):
@@ -81,13 +86,15 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 @contextmanager
-def memory_advice() -> Iterator[None]:
-    """Torch, NumPy and OpenCV each say in their own way that memory ran out."""
+def memory_advice(options: object = None) -> Iterator[None]:
+    """Turn each library's way of running out of memory into one error, which names the flags that `options` has."""
     try:
         yield
-    except Exception as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|(can't|Failed to) allocate", str(error)):
-            raise IoULabError(
-                "out of memory. Lower --batch-size or --imgsz; in training, --cache none also helps."
-            ) from None
+    except IoULabError:
         raise
+    except Exception as error:
+        if not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
+            raise
+        remedies = [remedy for key, remedy in MEMORY_REMEDIES.items() if hasattr(options, key)]
+        advice = ", or ".join([*remedies, "close other programs"])
+        raise IoULabError(f"out of memory. To go on, {advice}.") from None

@@ -1,14 +1,17 @@
 """Finding bundled files, making run folders, and writing without ever leaving half a file."""
 
 import contextlib
-import itertools
+import errno
+import glob
 import json
 import logging
 import os
+import platform
 import re
 import shutil
+import time
 import uuid
-import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -27,7 +30,8 @@ EXPORT_ENDINGS = {  # after the checkpoint's stem
     "int8": "_int8_openvino_model",
 }
 DRAFT_SUFFIX = ".part"
-RUN_MARK = ".ioulab"  # so that a run's pictures are never taken for part of a dataset around it
+DRAFT_NAME = re.compile(r"\..+\.[0-9a-f]{8}\.part")
+RENAME_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 0.0)  # seconds after each refusal
 _DATA = Path(ioulab.data.__path__[0])
 BUNDLED = {"hyp": _DATA / "hyps", "model": _DATA.parent / "models", "dataset": _DATA}
 
@@ -45,52 +49,24 @@ def locate(path: Path, kind: Literal["hyp", "model", "dataset"]) -> Path:
     raise IoULabError(f"{kind} file not found: {path}.{suggestion(path.name, [*beside, *bundled])}{listing}")
 
 
-def make_run_folder(project: Path, name: str, exist_ok: bool) -> Path:
-    """`project/name`, or `name2`, `name3`... Making the folder is what claims it, so two runs never share one."""
-    for number in itertools.count(1):
-        folder = project / (name if number == 1 else f"{name}{number}")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            folder.mkdir()
-            (folder / RUN_MARK).touch()
-            break
-        if exist_ok and folder.is_dir():
-            break
-    return folder
-
-
-def is_numbered_folder(folder: Path, name: str) -> bool:
-    """Whether `make_run_folder` could have made it for that name."""
-    return bool(re.fullmatch(re.escape(name) + r"\d*", folder.name))
-
-
-def latest_weights(name: str = "best.pt", project: Path = TRAINING_RUNS, run: str | None = None) -> Path:
-    """The newest of that name among all runs, or among those named `run`."""
-    found = [
-        path for path in project.glob(f"*/weights/{name}") if not run or is_numbered_folder(path.parent.parent, run)
-    ]
+def latest_weights() -> Path:
+    """Return the newest best.pt among all training runs."""
+    found = list(TRAINING_RUNS.glob("*/weights/best.pt"))
     if not found:
-        raise IoULabError(f"no run in {project} has weights/{name}. Train a model first, or name a checkpoint.")
+        raise IoULabError(f"no run in {TRAINING_RUNS} has weights/best.pt. Train a model first, or name a checkpoint.")
     latest = max(found, key=lambda path: path.stat().st_mtime_ns)
     log.info("Using the latest run's %s", latest)
     return latest
 
 
 def export_format(path: Path) -> Literal["onnx", "openvino", "torchscript"] | None:
-    """None for anything that may be a checkpoint."""
+    """Return the format that the path's name stands for, or None for anything that may be a checkpoint."""
     name = path.name.lower()
     if name.endswith((".xml", EXPORT_ENDINGS["openvino"])) or any(path.glob("*.xml")):
         return "openvino"
     if name.endswith(EXPORT_ENDINGS["onnx"]):
         return "onnx"
-    return "torchscript" if name.endswith(EXPORT_ENDINGS["torchscript"]) or _holds_torchscript(path) else None
-
-
-def _holds_torchscript(path: Path) -> bool:
-    """libtorch's users name such a file .pt, as a checkpoint is."""
-    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
-    return False
+    return "torchscript" if name.endswith(EXPORT_ENDINGS["torchscript"]) else None
 
 
 def cache_folder() -> Path:
@@ -121,13 +97,21 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         os.fsync(file.fileno())
 
 
+def write_unless_held_open(path: Path, content: str) -> None:
+    """Write a table that is written again later, so that a spreadsheet which holds it open stops no training."""
+    try:
+        write_atomically(path, content)
+    except PermissionError:
+        log.warning("%s was not updated. Close the program that has it open.", path)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only when the block ends well."""
+    """Give a file to write, which takes the place of `path` only when the block ends well."""
     draft = _draft_of(path)
     try:
         yield draft
-        draft.replace(path)
+        move_into_place(draft, path)
     except OSError as error:
         error.filename = error.filename or str(path)
         raise
@@ -135,22 +119,56 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def move_into_place(draft: Path, path: Path) -> None:
+    """Rename `draft` to `path`. Windows refuses that while any program reads either, so it is tried for a while."""
+    for pause in RENAME_PAUSES:
+        try:
+            draft.replace(path)
+        except PermissionError:
+            time.sleep(pause)
+        else:
+            return
+    raise PermissionError(errno.EACCES, "it cannot be replaced. Close the program that has it open", str(path))
+
+
 @contextlib.contextmanager
 def building(folder: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `folder` only when the block ends well. `folder` is absent or empty."""
+    """Give a folder to fill, which becomes `folder` only when the block ends well. `folder` is absent or empty."""
+    _remove_abandoned_drafts(folder)
     draft = _draft_of(folder)
     draft.mkdir(parents=True)
     try:
         yield draft
         if folder.is_dir():
             folder.rmdir()
-        draft.rename(folder)
+        move_into_place(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def is_draft_file(path: Path) -> bool:
+    """Tell whether `replacing` made this file."""
+    return DRAFT_NAME.fullmatch(path.name) is not None and path.is_file()
+
+
 def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+    return path.with_name(f".{path.name}.{_machine_tag()}-{os.getpid()}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+
+
+def _machine_tag() -> str:
+    """A process id means something only on its own machine, and several machines may share a disk."""
+    return f"{zlib.crc32(platform.node().encode()):08x}"
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Remove what a killed process of this machine left of its draft of `folder`."""
+    import psutil
+
+    prefix = f".{folder.name}.{_machine_tag()}-"
+    for draft in folder.parent.glob(f"{glob.escape(prefix)}*{DRAFT_SUFFIX}"):
+        process_id = draft.name.removeprefix(prefix).partition(".")[0]
+        if process_id.isdecimal() and not psutil.pid_exists(int(process_id)):
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def safe_name(text: str) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import logging
+import math
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -17,13 +19,16 @@ from ioulab.utils.iou import KINDS, Kind, Pairs
 if TYPE_CHECKING:
     from torch import Tensor
 
+log = logging.getLogger(__name__)
 PLUGIN_PREFIX = "ioulab_plugin_"  # of their modules' names
 SAMPLE_PAIRS = {
     "overlapping": ([100, 100, 210, 210], [150, 150, 230, 220]),
     "disjoint": ([0, 0, 40, 20], [60, 30, 80, 90]),
     "nested": ([40, 45, 60, 55], [20, 35, 80, 65]),
     "identical": ([10, 10, 50, 90], [10, 10, 50, 90]),
+    "shifted": ([22, 34, 62, 114], [10, 10, 50, 90]),  # the identical pair's target, missed by a third
     "tiny": ([5, 5, 5.01, 5.01], [4, 4, 9, 8]),
+    "moved": ([356, 228, 466, 338], [406, 278, 486, 348]),  # the overlapping pair, elsewhere in the image
 }
 
 
@@ -37,8 +42,8 @@ def register_box_loss(loss: Any = None, *, name: str | None = None) -> Any:
     name = (name or loss.__name__).lower()
     if not name.isidentifier() or (name in KINDS and not KINDS[name].plugin):
         raise IoULabError(f"a box loss cannot be called '{name}': choose one word that no built-in loss has.")
-    function: Any = loss() if inspect.isclass(loss) else loss
-    _check_on_samples(function, name)
+    _check_on_samples(loss() if inspect.isclass(loss) else loss, name)
+    function = loss() if inspect.isclass(loss) else loss  # a new one, in which the samples have left no state
     KINDS[name] = Kind(partial(_apply, function), plugin=_defining_file(loss))
     return loss
 
@@ -88,6 +93,24 @@ def _check_on_samples(function: Callable[[Tensor, Tensor], Tensor], name: str) -
         if not (value.isfinite() and slopes.isfinite().all()):
             part = "gradient" if value.isfinite() else "value"
             raise IoULabError(f"the {part} of '{name}' is not finite for {case} boxes. Guard its divisions and roots.")
+    _check_direction(dict(zip(SAMPLE_PAIRS, loss.tolist(), strict=True)), name)
+
+
+def _check_direction(losses: dict[str, float], name: str) -> None:
+    """Refuse a loss that rewards a worse box, and point out one that depends on where the pair lies."""
+    if losses["identical"] > losses["shifted"]:
+        raise IoULabError(
+            f"'{name}' gives {losses['identical']:.3g} for a perfect box and {losses['shifted']:.3g} for a shifted "
+            "one, so training would push boxes away. Return a loss, such as 1 - IoU, and not the IoU."
+        )
+    if not math.isclose(losses["overlapping"], losses["moved"], rel_tol=1e-3, abs_tol=1e-5):
+        log.warning(
+            "Moving both boxes together changes the value of '%s', from %.4g to %.4g. "
+            "Check that it reads each box as the corners x1, y1, x2, y2, and not as a centre and a size.",
+            name,
+            losses["overlapping"],
+            losses["moved"],
+        )
 
 
 def load_plugins(paths: Iterable[Path], afresh: bool = False) -> None:

@@ -51,15 +51,17 @@ def setting(default: Any, help: str, **rule: Any) -> Any:
 @dataclass(frozen=True)
 class Settings:
     REFUSED: ClassVar[dict[str, str]] = {}  # YOLOv5's flags that have no place here, with what to do instead
+    _named: ClassVar[frozenset[str]] = frozenset()  # `as_given` sets it on an instance
 
     def __post_init__(self) -> None:
         for entry in entries(type(self)):
             object.__setattr__(self, entry.key, checked(entry, getattr(self, entry.key)))
 
     def given(self) -> dict[str, Any]:
-        """The plain values that are not the defaults."""
+        """Return the plain values that the user named, and any others that are not the defaults."""
         changed = {entry.key for entry in entries(type(self)) if getattr(self, entry.key) != entry.default}
-        return {key: value for key, value in self.plain().items() if key in changed}
+        named = {key for key in self._named if getattr(self, key)}
+        return {key: value for key, value in self.plain().items() if key in changed | named}
 
     def plain(self) -> dict[str, Any]:
         """The values as yaml and checkpoints hold them."""
@@ -90,6 +92,13 @@ def own_first(settings: type[Settings]) -> list[Entry]:
     return sorted(entries(settings), key=lambda entry: keys.index(entry.key))
 
 
+def as_given(settings: type[S], values: typing.Mapping[str, Any]) -> S:
+    """Build settings that remember which keys the user named, as `--name exp` means more than no `--name`."""
+    built = settings(**values)
+    object.__setattr__(built, "_named", frozenset(values))
+    return built
+
+
 def from_keywords(settings: type[S], keywords: typing.Mapping[str, Any]) -> S:
     """For calls from Python, where a flag's short forms work too."""
     names = {
@@ -99,7 +108,7 @@ def from_keywords(settings: type[S], keywords: typing.Mapping[str, Any]) -> S:
     }
     for word in keywords.keys() - names.keys():
         raise SettingError(word, f"unknown option.{suggestion(word, names)}")
-    return settings(**{names[word]: value for word, value in keywords.items() if value is not None})
+    return as_given(settings, {names[word]: value for word, value in keywords.items() if value is not None})
 
 
 def pick(settings: type[S], values: typing.Mapping[str, Any]) -> S:

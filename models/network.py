@@ -66,7 +66,7 @@ class Network(nn.Module):
         for module in list(network.modules()):
             if isinstance(module, Conv):
                 module.fuse()
-        return channels_last(network)
+        return network
 
     def plugin_blocks(self) -> dict[str, str]:
         """Those that it uses, each with the name of the file that defines it."""
@@ -74,11 +74,6 @@ class Network(nn.Module):
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
-
-
-def channels_last(network: Network) -> Network:
-    network.to(memory_format=torch.channels_last)
-    return network
 
 
 def _check_join(row: Row, probe: Any) -> None:

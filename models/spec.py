@@ -85,9 +85,23 @@ class ModelSpec:
     anchors: PixelAnchors | int
     rows: tuple[Row, ...]
 
+    def is_named(self, row: int, source: int) -> bool:
+        """Tell whether the row's 'from' gives that input by its name, and not by a number."""
+        written = (self.document["backbone"] + self.document["head"])[row][0]
+        return source < len(self.rows) and self.rows[source].name in (
+            written if isinstance(written, list) else [written]
+        )
+
 
 def read_spec(cfg: Path) -> ModelSpec:
     return parse_spec(read_yaml(locate(cfg, "model")).values, str(cfg))
+
+
+def with_anchors(spec: ModelSpec, anchors: object) -> ModelSpec:
+    """Return the same model with other anchors, also where the yaml writes its anchors in the head's own row."""
+    *layers, head = spec.document["head"]
+    head = [*head[:3], [head[3][0], "anchors"], *head[4:]]
+    return parse_spec(spec.document | {"anchors": anchors, "head": [*layers, head]}, spec.origin)
 
 
 def parse_spec(document: Mapping[str, Any], origin: str) -> ModelSpec:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -12,11 +13,20 @@ from ioulab.models.head import Detect
 from ioulab.models.network import Network
 
 
+class StaleInput(NamedTuple):
+    """A 'from' that kept its number although the row that it named has moved. All three are the target's rows."""
+
+    row: int
+    written: int
+    expected: int
+
+
 @dataclass(frozen=True)
 class Transfer:
     loaded: dict[int, int]  # tensors, by the target's row number
     totals: dict[int, int]
     head_strides: list[int]  # the levels whose box and objectness outputs were loaded
+    stale_inputs: list[StaleInput]
 
 
 @torch.no_grad()
@@ -24,7 +34,8 @@ def transfer_weights(source: Network, target: Network, classes: Mapping[int, int
     """`classes` gives the source's class for each of the target's that it knows."""
     totals = {number: len(row.state_dict()) for number, row in enumerate(target.rows)}
     loaded = dict.fromkeys(totals, 0)
-    for number, origin in _pair_rows(source, target).items():
+    pairs = _pair_rows(source, target)
+    for number, origin in pairs.items():
         wanted, offered = target.rows[number].state_dict(), source.rows[origin].state_dict()
         fitting = {
             key: tensor for key, tensor in offered.items() if key in wanted and wanted[key].shape == tensor.shape
@@ -32,7 +43,25 @@ def transfer_weights(source: Network, target: Network, classes: Mapping[int, int
         if any(tensor.ndim > 1 for tensor in fitting.values()):  # norms mean nothing without their kernels
             target.rows[number].load_state_dict(fitting, strict=False)
             loaded[number] = len(fitting)
-    return Transfer(loaded, totals, _transfer_head(source.head, target.head, classes))
+    head_strides = _transfer_head(source.head, target.head, classes)
+    return Transfer(loaded, totals, head_strides, _stale_inputs(source, target, pairs))
+
+
+def _stale_inputs(source: Network, target: Network, pairs: Mapping[int, int]) -> list[StaleInput]:
+    """Find the inputs that the target's yaml still numbers as the source's did, though rows have moved since."""
+    if source.spec.header.width_multiple != target.spec.header.width_multiple:
+        return []  # rows of one shape are then at different depths, so their pairs say nothing of the wiring
+    moved_to = {origin: number for number, origin in pairs.items()}
+    heads = {len(target.rows): len(source.rows)}
+    stale = []
+    for number, origin in sorted({**pairs, **heads}.items()):
+        inputs = target.spec.rows[number].sources
+        for written in source.spec.rows[origin].sources:
+            expected = moved_to.get(written, written)
+            is_own_choice = written == number - 1 or written == origin - 1 or target.spec.is_named(number, written)
+            if written in inputs and expected not in inputs and not is_own_choice:
+                stale.append(StaleInput(number, written, expected))
+    return stale
 
 
 def _pair_rows(source: Network, target: Network) -> dict[int, int]:

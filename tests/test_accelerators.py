@@ -82,3 +82,18 @@ def test_a_failure_to_compile_costs_one_line(cli, quick, monkeypatch):
     assert cli(*quick, "--compile").err == "warning: Compiling failed, so training runs without it: division by zero\n"
     cli(*quick)
     assert tensors_of("runs/train/exp/weights/last.pt") == tensors_of("runs/train/exp2/weights/last.pt")
+
+
+def test_compiling_happens_under_the_runs_own_torch_settings(cli, quick, monkeypatch):
+    seen = set()
+
+    def recording(function, **_options):
+        def forward(*arguments):
+            seen.add((torch.get_num_threads(), torch.backends.cudnn.benchmark))
+            return function(*arguments)
+
+        return forward
+
+    monkeypatch.setattr(torch, "compile", recording)
+    assert cli(*quick, "--compile", "--threads", 3).code == 0
+    assert seen == {(3, True)}

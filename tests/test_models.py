@@ -33,9 +33,13 @@ NANO = read_spec(Path("yolov5n.yaml"))
 
 
 def numbered_nano():
+    return numbered(NANO)
+
+
+def numbered(spec):
     """As YOLOv5 writes it, with no names."""
-    document = copy.deepcopy(NANO.document)
-    for row, written in zip(NANO.rows, document["backbone"] + document["head"], strict=True):
+    document = copy.deepcopy(spec.document)
+    for row, written in zip(spec.rows, document["backbone"] + document["head"], strict=True):
         sources = [-1 if source == row.number - 1 and row.module != "Detect" else source for source in row.sources]
         written[0], written[4:] = sources if row.joins else sources[0], []
     return document
@@ -149,3 +153,22 @@ def test_an_inserted_conv_does_not_take_the_weights_of_one_with_another_stride()
     transfer = transfer_weights(build(numbered_nano()), target := build(document), {})
     assert [row for row in transfer.totals if transfer.loaded[row] < transfer.totals[row]] == [18]
     assert not target.rows[17].chain[0].residual
+
+
+@pytest.mark.parametrize("renumbered", [False, True])
+def test_inputs_that_were_not_renumbered_show_against_the_weights(renumbered):
+    document = numbered_nano()
+    document["backbone"].insert(9, [-1, 1, "CBAM", [1024]])
+    document["head"][-1][0] = [18, 21, 24]
+    if renumbered:
+        document["head"][9][0] = [-1, 15]
+        document["head"][12][0] = [-1, 11]
+    stale = transfer_weights(build(numbered_nano()), build(document), {}).stale_inputs
+    assert stale == ([] if renumbered else [(20, 14, 15), (23, 10, 11)])
+
+
+@pytest.mark.parametrize("name", ["yolov5n-cbam", "yolov5n-se", "yolov5n-p2", "yolov5n6", "yolov5s", "yolov3-tiny"])
+def test_shipped_models_have_no_stale_inputs(name):
+    spec = read_spec(Path(f"{name}.yaml"))
+    for document in (spec.document, numbered(spec)):
+        assert transfer_weights(build(numbered_nano()), build(document), {}).stale_inputs == []

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, tensors_of
 
+import ioulab
 from ioulab.models.catalogue import BLOCKS
 from ioulab.utils.iou import KINDS
 
@@ -49,6 +50,8 @@ def test_a_plugin_loss_trains_exactly_as_a_built_in_one(cli, refused, quick):
         ("(pred - target).abs().mean()", "one loss per pair"),
         ("(pred - target).square().sum(1).sqrt()", "gradient of 'mine' is not finite for identical boxes"),
         ("(pred - target).sum(1).detach()", "no gradient"),
+        ("1 - ioulab.box_loss(pred, target)", "such as 1 - IoU"),
+        ("-(pred - target).square().sum(1)", "push boxes away"),
         ("oops", "line 5: NameError"),
         ("(", "line 5: SyntaxError"),
     ],
@@ -72,3 +75,15 @@ def test_a_faulty_block_is_refused(refused, quick, result, message):
     Path("my_block.py").write_text(f"{BLOCK}\n    def forward(self, features):\n        return {result}\n")
     Path("model.yaml").write_text((ROOT / "models/yolov5n-se.yaml").read_text().replace("SE, []", "Mixer, [512]"))
     refused([*quick, "--cfg", "model.yaml", "--plugin", "my_block.py"], message)
+
+
+def test_a_plugin_that_takes_corners_for_centres_is_told(cli, quick):
+    as_centres = "(torch.cat((t[:, :2] - t[:, 2:] / 2, t[:, :2] + t[:, 2:] / 2), 1) for t in (pred, target))"
+    Path("my_loss.py").write_text("import torch\n" + LOSS.format(f"ioulab.box_loss(*{as_centres})"))
+    assert "Moving both boxes together changes the value of 'mine'" in cli(*quick, "--plugin", "my_loss.py").err
+
+
+def test_every_built_in_loss_would_pass_as_a_plugin(caplog):
+    for name in list(KINDS):
+        ioulab.register_box_loss(lambda pred, target, name=name: ioulab.box_loss(pred, target, name), name="mine")
+    assert not caplog.records

@@ -8,9 +8,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
 from conftest import ROOT, snapshot, tensors_of
 
 import ioulab
+from ioulab.images import read_image, write_image
+from ioulab.run_folders import LEDGER
 from ioulab.training.trainer import Trainer
 
 RUN, WHOLE = Path("runs/train/exp"), Path("runs/train/whole")
@@ -111,7 +115,7 @@ def test_a_full_disk_loses_nothing(cli, quick, monkeypatch, writes):
 def test_running_out_of_memory_names_the_settings(quick, interrupted):
     stopped = interrupted([*quick, "--epochs", 3], RuntimeError("DefaultCPUAllocator: can't allocate memory"))
     assert stopped.code == 1
-    assert "Lower --batch-size or --imgsz" in stopped.err
+    assert "lower --batch-size, or lower --imgsz, or use --cache none" in stopped.err
 
 
 def launch(*arguments):
@@ -151,7 +155,7 @@ def test_exist_ok_keeps_the_earlier_run_until_it_has_an_epoch_of_its_own(cli, qu
     before = snapshot(RUN)
     Path("hyp.yaml").write_text("lr0: 1e30")
     assert "diverged" in cli(*quick, "--exist-ok", "--hyp", "hyp.yaml").err
-    assert snapshot(RUN) == before
+    assert snapshot(RUN) | {LEDGER: b""} == before | {LEDGER: b""}
 
 
 def test_a_run_in_progress_cannot_be_resumed(cli, tiny_data):
@@ -160,3 +164,110 @@ def test_a_run_in_progress_cannot_be_resumed(cli, tiny_data):
             ioulab.train(resume=True)
 
     assert ioulab.train(data=tiny_data, imgsz=64, epochs=1, noplots=True, on_epoch=resume).best.exists()
+
+
+def test_a_name_resumes_only_a_run_that_was_given_it(cli, refused, quick, interrupted):
+    for name in ("exp", "exp", "seed1", "seed12", "seed10", "other"):
+        interrupted([*quick, "--epochs", 3, "--name", name])
+    assert f"Saving to {RUN}2," in cli("train", "--resume", "--name", "exp").out
+    assert f"Saving to {RUN.with_name('seed1')}," in cli("train", "--resume", "--name", "seed1").out
+    assert ioulab.train(resume=True, name="exp").folder.name == "exp2"
+    refused(["train", "--resume", "--name", "seed"], "no run named seed")
+
+
+def test_a_stopped_run_that_saved_nothing_is_not_mistaken_for_an_older_one(cli, refused, quick, interrupted):
+    cli(*quick)
+    interrupted([*quick, "--epochs", 3, "--nosave"])
+    refused(["train", "--resume"], "exp2", "--nosave")
+
+
+def test_changed_pixels_of_the_same_file_size_are_refused(refused, quick, interrupted, own_data):
+    for jpeg in own_data.parent.glob("images/*/*.jpg"):
+        write_image(jpeg.with_suffix(".bmp"), read_image(jpeg))
+        jpeg.unlink()
+    interrupted([*quick, "--epochs", 3, "--data", own_data])
+    image = own_data.parent / "images/train/train0002.bmp"
+    pixels = read_image(image).copy()
+    pixels[100:140, 100:140] = 0
+    write_image(image, pixels)
+    refused(["train", "--resume"], "other images or labels")
+
+
+def test_a_killed_exports_folder_does_not_block_resuming(cli, quick, interrupted):
+    interrupted([*quick, "--epochs", 3])
+    (RUN / "weights/.zwd8qr3h.part").mkdir()
+    (RUN / "weights/.best.pt.0123abcd.part").touch()
+    (RUN / ".my download.part").touch()
+    assert cli("train", "--resume").code == 0
+    assert not (RUN / "weights/.best.pt.0123abcd.part").exists()
+    assert (RUN / ".my download.part").exists()
+
+
+def test_exist_ok_leaves_nothing_of_the_earlier_run_beside_the_new_one(cli, quick, interrupted):
+    cli(*quick, "--save-period", 1)
+    assert cli("export").code == 0
+    (RUN / "weights/mine.pt").write_text("a copy")
+    interrupted([*quick, "--epochs", 3, "--exist-ok", "--noval"])
+    assert sorted(path.name for path in (RUN / "weights").iterdir()) == ["last.pt", "mine.pt"]
+    assert not (RUN / "metrics.json").exists()
+
+
+def test_exist_ok_never_overwrites_another_programs_run(cli, refused, quick):
+    (RUN / "weights").mkdir(parents=True)
+    (RUN / "log.txt").write_text("mine")
+    (RUN / "weights/best.pt").write_text("theirs")
+    refused([*quick, "--exist-ok"], "best.pt", "did not write")
+    (RUN / "weights/best.pt").rename("kept.pt")
+    assert cli(*quick, "--exist-ok").code == cli(*quick, "--exist-ok").code == 0
+    assert (RUN / "log.txt").read_text() == "mine"
+
+
+def test_a_program_that_holds_files_open_stops_no_training(cli, quick, monkeypatch):
+    """As on Windows, where a file cannot be replaced while it is being read."""
+    replace = Path.replace
+    refusals = {"results.csv": float("inf"), "last.pt": 3}
+
+    def refusing(draft, target):
+        if refusals.get(target.name, 0) > 0:
+            refusals[target.name] -= 1
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return replace(draft, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", refusing)
+        patch.setattr(time, "sleep", lambda seconds: None)
+        outcome = cli(*quick, "--epochs", 2)
+    assert outcome.code == 0
+    assert "results.csv was not updated. Close the program" in outcome.err
+    cli("train", "--resume")
+    assert len((RUN / "results.csv").read_text().splitlines()) == 3
+
+
+def test_a_checkpoint_with_a_damaged_block_is_refused(cli, refused, quick, interrupted):
+    interrupted([*quick, "--epochs", 3])
+    last = RUN / "weights/last.pt"
+    content = bytearray(last.read_bytes())
+    middle = len(content) // 2
+    content[middle : middle + 4096] = bytes(4096)
+    last.write_bytes(content)
+    refused(["train", "--resume"], "damaged")
+    refused(["val", "--weights", last], "damaged")
+
+
+def test_a_run_from_a_gpu_resumes_where_there_is_none(cli, quick, interrupted, monkeypatch):
+    interrupted([*quick, "--epochs", 3])
+    content = torch.load(RUN / "weights/last.pt")
+    content["run"]["settings"] |= {"device": "cuda:7", "precision": "float16", "cache": "device", "compile": True}
+    torch.save(content, RUN / "weights/last.pt")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert cli("train", "--resume").code == 0
+    settings = yaml.safe_load((RUN / "opt.yaml").read_text())
+    assert [settings[key] for key in ("device", "cache", "compile")] == ["cpu", "ram", False]
+    assert settings["precision"] != "float16"
+
+
+def test_bfloat16_is_not_emulated_after_a_move(cli, quick, interrupted, monkeypatch):
+    interrupted([*quick, "--epochs", 3, "--precision", "bfloat16"])
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    assert "goes on in float32" in cli("train", "--resume").out

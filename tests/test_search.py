@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 from conftest import ROOT, wait_for
+from test_plugins import LOSS, forget_plugins
 from test_study import table
 
 from ioulab.hyp import build_hyp
@@ -63,3 +64,12 @@ def test_mistakes_are_refused(refused, quick, monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "optuna", None)
     refused([*quick, "--evolve"], "pip install optuna")
+
+
+def test_workers_know_a_plugins_loss(cli, quick):
+    Path("my_loss.py").write_text(LOSS.format("ioulab.box_loss(pred, target, 'giou')"))
+    Path("hyp.yaml").write_text("box_loss: mine")
+    outcome = cli(*quick, "--evolve", 2, "--jobs", 2, "--hyp", "hyp.yaml", "--plugin", "my_loss.py")
+    forget_plugins()
+    assert outcome.code == 0, outcome
+    assert [trial["state"] for trial in table("runs/evolve/exp/evolve.csv")] == ["done", "done"]

@@ -320,3 +320,27 @@ def test_val_gives_the_resampled_interval_of_several_models(cli, reference):
     low, high = models[1]["AP_diff_images"]
     assert low < models[1]["AP_diff"] == models[1]["AP"] - models[0]["AP"] < high
     assert models[2]["AP_diff_images"] == [0, 0]
+
+
+def test_a_script_needs_no_main_guard(cli, tiny_data):
+    Path("script.py").write_text(
+        "import sys, ioulab\nprint('started')\n"
+        "ioulab.compare(data=sys.argv[1], img=64, epochs=1, box_loss='ciou', seeds=2, jobs=2, noplots=True)\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run([sys.executable, "script.py", tiny_data], env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "started\n"), result.stderr
+    assert len(table("runs/compare/exp/runs.csv")) == 2
+
+
+def test_a_damaged_run_never_becomes_the_winner(cli, trained, copied):
+    first, second = (copied / run["weights"] for run in table(copied / "runs.csv")[:2])
+    first.write_bytes(first.read_bytes()[:100_000])
+    assert cli(*trained).code == 0
+    assert (copied / "winner.pt").read_bytes() == second.read_bytes()
+
+
+def test_exist_ok_never_overwrites_a_table_of_the_users(refused, small):
+    Path("paper").mkdir()
+    Path("paper/table.tex").write_text("mine")
+    refused([*small, "--project", ".", "--name", "paper", "--exist-ok"], "table.tex", "did not write")

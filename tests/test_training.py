@@ -1,3 +1,4 @@
+import copy
 import csv
 import json
 import shutil
@@ -12,8 +13,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ioulab.checkpoint import load_model
 from ioulab.hyp import build_hyp
+from ioulab.models.network import Network
+from ioulab.models.spec import read_spec
 from ioulab.training.muon import Muon
-from ioulab.training.schedule import Schedule
+from ioulab.training.optimiser import Optimiser
+from ioulab.training.schedule import Pace, Schedule
 
 SHIPPED = {
     "v3": "v3, xy_loss bce",
@@ -160,7 +164,7 @@ def test_bad_input_stops_before_a_run_is_made(refused, quick, own_data):
     refused([*quick, "--weights", "none.pt"], "none.pt")
     refused([*quick, "--device", "99"], "CUDA")
     refused([*quick, "--freeze", 99], "--freeze")
-    refused([*quick, "--batch", 60000, "--img", 8192], "--batch-size")
+    refused([*quick, "--batch", 60000, "--img", 8192], "would run out of memory. Lower --batch-size to")
     image = own_data.parent / "images/val/val0001.jpg"
     image.write_bytes(image.read_bytes()[:3000])
     refused([*quick, "--data", own_data, "--cache", "none"], "val0001.jpg")
@@ -216,3 +220,55 @@ def test_a_setting_that_another_leaves_idle_is_named(cli, quick):
     assert (
         "Without effect, as --rect has no mosaics: mixup" in cli(*quick, "--rect", "--hyp", "hyp.scratch-med.yaml").out
     )
+
+
+def test_a_yaml_that_was_not_renumbered_is_told(cli, quick, shared):
+    cases = shared / "cases/other/yaml_stale_from"
+    command = [*quick, "--weights", shared / "weights/yolov5n.pt", "--cfg"]
+    assert "change that 'from' from 14 to 15" in cli(*command, cases / "stale.yaml").err
+    assert "'from'" not in cli(*command, cases / "good.yaml").err
+
+
+@pytest.mark.parametrize("inline", ["3", "[[9, 9], [19, 19], [39, 39]]"])
+def test_anchors_in_the_heads_own_row_can_be_replaced(cli, quick, inline):
+    Path("model.yaml").write_text(
+        (ROOT / "models/yolov5n.yaml").read_text().replace("[nc, anchors]", f"[nc, {inline}]")
+    )
+    Path("hyp.yaml").write_text("anchors: 2")
+    cli(*quick, "--cfg", "model.yaml", "--hyp", "hyp.yaml")
+    cli(*quick, "--weights", RUN / "weights/last.pt", "--noautoanchor", "--name", "again")
+    first, again = (load_model(run / "weights/last.pt").network.head.layout for run in (RUN, RUN.with_name("again")))
+    assert np.shape(first.anchors) == (3, 2, 2)
+    assert again == first
+
+
+def test_fine_tuning_moves_pretrained_linear_and_depthwise_weights_gently(cli, quick):
+    text = (ROOT / "models/yolov5n-se.yaml").read_text()
+    Path("model.yaml").write_text(text.replace(" C3,", " C3Ghost,", 1))
+    cli(*quick, "--cfg", "model.yaml")
+    cli(*quick, "--weights", RUN / "weights/last.pt", "--batch", 16, "--name", "tuned")
+    before, after = (torch.load(run / "weights/last.pt")["tensors"] for run in (RUN, RUN.with_name("tuned")))
+    lr0 = yaml.safe_load((RUN.with_name("tuned") / "hyp.yaml").read_text())["lr0"]
+    keys = [key for key in before if key.endswith(("echo.conv.weight", "excite.0.weight"))]
+    assert len(keys) == 3
+    for key in keys:  # AdamW's one step has the length of its learning rate
+        assert (after[key] - before[key]).abs().max().item() == pytest.approx(lr0 / 10, rel=0.02)
+
+
+def test_best_pt_is_called_optimistic_only_if_it_was_chosen(cli, quick):
+    assert "also chose the best epoch" in cli(*quick, "--epochs", 2).out
+    assert "also chose the best epoch" not in cli(*quick, "--epochs", 2, "--noval").out
+
+
+@pytest.mark.parametrize("overflowing", ["rows.1.conv.weight", "head.levels.0.bias"])
+def test_under_float16_an_overflow_skips_the_step_of_both_optimizers(overflowing):
+    network = Network(read_spec(Path("yolov5n.yaml")), 1, "v5")
+    optimiser = Optimiser(network, build_hyp({"clip_norm": 10}).recipe, 1, torch.float16)
+    before = copy.deepcopy(network.state_dict())
+    optimiser.backward(sum(parameter.sum() for parameter in network.parameters()))
+    network.get_parameter(overflowing).grad[0] = torch.nan
+    optimiser.step(Pace(1, 0, 0.9, 1))
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+    optimiser.backward(sum(parameter.sum() for parameter in network.parameters()))
+    optimiser.step(Pace(1, 0, 0.9, 1))
+    assert not any(torch.equal(parameter, before[name]) for name, parameter in network.named_parameters())

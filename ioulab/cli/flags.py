@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 from ioulab.errors import IoULabError, SettingError, suggestion
-from ioulab.schema import Entry, S, Settings, own_first
+from ioulab.schema import Entry, S, Settings, as_given, own_first
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,7 +45,7 @@ def parse_flags(options: type[S], arguments: Sequence[str], program: str, summar
         known = [name for names in flags.values() for name in names]
         raise IoULabError(f"unknown flag {flag}.{suggestion(flag, known)} See {program} --help.")
     try:
-        return options(**vars(given))
+        return as_given(options, vars(given))
     except SettingError as error:
         raise IoULabError(f"{flag_of(error.key)}: {error.problem}") from None
 

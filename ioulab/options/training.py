@@ -62,7 +62,9 @@ class RunOptions(FolderOptions, ModelOptions):
     cos_lr: bool = setting(False, "sets the hyp key: the rate falls along a cosine")
     label_smoothing: float | None = setting(None, "replaces the hyp key", least=0, below=1)
     freeze: tuple[int, ...] = setting((), "one number N holds the first N rows still; several, those rows", least=0)
-    patience: int | None = setting(None, "stop after this many epochs with no gain; 0 never; unset, 100", least=0)
+    patience: int | None = setting(
+        None, "stop after this many epochs with no gain; 0 never; unset, 100 (a study or a search, 0)", least=0
+    )
     single_cls: bool = setting(False, "treat all objects as one class")
     skip_bad: bool = setting(False, SKIP_BAD_HELP)
     rect: bool = setting(False, "batch images of like shape, with little padding and no mosaic")

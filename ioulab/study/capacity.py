@@ -1,5 +1,6 @@
 """How many runs this machine has room for, and how fast one goes."""
 
+import copy
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from itertools import islice
 import torch
 
 from ioulab.concurrency import quietly
-from ioulab.devices import free_memory
+from ioulab.devices import free_memory, release_gpu_memory
 from ioulab.machine import cores, free_ram
 from ioulab.training.job import torch_settings
 from ioulab.training.memory import bytes_per_image, cache_room
@@ -34,14 +35,23 @@ def runs_at_once(setup: Setup, devices: Sequence[torch.device]) -> int:
 
 
 def seconds_per_epoch(setup: Setup) -> float:
-    """Timed on a few steps, which spoil the setup's network."""
+    """Estimate an epoch's time, with its share of the validations, from a few timed steps."""
+    step_seconds = _time_steps(setup)
+    release_gpu_memory()  # other processes cannot use what this one's allocator keeps
+    run = setup.run
+    validated = len(setup.val_images) * sum(map(run.validates, range(run.epochs))) / run.epochs
+    return step_seconds * (len(setup.batches) + VALIDATION_COST * validated / run.batch_size)
+
+
+def _time_steps(setup: Setup) -> float:
+    """Return the fastest of three steps, which are taken on a copy of the network."""
     run = dataclasses.replace(setup.run, compile=False, cache="none", workers=0)
-    setup = dataclasses.replace(setup, run=run)
+    batches = dataclasses.replace(setup, run=run).batches
+    seconds = []
     with torch_settings(run), quietly():
-        trainer, spans = Trainer(setup.model.network, setup.batches, setup.hyp, run), []
-        for step, batch in enumerate(islice(setup.batches.of_epoch(0), 3)):
+        trainer = Trainer(copy.deepcopy(setup.model.network), batches, setup.hyp, run)
+        for step, batch in enumerate(islice(batches.of_epoch(0), 3)):
             start = time.perf_counter()
             trainer.train_step(batch, step).tolist()
-            spans.append(time.perf_counter() - start)
-    validated = len(setup.val_images) * sum(map(run.validates, range(run.epochs))) / run.epochs
-    return min(spans) * (len(setup.batches) + VALIDATION_COST * validated / run.batch_size)
+            seconds.append(time.perf_counter() - start)
+    return min(seconds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shlex
 import shutil
@@ -28,6 +29,8 @@ with needs_extra("slurm"):
     from submitit.core.utils import FailedJobError, UncompletedJobError
     from submitit.helpers import Checkpointable
 
+log = logging.getLogger(__name__)
+QUEUE_FAILURE_LIMIT = 360  # half an hour of polling
 ATTEMPTS = 3  # of a job that ends with no word; one that is pre-empted or out of time is requeued by Slurm
 REQUEUES = 1000
 SLURM_MINUTES, LOCAL_MINUTES = 240, 1_000_000
@@ -53,6 +56,13 @@ class _Job(Checkpointable):
         return None
 
 
+def _driver_id(device: str) -> str:
+    """Return the driver's name for a CUDA device, which torch numbers within CUDA_VISIBLE_DEVICES."""
+    index = int(device.partition(":")[2] or 0)
+    visible = os.getenv("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[index].strip() if visible else str(index)
+
+
 class _Flight(NamedTuple):
     number: int  # of the task
     seat: str
@@ -64,6 +74,7 @@ class Cluster:
         self.bench, self.spread, self.folder, self.free_seats = bench, spread, folder.absolute(), list(seats)
         self.is_slurm, self.flights = spread.cluster == "slurm", list[_Flight]()
         self.name = f"ioulab-{key_of(str(self.folder))}"
+        self.queue_failures = 0
         self.folder.mkdir(exist_ok=True)
         self.close()  # the jobs of a command that was killed
 
@@ -96,7 +107,10 @@ class Cluster:
         options, on_gpu = self.bench.conditions.options, seat.startswith("cuda")
         # A checkout is not installed, so the job is told where it is.
         search_path = os.pathsep.join(filter(None, (str(Path(ioulab.__file__).parent.parent), os.getenv("PYTHONPATH"))))
-        python = shlex.join(["env", f"PYTHONPATH={search_path}", sys.executable])
+        variables = [f"PYTHONPATH={search_path}"]
+        if on_gpu and not self.is_slurm:
+            variables.append(f"CUDA_VISIBLE_DEVICES={_driver_id(seat)}")
+        python = shlex.join(["env", *variables, sys.executable])
         executor: Any = (submitit.SlurmExecutor if self.is_slurm else submitit.LocalExecutor)(
             self.folder, REQUEUES, python=python
         )
@@ -108,8 +122,7 @@ class Cluster:
                 time=SLURM_MINUTES, cpus_per_task=cpus, additional_parameters=gpus | given | {"job_name": self.name}
             )
         else:
-            cards = [int(seat.partition(":")[2] or 0)] * on_gpu
-            executor.update_parameters(timeout_min=LOCAL_MINUTES, gpus_per_node=len(cards), visible_gpus=cards)
+            executor.update_parameters(timeout_min=LOCAL_MINUTES)
         self.bench.device = seat.partition(":")[0]  # a job sees its own card alone
         try:
             job: submitit.Job[Exception | None] = executor.submit(
@@ -124,7 +137,23 @@ class Cluster:
             return [flight for flight in self.flights if flight.job.done()]
         # Not submitit's own test, which needs Slurm's accounting to be set up.
         queue = self._slurm("squeue", "--noheader", "--format=%i")
-        return [] if queue.returncode else [one for one in self.flights if one.job.job_id not in queue.stdout.split()]
+        if queue.returncode:
+            self._note_queue_failure(queue.stderr)
+            return []
+        self.queue_failures = 0
+        return [flight for flight in self.flights if flight.job.job_id not in queue.stdout.split()]
+
+    def _note_queue_failure(self, message: str) -> None:
+        """A busy controller fails now and then, so only a long series of failures ends the study."""
+        self.queue_failures += 1
+        reason = message.strip().partition("\n")[0]
+        if self.queue_failures == 1:
+            log.warning("squeue failed, and is tried again: %s", reason)
+        if self.queue_failures >= QUEUE_FAILURE_LIMIT:
+            raise IoULabError(
+                f"squeue has failed {self.queue_failures} times in a row: {reason}. "
+                "When Slurm works again, give the same command: finished runs are kept."
+            )
 
     def _succeeded(self, job: submitit.Job[Exception | None]) -> bool:
         try:

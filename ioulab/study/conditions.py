@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ioulab.checkpoint import read_checkpoint
-from ioulab.concurrency import default_workers, prefetch, progress
-from ioulab.datasets.records import Dataset, fingerprint
+from ioulab.datasets.records import Dataset, files_digest, fingerprint, images_digest
 from ioulab.errors import IoULabError
 from ioulab.files import locate
 from ioulab.framing import Framing
@@ -66,13 +65,13 @@ def inputs_key(options: RunOptions, dataset: Dataset) -> str:
     if options.weights and not options.weights.is_file():
         read_checkpoint(options.weights)  # fetches an official one, or says what is wrong
     document = read_spec(options.cfg).document if options.cfg else None
-    return key_of(content_key(dataset), document, _digest([options.weights] if options.weights else []))
+    return key_of(content_key(dataset), document, files_digest([options.weights] if options.weights else []))
 
 
 def content_key(dataset: Dataset) -> str:
     records = [record for split in dataset.splits.values() for record in split]
     labels = hashlib.sha256(b"".join(record.crowds.tobytes() + record.areas.tobytes() for record in records))
-    return key_of(fingerprint(dataset), labels.hexdigest(), _digest([record.path for record in records]))
+    return key_of(fingerprint(dataset), labels.hexdigest(), images_digest(dataset))
 
 
 def asked_key(options: RunOptions, inputs: str, device_type: str) -> str:
@@ -113,6 +112,8 @@ def settle(options: TrainOptions, setup: Setup, inputs: str) -> Conditions:
         "validations": run.patience and [run.noval, run.val_period],  # they decide when it stops
         "blocks": _plugin_key(options.plugin, setup.model.network.plugin_blocks().values()),
     }
+    if run.pretrained_lr:  # the other runs keep the keys that they are stored under
+        deciding["has_pretrained_lr"] = True
     changes: dict[str, Any] = fixed | paths | automatic_settings(run) | {"hyp": None, "device": run.device}
     return Conditions(
         dataclasses.replace(options, **changes), run.framing, fingerprint(setup.dataset), key_of(inputs, deciding)
@@ -123,7 +124,7 @@ def _plugin_key(plugins: Sequence[Path], used: Iterable[str]) -> str:
     """Of the plugins with the `used` names, and of any module beside them that has been imported."""
     if not (names := sorted(used)):
         return ""
-    if not plugins:
+    if not plugins or _main_script() in names:
         raise IoULabError(
             f"each run loads its plugins anew. Move those of {names[0]} to a file, and give it as plugin."
         )
@@ -131,9 +132,8 @@ def _plugin_key(plugins: Sequence[Path], used: Iterable[str]) -> str:
     files = {Path(file).resolve() for module in modules if isinstance(file := getattr(module, "__file__", None), str)}
     folders = {path.resolve().parent for path in plugins}
     helpers = [path for path in files if path.parent in folders and path.is_file()]
-    return _digest([path for path in plugins if path.name in names] + sorted(helpers))
+    return files_digest([path for path in plugins if path.name in names] + sorted(helpers))
 
 
-def _digest(paths: Sequence[Path]) -> str:
-    digests = prefetch(lambda path: hashlib.sha256(path.read_bytes()).digest(), paths, default_workers())
-    return hashlib.sha256(b"".join(progress(digests, "Reading", len(paths), "file"))).hexdigest()
+def _main_script() -> str:
+    return Path(getattr(sys.modules["__main__"], "__file__", None) or "your program").name

@@ -13,6 +13,7 @@ from ioulab.files import safe_name, unique_names, write_atomically
 from ioulab.hyp import build_hyp
 from ioulab.options.training import HYP_FLAGS, LAST_SEED, CompareOptions, RunOptions
 from ioulab.plugins import load_plugins
+from ioulab.run_folders import Ledger
 from ioulab.study.arms import Arm, read_arms
 from ioulab.study.shelf import Shelf
 from ioulab.yaml_files import yaml_text
@@ -58,8 +59,10 @@ class Definition:
             if _plain(read_arms(options)) == _plain(self.arms):
                 return options
         files = [folder / f"hyp.{name}.yaml" for name in unique_names([safe_name(arm.name) for arm in self.arms])]
+        ledger = Ledger(folder)
         for file, arm in zip(files, self.arms, strict=True):
-            write_atomically(file, yaml_text(arm.hyp.written_values()))
+            with ledger.writing(file.name):
+                write_atomically(file, yaml_text(arm.hyp.written_values()))
         return dataclasses.replace(options, hyp=tuple(files), box_loss=(), loss=None)
 
     def plain(self) -> dict[str, Any]:

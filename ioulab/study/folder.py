@@ -16,6 +16,10 @@ from ioulab.files import building, safe_name, write_json
 Kind = Literal["study", "search"]
 FORMAT_KEY, FORMAT_VERSION = "ioulab_study_format", 1
 RECORD, RUNS, WINNER = "study.json", "runs", "winner.pt"
+OUTPUTS: dict[Kind, tuple[str, ...]] = {
+    "study": (RECORD, WINNER, "summary.csv", "runs.csv", "table.md", "table.tex", "report.html", "differences.png"),
+    "search": (RECORD, "hyp_start.yaml", "hyp_evolve.yaml", "evolve.csv", "evolve.png", "evolve_progress.png"),
+}
 
 
 def key_of(*parts: object) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ioulab.checkpoint import is_intact
 from ioulab.datasets.records import Dataset
 from ioulab.evaluation.resampling import RESAMPLES, interval
 from ioulab.study.arms import Arm, Contrast
@@ -66,9 +67,9 @@ class ArmResult:
 
     @property
     def usable_weights(self) -> Path | None:
-        """The first seed's that did not diverge, and were not deleted. The best seed's score would be optimistic."""
+        """The first seed's that did not diverge, and are whole. The best seed's score would be optimistic."""
         pairs = zip(self.weights, self.scores, strict=True)
-        return next((path for path, score in pairs if not score.diverged and path.exists()), None)
+        return next((path for path, score in pairs if not score.diverged and is_intact(path)), None)
 
     def figures(self, key: str = "AP") -> Floats:
         return np.array([score.figure(key) for score in self.scores])

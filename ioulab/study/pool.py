@@ -7,7 +7,9 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -18,6 +20,7 @@ import cv2
 
 from ioulab.concurrency import quietly
 from ioulab.errors import IoULabError, memory_advice
+from ioulab.plugins import load_plugins
 from ioulab.process import tune_process
 from ioulab.study.worker import Bench
 
@@ -60,7 +63,8 @@ class Processes:
 
     def run(self, tasks: Sequence[T]) -> Iterator[T]:
         try:
-            pending = {self.executor.submit(_perform_here, task): task for task in tasks}
+            with _without_main_script():  # submitting starts the processes
+                pending = {self.executor.submit(_perform_here, task): task for task in tasks}
             while pending:
                 for future in wait(pending, return_when=FIRST_COMPLETED).done:
                     future.result()
@@ -77,8 +81,21 @@ class Processes:
         self.lifelines[0].close()
 
 
+@contextlib.contextmanager
+def _without_main_script() -> Iterator[None]:
+    """Keep new processes from running the caller's script again. They need nothing of it, so it needs no main guard."""
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
+
+
 def perform(task: Task, bench: Bench) -> None:
-    with quietly(), memory_advice():
+    options = bench.conditions.options
+    with quietly(), memory_advice(options):
+        load_plugins(options.plugin, afresh=True)
         task(bench)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ioulab.datasets.loading import describe
 from ioulab.errors import IoULabError, needs_extra
-from ioulab.files import TRAINING_RUNS, locked, write_atomically
+from ioulab.files import locked, write_atomically
 from ioulab.hyp import read_hyp
 from ioulab.options.training import HYP_FLAGS, CompareOptions, TrainOptions
 from ioulab.plugins import load_plugins
@@ -35,9 +35,8 @@ SEARCHES, START_FILE = Path("runs/evolve"), "hyp_start.yaml"
 class Search:
     def __init__(self, options: TrainOptions, trials: int) -> None:
         load_plugins(options.plugin)
-        shelf = Shelf.of(
-            "search", options, SEARCHES if options.project == TRAINING_RUNS else options.project, options.resume
-        )
+        project = options.project if "project" in options.given() else SEARCHES
+        shelf = Shelf.of("search", options, project, options.resume)
         options = resumed_options(options, shelf.resumed.read("search")) if shelf.resumed else options
         self.start, losses = read_hyp(options.hyp, options.hyp_flags()), parse_box_losses(options.evolve_losses)
         if losses and self.start.loss.loss == "v3":

@@ -9,7 +9,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from ioulab.errors import IoULabError
-from ioulab.files import write_atomically
+from ioulab.files import write_atomically, write_unless_held_open
 from ioulab.hyp import Hyp
 from ioulab.study.search_space import hyp_of
 from ioulab.tables import counted, csv_text
@@ -34,7 +34,7 @@ class SearchResults:
     def save(self) -> None:
         rows = [self._row(slot, trial) for slot, trial in self.ended.items()]
         header = ["trial", "state", "AP", "epochs", *self.space, "run"]
-        write_atomically(self.folder / "evolve.csv", csv_text([header, *rows]))
+        write_unless_held_open(self.folder / "evolve.csv", csv_text([header, *rows]))
         if best := self.best:
             note = f"# The best of {counted(len(rows), 'trial')}. Its AP there, {best.value:.3f}, is optimistic.\n"
             write_atomically(

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ioulab.errors import IoULabError
-from ioulab.files import is_numbered_folder, make_run_folder
 from ioulab.options.training import LATEST, RunOptions
-from ioulab.study.folder import RECORD, Kind, StudyFolder
+from ioulab.run_folders import is_numbered_folder, make_run_folder
+from ioulab.study.folder import OUTPUTS, RECORD, Kind, StudyFolder
 
 log = logging.getLogger(__name__)
 Record = dict[str, Any]
@@ -81,4 +81,4 @@ class Shelf:
                 return self.resumed or folder
         if self.resumed:
             log.info("The settings or data differ from those in %s, which stays as it is.", self.resumed.path)
-        return StudyFolder(make_run_folder(self.project, self.name, self.exist_ok))
+        return StudyFolder(make_run_folder(self.project, self.name, self.exist_ok, OUTPUTS[self.kind]))

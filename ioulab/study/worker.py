@@ -15,7 +15,6 @@ from ioulab.errors import IoULabError
 from ioulab.evaluation.metrics import measure
 from ioulab.evaluation.predictions import align_classes, match_split
 from ioulab.options.training import TrainOptions
-from ioulab.plugins import load_plugins
 from ioulab.study.conditions import Conditions
 from ioulab.study.score import Score
 from ioulab.training.job import Run, open_run
@@ -47,13 +46,11 @@ class Bench:
     def open_run(self, folder: Path, hyp: dict[str, Any], seed: int, tuning: bool = False) -> Run:
         """From where it stopped, if it has begun."""
         options, loaded = dataclasses.replace(self.conditions.options, device=self.device), self.loaded()
-        load_plugins(options.plugin, afresh=True)
         if tuning:
             loaded = loaded._replace(dataset=tuning_dataset(loaded.dataset))
         if RunFolder(folder).last.exists():
-            kept = {
-                key: getattr(options, key) for key in ("data", "device", "threads", "workers", "cache", "val_period")
-            }
+            keys = ("data", "device", "precision", "compile", "threads", "workers", "cache", "val_period")
+            kept = {key: getattr(options, key) for key in keys}
             try:
                 return open_run(TrainOptions(resume=str(folder), **kept), loaded)
             except IoULabError as error:

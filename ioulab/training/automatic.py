@@ -57,10 +57,8 @@ def resolve(
     usual = Framing.square(IMAGE_SIZE if options.data else shapes.IMAGE_SIZE)
     framing = usual.changed([options.imgsz] if options.imgsz else [], options.tile, network.stride)
     size, epochs, images = framing.frame[0], epochs_of(options), len(dataset.splits["train"])
-    cached = sum(ImageStore(records, framing).whole_bytes for records in dataset.splits.values())
-    cache = options.cache or (
-        "device" if device.type == "cuda" and cached < DEVICE_CACHE_SHARE * free_memory(device) else "ram"
-    )
+    cached = cached_bytes(dataset, framing)
+    cache = options.cache or ("device" if fits_device_cache(cached, device) else "ram")
     # From memory a CPU prepares a batch in a small part of a step, and threads would only fight the network for cores.
     is_in_memory = device.type == "cpu" and cache == "ram" and cached <= cache_room(ranks.count_here)
     workers = 0 if is_in_memory else max(min(default_workers(), cores() // ranks.count_here), 1)
@@ -81,6 +79,7 @@ def resolve(
         "batch_size": batch_size,
         "frozen_rows": frozen_rows(options.freeze, network),
         "new_rows": [],
+        "pretrained_lr": 0.0,
         "seed": options.seed or 0,
         "patience": PATIENCE if options.patience is None else options.patience,
         "save_period": options.save_period or -1,
@@ -95,6 +94,16 @@ def resolve(
     }
     values: dict[str, Any] = options.plain() | resolved
     return RunSettings(**{field.name: values[field.name] for field in dataclasses.fields(RunSettings)})
+
+
+def cached_bytes(dataset: Dataset, framing: Framing) -> int:
+    """Return the size of all the dataset's images once they are resized."""
+    return sum(ImageStore(records, framing).whole_bytes for records in dataset.splits.values())
+
+
+def fits_device_cache(cached: int, device: torch.device) -> bool:
+    """Tell whether that many bytes of resized images should stay on the device."""
+    return device.type == "cuda" and cached < DEVICE_CACHE_SHARE * free_memory(device)
 
 
 def _free_beside_cache(device: torch.device, cache: Cache, cached: int, ranks: Ranks) -> int:
@@ -112,11 +121,16 @@ def _free_beside_cache(device: torch.device, cache: Cache, cached: int, ranks: R
 def _compiles(options: TrainOptions, pixels: int, device: torch.device) -> bool:
     """`pixels` is all that the run shows the network."""
     varies = options.rect or options.multi_scale
-    if options.compile == "on" and varies:
-        raise IoULabError("--compile needs one input shape, and --rect and --multi-scale vary it. Leave one out.")
     # A rank that failed to compile would leave the others waiting in a synchronised norm.
     repays = device.type == "cuda" and pixels >= COMPILE_FROM_PIXELS and not (varies or options.sync_bn)
-    return options.compile == "on" if options.compile else repays
+    return wants_compiling(options.compile, varies) if options.compile else repays
+
+
+def wants_compiling(flag: str, shapes_vary: bool) -> bool:
+    """Return what --compile asks for, unless the run cannot be compiled."""
+    if flag == "on" and shapes_vary:
+        raise IoULabError("--compile needs one input shape, and --rect and --multi-scale vary it. Leave one out.")
+    return flag == "on"
 
 
 def _batch_size(

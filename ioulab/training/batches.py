@@ -61,6 +61,11 @@ class Batches:
             return (Batch(self.device_renderer(plans), self.planner.targets(plans)) for plans in planned)
         return prefetch(self._render, planned, self.run.workers)
 
+    def targets_of_epoch(self, epoch: int) -> Iterator[tuple[Targets, Size]]:
+        """Yield each batch's objects and input size, without painting any pixels."""
+        for slate in self._slates(epoch):
+            yield self.planner.targets(self._plans(epoch, slate, ALONE)), slate.size
+
     @cached_property
     def device_renderer(self) -> DeviceRenderer:
         return DeviceRenderer(self.images, torch.device(self.run.device))

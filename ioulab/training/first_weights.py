@@ -9,7 +9,7 @@ from ioulab.errors import IoULabError
 from ioulab.hyp import Hyp
 from ioulab.models.backbone import Timm
 from ioulab.models.network import Network
-from ioulab.models.spec import ModelSpec, parse_activation, parse_spec, read_spec
+from ioulab.models.spec import ModelSpec, parse_activation, read_spec, with_anchors
 from ioulab.models.transfer import Transfer, transfer_weights
 from ioulab.options.common import DEFAULT_MODEL
 from ioulab.options.training import TrainOptions
@@ -19,14 +19,12 @@ log = logging.getLogger(__name__)
 
 def choose_spec(options: TrainOptions, hyp: Hyp, source: Model | None) -> ModelSpec:
     if source and not options.cfg:
-        spec = source.network.spec
-        changes = {
-            "anchors": [[side for anchor in level for side in anchor] for level in source.network.head.layout.anchors]
-        }
+        fitted = source.network.head.layout.anchors
+        spec = with_anchors(source.network.spec, [[side for anchor in level for side in anchor] for level in fitted])
     else:
-        spec, changes = read_spec(options.cfg or DEFAULT_MODEL), {}
-    count = {"anchors": max(hyp.recipe.anchors, 1)} if hyp.recipe.anchors else {}
-    spec = parse_spec(spec.document | changes | count, spec.origin)
+        spec = read_spec(options.cfg or DEFAULT_MODEL)
+    if hyp.recipe.anchors:
+        spec = with_anchors(spec, max(hyp.recipe.anchors, 1))
     if isinstance(spec.anchors, int) and options.noautoanchor:
         raise IoULabError(f"--noautoanchor: a count of anchors has to be fitted. List the anchors in {spec.origin}.")
     return spec
@@ -66,6 +64,14 @@ def _report(transfer: Transfer, network: Network, source: Model, known_classes: 
         ]
         if rows:
             log.info("  %s: %s", title, ", ".join(str(network.spec.rows[row]) for row in rows))
+    for stale in transfer.stale_inputs:
+        rows = network.spec.rows
+        log.warning(
+            "%s: %s takes %s, but in the weights it took what is now %s. "
+            "If a row was inserted or removed before those, change that 'from' from %d to %d.",
+            *(network.spec.origin, rows[stale.row], rows[stale.written], rows[stale.expected]),
+            *(stale.written, stale.expected),
+        )
     if transfer.head_strides:
         strides = ", ".join(map(str, transfer.head_strides))
         log.info(

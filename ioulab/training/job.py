@@ -13,14 +13,15 @@ import torch
 from ioulab.checkpoint import model_of, read_checkpoint
 from ioulab.evaluation import report
 from ioulab.evaluation.metrics import Metrics
-from ioulab.files import locked, make_run_folder
+from ioulab.files import locked
 from ioulab.options.training import TrainOptions
 from ioulab.plugins import load_plugins
-from ioulab.training.history import AP75, RATES, SCORES, SECONDS, TRAIN_LOSSES, VAL_LOSSES, History, Row
+from ioulab.run_folders import make_run_folder
+from ioulab.training.history import AP, AP75, RATES, SCORES, SECONDS, TRAIN_LOSSES, VAL_LOSSES, History, Row
 from ioulab.training.keeper import Keeper
 from ioulab.training.ranks import ALONE, Ranks
 from ioulab.training.resume import last_checkpoint, resume
-from ioulab.training.run_folder import RunFolder
+from ioulab.training.run_folder import OUTPUTS, RunFolder
 from ioulab.training.settings import RunSettings
 from ioulab.training.setup import Loaded, Setup, set_up
 from ioulab.training.trainer import Trainer
@@ -49,14 +50,15 @@ def open_run(options: TrainOptions, loaded: Loaded | None = None, ranks: Ranks =
     setup.val_images.fill(ranks.share(len(setup.val_images)))
     if last:
         return Run(setup, RunFolder(last.parent.parent), record)
-    folder = ranks.from_first(lambda: make_run_folder(options.project, options.name, options.exist_ok))
+    folder = ranks.from_first(lambda: make_run_folder(options.project, options.name, options.exist_ok, OUTPUTS))
     return Run(setup, RunFolder(folder), None)
 
 
 class Run:
     def __init__(self, setup: Setup, folder: RunFolder, record: dict[str, Any] | None) -> None:
         self.setup, self.settings, self.folder, ranks = setup, setup.run, folder, setup.ranks
-        self.trainer = Trainer(setup.model.network, setup.batches, setup.hyp, setup.run, ranks)
+        with torch_settings(setup.run):  # what is compiled under other settings would be compiled again
+            self.trainer = Trainer(setup.model.network, setup.batches, setup.hyp, setup.run, ranks)
         self.validate = Validator(setup.val_images, setup.model.names, self.trainer.loss, setup.run, ranks)
         self.history = History(record["history"] if record else [])
         self.keeper = Keeper(folder, setup, self.trainer, self.history, record is not None) if ranks.is_first else None
@@ -128,6 +130,8 @@ class Run:
             content = self.setup.ranks.from_first(lambda: read_checkpoint(folder.best))
             best = self.validate(model_of(content, folder.best).network)
         report.log_table(best.matching, best.metrics)
+        if not self.settings.nosave and sum(AP in row for row in rows) > 1:
+            log.info("These images also chose the best epoch, so expect a slightly lower mAP on new ones.")
         if self.keeper:
             self.keeper.save_report(best, epoch)
         sample_source = self.setup.val_images.records[0].path.parent

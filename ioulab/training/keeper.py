@@ -1,10 +1,11 @@
 """What a run saves, and in which order. Of several ranks only the first has a keeper."""
 
 import dataclasses
+from functools import cached_property
 from pathlib import Path
 
 from ioulab.checkpoint import save_checkpoint
-from ioulab.datasets.records import fingerprint
+from ioulab.datasets.records import fingerprint, images_digest
 from ioulab.evaluation import report
 from ioulab.files import write_json
 from ioulab.training.history import History, Row
@@ -20,9 +21,13 @@ class Keeper:
         self.fingerprint = fingerprint(setup.dataset)
         self.has_folder, self.can_resume = False, resumed
 
+    @cached_property
+    def images_digest(self) -> str:
+        return images_digest(self.setup.dataset)
+
     def begin(self) -> None:
         # Under --exist-ok another run's files stay as they are until this one has an epoch to put in their place.
-        if self.can_resume or not self.folder.last.exists():
+        if self.can_resume or not (self.folder.last.exists() or self.folder.best.exists()):
             self._take_folder(self.history.rows)
             if not self.history.rows and not self.settings.nosave:
                 self.save_last(finished=False)
@@ -55,6 +60,8 @@ class Keeper:
             self.folder.last,
             history=self.history.rows,
             fingerprint=self.fingerprint,
+            # Reading every image before the first epoch would delay the start of a large run.
+            images_digest=self.images_digest if self.history.rows else None,
             loss_plugins=[kind.plugin for kind, _ in self.trainer.loss.box_loss.mix if kind.plugin],
             trainer=None if finished else self.trainer.state(),
         )

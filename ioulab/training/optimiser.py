@@ -12,6 +12,18 @@ from ioulab.training.muon import Muon
 from ioulab.training.schedule import Pace
 
 
+class _Joint(torch.optim.Optimizer):
+    """Several optimizers as one, so that GradScaler skips the step of all when any gradient overflows."""
+
+    def __init__(self, members: Sequence[torch.optim.Optimizer]) -> None:
+        super().__init__([{"params": group["params"]} for member in members for group in member.param_groups], {})
+        self.members = members
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for member in self.members:
+            member.step()
+
+
 class Optimiser:
     def __init__(
         self,
@@ -20,13 +32,19 @@ class Optimiser:
         decay_scale: float,
         dtype: torch.dtype,
         new_rows: Sequence[int] = (),
+        pretrained_lr: float = 0.0,
     ) -> None:
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self.clip_norm = recipe.clip_norm
         self.scaler = torch.amp.GradScaler(self.parameters[0].device.type, enabled=dtype is torch.float16)
         kernels = _muon_kernels(network.rows) if recipe.optimizer == "Muon" else []
         decay = recipe.weight_decay * decay_scale
-        self.members = [_elementwise(_groups(network, set(kernels), decay), recipe)]
+        pretrained = pretrained_weights_outside_muon(network, new_rows) if pretrained_lr else []
+        elementwise_groups = _groups(network, {*kernels, *pretrained}, decay)
+        if pretrained:
+            trainable = [weight for weight in pretrained if weight.requires_grad]
+            elementwise_groups.append({"params": trainable, "lr": pretrained_lr, "weight_decay": decay})
+        self.members = [_elementwise(elementwise_groups, recipe)]
         if kernels:
             muon_type = dtype if dtype is torch.bfloat16 else torch.float32
             new = {kernel for row in new_rows for kernel in _muon_kernels(network.rows[row])}
@@ -35,6 +53,7 @@ class Optimiser:
                 {"params": [kernel for kernel in kernels if kernel in new], "lr": recipe.new_rows_lr0},
             ]
             self.members.append(Muon(groups, recipe.lr0, recipe.momentum, decay, muon_type))
+        self.joint = _Joint(self.members)
         for group in self.groups():
             group["peak_lr"] = group["lr"]
 
@@ -44,8 +63,9 @@ class Optimiser:
 
     def rates(self) -> tuple[float, float, float]:
         """Of biases, kernels and norms, as results.csv has them."""
-        biases, weights, norms, *kernels = (group["lr"] for group in self.groups())
-        return biases, kernels[0] if kernels else weights, norms
+        elementwise, *muon = self.members
+        biases, weights, norms = (group["lr"] for group in elementwise.param_groups[:3])
+        return biases, muon[0].param_groups[0]["lr"] if muon else weights, norms
 
     def state(self) -> dict[str, Any]:
         members = [member.state_dict() for member in self.members]
@@ -58,6 +78,7 @@ class Optimiser:
     def restore(self, state: dict[str, Any]) -> None:
         for member, saved in zip(self.members, state["members"], strict=True):
             member.load_state_dict(saved)
+            _match_layouts(member)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         for parameter, gradient in zip(self.parameters, state["gradients"], strict=True):  # of an unfinished step
@@ -71,14 +92,30 @@ class Optimiser:
             group["lr"] = group["peak_lr"] * pace.rate + (0 if number else pace.bias_boost)
             if "momentum" in group:
                 group["momentum"] = pace.momentum
-        for member in self.members:
-            self.scaler.unscale_(member)
+        self.scaler.unscale_(self.joint)
         if self.clip_norm:
             nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
-        for member in self.members:
-            self.scaler.step(member)
-            member.zero_grad()
+        self.scaler.step(self.joint)
+        self.joint.zero_grad()
         self.scaler.update()
+
+
+def _match_layouts(optimizer: torch.optim.Optimizer) -> None:
+    """Lay each moment out as its parameter is. Fused kernels need that, and another device may have saved it."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.ndim == 4 and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter).copy_(value)
+
+
+def pretrained_weights_outside_muon(network: Network, new_rows: Sequence[int]) -> list[Tensor]:
+    """Return the linear, depthwise and embedding weights of the layers that were loaded from a checkpoint."""
+    weights: list[Tensor] = []
+    for number, row in enumerate(network.rows):
+        if number not in new_rows:
+            kernels = {conv.weight for conv in row.modules() if isinstance(conv, nn.Conv2d) and conv.groups == 1}
+            weights += [weight for weight in row.parameters() if weight.ndim > 1 and weight not in kernels]
+    return weights
 
 
 def _muon_kernels(rows: nn.Module) -> list[Tensor]:

@@ -20,11 +20,12 @@ def start_at_data_priors(head: Detect, batches: Batches, loss: DetectionLoss) ->
     """Every slot then predicts its anchor, its anchor's share of positives and the classes' frequencies."""
     levels, anchors = np.shape(head.layout.anchors)[:2]
     positives, cells = np.full((levels, anchors), 0.5), np.zeros((levels, 1))
-    for batch in itertools.islice(batches.of_epoch(0), -(-SAMPLED_IMAGES // batches.run.batch_size)):
-        grid = grid_of(head.layout, batch.size, torch.device("cpu"))
-        matches = loss.assign(batch.targets, grid)
+    batch_size = batches.run.batch_size
+    for targets, size in itertools.islice(batches.targets_of_epoch(0), -(-SAMPLED_IMAGES // batch_size)):
+        grid = grid_of(head.layout, size, torch.device("cpu"))
+        matches = loss.assign(targets, grid)
         np.add.at(positives, (matches.levels, matches.slots % anchors), 1)
-        cells += len(batch.pixels) * grid.shapes.prod(axis=1, keepdims=True)
+        cells += batch_size * grid.shapes.prod(axis=1, keepdims=True)
     objectness = torch.tensor(positives / cells * (1 if loss.settings.obj_target == "one" else EARLY_IOU))
     kinds = counted_objects(batches.images.records)[2]
     counts = torch.tensor(np.bincount(kinds, minlength=head.classes) + 1)

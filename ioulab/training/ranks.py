@@ -107,7 +107,7 @@ def joined(devices: str | None) -> Iterator[Ranks]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     try:
-        messages = _open_groups("nccl" if device.type == "cuda" else "gloo")
+        messages = _open_groups(backend_for(device))
         ranks = Ranks(dist.get_rank(), dist.get_world_size(), own_here, count_here, str(device), messages)
         with contextlib.nullcontext() if ranks.is_first else quietly():
             yield ranks
@@ -119,6 +119,11 @@ def joined(devices: str | None) -> Iterator[Ranks]:
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
             raise IoULabError(f"rank {rank} cannot exchange data with the others: {error}") from None
         raise
+
+
+def backend_for(device: torch.device) -> str:
+    """Return NCCL for GPUs where torch has it, which it does not on Windows, and Gloo otherwise."""
+    return "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
 
 
 @functools.cache

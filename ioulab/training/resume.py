@@ -8,17 +8,24 @@ from typing import Any
 import torch
 
 from ioulab.checkpoint import Model, model_of, read_checkpoint
-from ioulab.datasets.records import fingerprint
-from ioulab.devices import choose_device, training_precision
+from ioulab.datasets.records import Dataset, fingerprint, images_digest
+from ioulab.devices import choose_device, has_bfloat16, training_precision, why_unusable
 from ioulab.errors import IoULabError, SettingError
-from ioulab.files import latest_weights
 from ioulab.framing import round_up
 from ioulab.hyp import Hyp, build_hyp, read_hyp
 from ioulab.machine import cores
 from ioulab.models.spec import ModelSpec, read_spec
 from ioulab.options.training import LATEST, TrainOptions
-from ioulab.training.automatic import check_ranks, frozen_rows, threads_of
+from ioulab.training.automatic import (
+    cached_bytes,
+    check_ranks,
+    fits_device_cache,
+    frozen_rows,
+    threads_of,
+    wants_compiling,
+)
 from ioulab.training.ranks import Ranks
+from ioulab.training.run_folder import latest_run
 from ioulab.training.settings import RunSettings
 from ioulab.training.setup import Loaded, Setup, announce, training_dataset
 
@@ -36,12 +43,13 @@ MAY_CHANGE = (
     "threads",
     "val_period",
     "sync_bn",
+    "compile",
 )
 
 
 def last_checkpoint(options: TrainOptions) -> Path:
     if options.resume == LATEST:
-        return latest_weights("last.pt", options.project, options.given().get("name"))
+        return latest_run(options.project, options.given().get("name")).last
     path = Path(options.resume or "").expanduser()
     if (path / "study.json").exists():
         raise IoULabError(f"{path} is a study's or a search's. Resume it with compare, or with --evolve.")
@@ -67,33 +75,58 @@ def resume(options: TrainOptions, last: Path, loaded: Loaded | None, ranks: Rank
         raise IoULabError(f"the run's dataset is no longer at {run.data}. Give its new place with --data.")
     with ranks.one_per_machine_first():
         dataset, decoded = loaded or Loaded(training_dataset(Path(run.data), run.skip_bad, run.single_cls))
-    if fingerprint(dataset) != record["fingerprint"]:
+    saved_digest = record.get("images_digest")
+    if fingerprint(dataset) != record["fingerprint"] or (saved_digest and saved_digest != images_digest(dataset)):
         raise IoULabError(
             f"{run.data} has other images or labels than the run began with. "
             f"Restore them, or start a new run with --weights {last}."
         )
     run = dataclasses.replace(run, data=str(dataset.source))
+    if not options.cache:
+        run = _with_cache_that_fits(run, dataset)
     setup = Setup(hyp, run, dataclasses.replace(model, data=dataset.source), dataset, bool(run.weights), decoded, ranks)
     setup.describe()
     return setup, record
 
 
 def _on_this_machine(saved: RunSettings, options: TrainOptions, ranks: Ranks) -> RunSettings:
+    """Return the saved settings, with those chosen again that do not suit this machine and that the user left open."""
     given = {key: value for key, value in options.given().items() if key in MAY_CHANGE}
     run = dataclasses.replace(saved, **given)
-    device = choose_device(ranks.device or run.device)
+    saved_device = None if why_unusable(torch.device(saved.device)) else saved.device
+    device = choose_device(ranks.device or options.device or saved_device)
     check_ranks(run.batch_size, options.sync_bn, device, ranks)
+    is_other_type = device.type != torch.device(saved.device).type
     changes: dict[str, Any] = {
         "device": str(device),
         "ranks": ranks.count,
         "sync_bn": run.sync_bn and device.type == "cuda",
+        "compile": saved.compile and not is_other_type,
     }
-    if device.type != saved.device.partition(":")[0] and not options.precision:
+    if options.compile:
+        changes["compile"] = wants_compiling(options.compile, saved.rect or saved.multi_scale)
+    if is_other_type and run.cache == "device" and not options.cache:
+        changes["cache"] = "ram"
+    would_emulate = run.precision == "bfloat16" and not has_bfloat16(device)
+    if (is_other_type or would_emulate) and not options.precision:
         changes["precision"] = training_precision(device)
+        log.info("The run began on another device. On %s it goes on in %s.", device, changes["precision"])
     # Sums differ in their last bits with the threads, so a run keeps its number where the machine has as many.
     if saved.ranks != ranks.count or saved.threads * ranks.count_here > max(cores(), torch.get_num_threads()):
         changes["threads"] = threads_of(options, ranks)
     return dataclasses.replace(run, **changes)
+
+
+def _with_cache_that_fits(run: RunSettings, dataset: Dataset) -> RunSettings:
+    """Move the images back to main memory if this GPU is too small to keep them."""
+    device = torch.device(run.device)
+    if (
+        run.cache == "device"
+        and device.type == "cuda"
+        and not fits_device_cache(cached_bytes(dataset, run.framing), device)
+    ):
+        return dataclasses.replace(run, cache="ram")
+    return run
 
 
 def _saved_hyp(record: dict[str, Any], last: Path) -> Hyp:
@@ -109,7 +142,9 @@ def _saved_hyp(record: dict[str, Any], last: Path) -> Hyp:
 def _changed(options: TrainOptions, given: dict[str, Any], hyp: Hyp, model: Model, run: RunSettings) -> list[str]:
     """The keys to which the command gives other values than the run has."""
     has = dataclasses.asdict(run) | hyp.plain()
-    wants = {key: value for key, value in given.items() if key in has and key not in (*MAY_CHANGE, "cfg", "weights")}
+    wants = {
+        key: value for key, value in given.items() if key in has and key not in (*MAY_CHANGE, "cfg", "weights", "name")
+    }
     asked = read_hyp(options.hyp, options.hyp_flags())
     implied = () if options.hyp is None else ("loss", "box_loss", "recipe")
     wants |= {key: value for key, value in asked.plain().items() if key in (*asked.written, *implied)}
@@ -117,8 +152,6 @@ def _changed(options: TrainOptions, given: dict[str, Any], hyp: Hyp, model: Mode
         wants["imgsz"] = round_up(options.imgsz, model.network.stride)
     if options.tile and not options.imgsz:
         wants["tile"] = round_up(options.tile, model.network.stride)
-    if options.compile:
-        wants["compile"] = options.compile == "on"
     if options.freeze:
         wants["frozen_rows"] = frozen_rows(options.freeze, model.network)
     if options.batch_size == -1:

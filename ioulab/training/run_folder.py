@@ -1,6 +1,7 @@
 """A training run's folder: its settings, its results and its TensorBoard events."""
 
 import dataclasses
+import logging
 import platform
 import time
 from collections.abc import Sequence
@@ -14,15 +15,24 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ioulab import __version__
 from ioulab.datasets.records import Dataset
-from ioulab.files import DRAFT_SUFFIX, write_atomically
+from ioulab.errors import IoULabError
+from ioulab.evaluation.report import PICTURES
+from ioulab.files import is_draft_file, write_atomically, write_unless_held_open
 from ioulab.hyp import Hyp
+from ioulab.run_folders import is_numbered_folder
 from ioulab.tables import csv_text
 from ioulab.training.history import COLUMNS, Row
 from ioulab.training.settings import RunSettings
 from ioulab.training.setup import Setup
-from ioulab.yaml_files import yaml_text
+from ioulab.yaml_files import read_yaml, yaml_text
 
+log = logging.getLogger(__name__)
 LIBRARIES = ("torch", "numpy", "hotcoco", "pillow")
+OUTPUTS = (
+    *("weights/best.pt", "weights/last.pt", "weights/epoch[0-9].pt", "weights/epoch[0-9]*[0-9].pt"),
+    *("hyp.yaml", "opt.yaml", "val_images.txt", "skipped.txt", "results.csv", "metrics.json"),
+    *("results.png", "labels.jpg", "train_batch[0-2].jpg", *PICTURES),
+)
 
 
 class RunFolder:
@@ -34,14 +44,40 @@ class RunFolder:
     def open(self, history: Sequence[Row], setup: Setup) -> None:
         """Make the folder agree with the epochs that are done, whatever a killed or an earlier run left here."""
         self.best.parent.mkdir(exist_ok=True)
-        for leftover in (*self.path.glob("events.out.tfevents.*.ioulab"), *self.path.rglob(f".*{DRAFT_SUFFIX}")):
+        drafts = [path for folder in (self.path, self.best.parent) for path in folder.iterdir() if is_draft_file(path)]
+        for leftover in (*self.path.glob("events.out.tfevents.*.ioulab"), *drafts):
             leftover.unlink()
         if not history:
-            (self.path / "metrics.json").unlink(missing_ok=True)
+            self._remove_earlier_run(keep_last=not setup.run.nosave)  # which this run replaces at once
         self._write_settings(setup.hyp, setup.run)
         self._write_dataset_notes(setup.dataset)
         self.write_results(history)
         self._append_events([Event(wall_time=time.time(), file_version="brain.Event:2"), *map(_event, history)])
+
+    def _remove_earlier_run(self, keep_last: bool) -> None:
+        """Remove what another run left here under --exist-ok, so that the folder describes one run."""
+        earlier = [path for pattern in OUTPUTS for path in self.path.glob(pattern)]
+        for path in earlier:
+            if path != self.last or not keep_last:
+                path.unlink()
+
+    def last_written(self) -> int:
+        """Return the time at which the run last saved anything."""
+        files = (self.last, self.path / "results.csv", self.path / "opt.yaml")
+        return max(file.stat().st_mtime_ns for file in files if file.exists())
+
+    def was_named(self, name: str) -> bool:
+        """Tell whether this is the folder of that name, or one that got a number because the name was taken."""
+        if self.path.name == name:
+            return True
+        if not is_numbered_folder(self.path, name):
+            return False
+        settings = self.path / "opt.yaml"
+        saved_name = read_yaml(settings).values.get("name") if settings.exists() else None
+        if saved_name:
+            return Path(saved_name).name == name
+        # A run that did not record its name: seed12 may be the second seed1, or a name of its own.
+        return not name[-1].isdecimal() and self.path.with_name(name).exists()
 
     def _write_dataset_notes(self, dataset: Dataset) -> None:
         if dataset.held_out:
@@ -58,7 +94,7 @@ class RunFolder:
     def write_results(self, history: Sequence[Row]) -> None:
         """An epoch that was not validated has empty cells."""
         rows = [[f"{row[column]:.7g}" if column in row else "" for column in COLUMNS] for row in history]
-        write_atomically(self.path / "results.csv", csv_text([COLUMNS, *rows]))
+        write_unless_held_open(self.path / "results.csv", csv_text([COLUMNS, *rows]))
 
     def write_events(self, row: Row) -> None:
         self._append_events([_event(row)])
@@ -68,6 +104,26 @@ class RunFolder:
         with self.events.open("ab") as file:
             for event in events:
                 RecordWriter(file).write(event.SerializeToString())
+
+
+def latest_run(project: Path, name: str | None) -> RunFolder:
+    """Return the run that trained most recently, among all or among those that were given that --name."""
+    parent = (project / name).parent if name else project
+    runs = [RunFolder(settings.parent) for settings in parent.glob("*/opt.yaml")]
+    runs += [RunFolder(last.parent.parent) for last in parent.glob("*/weights/last.pt")]
+    if name:
+        runs = [run for run in runs if run.was_named(Path(name).name)]
+    if not runs:
+        named = f" named {name}" if name else ""
+        raise IoULabError(f"{project} has no run{named} to resume. Name its folder, or leave --resume out.")
+    latest = max(runs, key=RunFolder.last_written)
+    if not latest.last.exists():
+        raise IoULabError(
+            f"the latest run, {latest.path}, has no weights/last.pt, which --nosave writes only at the end. "
+            "Start it again, or name another run after --resume."
+        )
+    log.info("Using the latest run's %s", latest.last)
+    return latest
 
 
 def _event(row: Row) -> Event:

@@ -43,6 +43,8 @@ class RunSettings:
     val_period: int = 1
     ranks: int = 1  # the processes that share each batch
     sync_bn: bool = False
+    pretrained_lr: float = 0.0  # AdamW's peak for pretrained weights that Muon does not take; 0 leaves it adamw_lr0
+    name: str = ""  # as --name gave it; the run's folder may have a number after it
 
     def validates(self, epoch: int) -> bool:
         return epoch == self.epochs - 1 or (not self.noval and (epoch + 1) % self.val_period == 0)

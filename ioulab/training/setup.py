@@ -27,6 +27,7 @@ from ioulab.training.automatic import epochs_of, resolve, threads_of
 from ioulab.training.batches import Batches
 from ioulab.training.first_weights import choose_spec, has_pretrained_backbone, load_pretrained
 from ioulab.training.memory import cache_room
+from ioulab.training.optimiser import pretrained_weights_outside_muon
 from ioulab.training.priors import start_at_data_priors
 from ioulab.training.ranks import ALONE, Ranks
 from ioulab.training.settings import RunSettings
@@ -34,6 +35,7 @@ from ioulab.training.trial import try_network
 from ioulab.utils.loss import DECODES, build_loss
 
 log = logging.getLogger(__name__)
+PRETRAINED_LR_SHARE = 0.1  # of Muon's lr0: at one learning rate, AdamW moves a weight about ten times as far
 
 
 class Loaded(NamedTuple):
@@ -115,7 +117,10 @@ def set_up(options: TrainOptions, loaded: Loaded | None = None, ranks: Ranks = A
     if hyp.recipe.head_priors == "data":
         start_at_data_priors(network.head, setup.batches, build_loss(hyp.loss, network.head.layout, run.imgsz))
     if pretrained:
-        setup.run = dataclasses.replace(run, new_rows=load_pretrained(network, dataset.names, source))
+        new_rows = load_pretrained(network, dataset.names, source)
+        needs_own_lr = hyp.recipe.optimizer == "Muon" and pretrained_weights_outside_muon(network, new_rows)
+        pretrained_lr = round(PRETRAINED_LR_SHARE * hyp.recipe.lr0, 8) if needs_own_lr else 0.0
+        setup.run = dataclasses.replace(run, new_rows=new_rows, pretrained_lr=pretrained_lr)
     return setup
 
 

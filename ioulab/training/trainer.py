@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ioulab.concurrency import progress
-from ioulab.devices import network_input
+from ioulab.devices import memory_format, network_input
 from ioulab.errors import IoULabError
 from ioulab.hyp import Hyp
-from ioulab.models.network import Network, channels_last
+from ioulab.models.network import Network
 from ioulab.training.average import MovingAverage
 from ioulab.training.batches import Batch, Batches
 from ioulab.training.compiling import compiled
@@ -40,7 +40,7 @@ class Trainer:
         # Decay acts once per optimiser step, so it follows the images that a step really holds.
         images_per_step = run.batch_size * round(self.schedule.full_accumulation)
         decay_scale = images_per_step / (hyp.recipe.nominal_batch or images_per_step)
-        self.optimiser = Optimiser(network, hyp.recipe, decay_scale, self.dtype, run.new_rows)
+        self.optimiser = Optimiser(network, hyp.recipe, decay_scale, self.dtype, run.new_rows, run.pretrained_lr)
         self.accumulated = 0
         self.forward: nn.Module = network
         # A graph's gradients are overwritten at its next run, so they can be neither accumulated nor exchanged.
@@ -138,7 +138,8 @@ class Trainer:
 
 
 def _ready(network: Network, hyp: Hyp, run: RunSettings) -> Network:
-    channels_last(network.to(run.device)).train()
+    device = torch.device(run.device)
+    network.to(device, memory_format=memory_format(device)).train()  # type: ignore[call-overload]
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = hyp.recipe.bn_momentum
