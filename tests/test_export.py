@@ -105,6 +105,16 @@ def test_opencv_reads_the_onnx_file_as_it_would_yolov5s(cli, quick, demo_weights
     assert_same(type(found)(found.boxes.clip(0, size_of(pixels) * 2), found.scores, found.classes), checkpoint(pixels))
 
 
+@pytest.mark.parametrize("cfg", ["yolov5n-cbam.yaml", "yolov3-tiny.yaml"])
+def test_opencv_and_onnx_runtime_agree_on_other_networks(cli, cfg):
+    assert cli("export", "--weights", random_checkpoint(cfg, ("a",), "v5")).code == 0
+    pixels = np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)
+    network = cv2.dnn.readNetFromONNX("model.onnx")
+    network.setInput(cv2.dnn.blobFromImage(pixels, 1 / 255))
+    expected = ioulab.load("model.onnx").predictor.backend.forward(pixels[None])
+    np.testing.assert_allclose(network.forward(), expected, rtol=0.002, atol=0.01)
+
+
 @pytest.mark.parametrize(
     ("cfg", "classes", "decode", "flags"),
     [
@@ -134,7 +144,7 @@ def test_the_rarer_blocks(cli, flags):
     assert sum(node.op_type == "Cast" for node in onnx.load("model.onnx").graph.node) < 40
 
 
-@pytest.mark.parametrize("flags", [["--dynamic"], ["--half"]])
+@pytest.mark.parametrize("flags", [["--dynamic"], []])
 def test_a_timm_backbone(cli, flags):
     text = (
         (ROOT / "models/yolov5-timm.yaml").read_text().replace("resnet18.a1_in1k", "tf_mobilenetv3_small_minimal_100")
@@ -184,7 +194,7 @@ def test_a_block_that_an_exporter_cannot_take_gives_one_line(capfd, monkeypatch,
     try:
         ioulab.plugins.load_plugins([Path("moody.py")])
         export = ["export", "--weights", random_checkpoint("moody.yaml", ("a", "b"), "v5")]
-        for flags, advice in (([], "--opset 17"), (["--opset", 11], "Leave --opset out")):
+        for flags, advice in (([], "--opset 17"), (["--opset", 11], "Try --opset 18")):
             capfd.readouterr()
             assert run_main(*export, *flags) == 1
             out, err = capfd.readouterr()

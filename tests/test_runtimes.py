@@ -96,10 +96,10 @@ def gpu_runtime(cli, monkeypatch):
     state = types.SimpleNamespace(has_driver=True, is_preloaded=False, asked=None)
 
     class Session(real.InferenceSession):
-        def __init__(self, path, options, providers):
+        def __init__(self, path, options, providers, **more):
             state.asked = providers
             self.is_on_cuda = providers != [CPU] and state.is_preloaded and state.has_driver
-            super().__init__(path, options, [CPU])
+            super().__init__(path, options, [CPU], **more)
 
         def get_providers(self):
             return [CUDA, CPU] if self.is_on_cuda else [CPU]

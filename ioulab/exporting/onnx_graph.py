@@ -1,12 +1,15 @@
 """From a network to an ONNX model."""
 
 import io
+import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from ioulab.exporting.tracing import Source, tracing, without_native_stdout
 from ioulab.inference.openvino_backend import LOGITS
+from ioulab.models.backbone import Timm
 
 INPUT, OUTPUT = "images", "output0"
 INPUT_AXES = {0: "batch", 2: "height", 3: "width"}
@@ -20,14 +23,28 @@ def onnx_model(source: Source, half: bool, opset: int | None) -> Any:
 
     opset = opset or OPSET
     outputs = [OUTPUT, *(LOGITS.format(level) for level in range(len(source.network.head.levels)))]
-    model = (_exported if opset >= OPSET else _traced)(source, half, opset, outputs)
+    exporter = _traced if _needs_older_exporter(source, opset) else _exported
+    model = exporter(source, half, opset, outputs)
     del model.graph.output[1:]
     _declare_shapes(model.graph, source)
+    _state_kernel_shapes(model.graph)
+    if source.card.is_fixed:
+        _reshape_for_unsqueeze(model.graph)
     _drop_notes(model.graph)
     # Runtimes refuse a version of the container that is newer than they are, though nothing in it needs that.
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     onnx.helper.set_model_props(model, source.card.metadata())
     return model
+
+
+def _needs_older_exporter(source: Source, opset: int) -> bool:
+    """Tells whether this is one of the two cases that torch.export cannot serve.
+
+    It writes no opset below 18, and ONNX's converter cannot take its Splits lower. And with sizes left free, it works
+    for many minutes on the formulas of timm's 'same' padding.
+    """
+    has_timm = any(isinstance(module, Timm) for module in source.network.modules())
+    return opset < OPSET or (has_timm and not source.card.is_fixed)
 
 
 def _exported(source: Source, half: bool, opset: int, outputs: list[str]) -> Any:
@@ -50,13 +67,14 @@ def _exported(source: Source, half: bool, opset: int, outputs: list[str]) -> Any
 
 
 def _traced(source: Source, half: bool, opset: int, outputs: list[str]) -> Any:
-    """Uses torch's deprecated exporter, for older opsets: ONNX's converter cannot take a Split below opset 18."""
+    """Uses torch's older exporter, which is deprecated."""
     import onnx
 
     module, example = source.module(half)
     buffer = io.BytesIO()
+    advice = f" Try --opset {OPSET}." if opset < OPSET else " Try it without --dynamic."
     # On a failure it prints its whole graph, and it has no setting against that.
-    with tracing(f"ONNX of opset {opset}", f" Leave --opset out, for opset {OPSET}."), without_native_stdout():
+    with tracing(f"ONNX of opset {opset}", advice), without_native_stdout():
         torch.onnx.export(
             module,
             (example,),
@@ -81,6 +99,33 @@ def _declare_shapes(graph: Any, source: Source) -> None:
         for axis, name in enumerate(OUTPUT_AXES):
             output_lengths[axis].dim_param = name
         del graph.value_info[:]  # its shapes are formulas in the exporter's own symbols
+
+
+def _state_kernel_shapes(graph: Any) -> None:
+    """Adds an optional attribute that OpenCV 4 needs, and that some releases of torch leave out."""
+    import onnx
+
+    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
+    for node in graph.node:
+        is_stated = any(attribute.name == "kernel_shape" for attribute in node.attribute)
+        if node.op_type in ("Conv", "ConvTranspose") and not is_stated and node.input[1] in shapes:
+            node.attribute.append(onnx.helper.make_attribute("kernel_shape", shapes[node.input[1]][2:]))
+
+
+def _reshape_for_unsqueeze(graph: Any) -> None:
+    """Turns each Unsqueeze of several axes, which OpenCV 4 lacks, into a Reshape to its known shape."""
+    import onnx
+
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in graph.value_info}
+    for node in graph.node:
+        if node.op_type != "Unsqueeze" or node.input[-1] not in constants or node.output[0] not in shapes:
+            continue
+        shape = [length.dim_value for length in shapes[node.output[0]]]
+        if math.prod(constants[node.input[-1]].dims) > 1 and all(shape):
+            node.op_type = "Reshape"
+            node.input[-1] = f"{node.output[0]}_shape"
+            graph.initializer.append(onnx.numpy_helper.from_array(np.array(shape, np.int64), node.input[-1]))
 
 
 def _drop_notes(graph: Any) -> None:

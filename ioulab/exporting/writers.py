@@ -69,6 +69,8 @@ def write_openvino(
     folder.mkdir()
     try:
         runtime.save_model(model, folder / f"{stem}.xml", compress_to_fp16=half)
+        # Some releases cut a file short in silence. It is not mapped, as Windows could then not move it.
+        runtime.Core().read_model(folder / f"{stem}.xml", config={"ENABLE_MMAP": False})
     except RuntimeError:  # its text is that of a C++ stream, without the system's reason
         raise OSError("OpenVINO could not save it, as when the disk is full") from None
     for_yolov5 = {"stride": card.stride, "names": dict(enumerate(card.names))}

@@ -18,6 +18,8 @@ from ioulab.machine import cores
 INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 FATAL_ONLY = 4  # whatever else it would log, it also raises
+# Release 1.22 folds zero padding into a MaxPool, whose own padding is minus infinity. yolov3-tiny has that pair.
+FAULTY_OPTIMISERS = ["Pad_Fusion"]
 
 
 class OnnxBackend(ExportBackend):
@@ -67,7 +69,9 @@ class OnnxBackend(ExportBackend):
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads take cores from decoding
         try:
             with contextlib.redirect_stdout(io.StringIO()):  # it prints a banner as it falls back to the CPU
-                return self.runtime.InferenceSession(str(self.path), options, self.providers)
+                return self.runtime.InferenceSession(
+                    str(self.path), options, self.providers, disabled_optimizers=FAULTY_OPTIMISERS
+                )
         except Exception as error:  # noqa: BLE001, its errors share no base class
             reason = first_line(error).rpartition("failed:")[2].strip(" .")
             raise IoULabError(f"ONNX Runtime cannot open {self.path}: {reason}. Copy or export it again.") from None
