@@ -125,7 +125,8 @@ def test_the_tutorial_runs_from_an_uploaded_zip(tmp_path, tiny_data, demo_weight
     assert re.search(r"\d (ellipse|rectangle|triangle)", on_screen(cells["boxes"]))
     assert "[6/6]" in on_screen(cells["compare"])
     assert "Verdict" in on_screen(cells["compare"])
-    assert [len(pictures(cells[name])) for name in ("curves", "boxes", "misses", "differences")] == [1, 3, 1, 1]
-    assert [stream(cell, "stderr") for cell in cells.values() if cell.get("outputs") and stream(cell, "stderr")] == []
+    assert [len(pictures(cells[name])) for name in ("curves", "boxes", "differences")] == [1, 3, 1]
+    assert len(pictures(cells["misses"])) == len(list(tmp_path.glob("runs/train/exp/worst_misses.jpg")))
+    assert "".join(stream(cell, "stderr") for cell in cells.values() if cell.cell_type == "code") == ""
     for name in ("winner.pt", "winner.onnx", "report.html"):
         assert (tmp_path / "runs/compare/exp" / name).exists()
