@@ -4,6 +4,7 @@ import io
 import itertools
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -28,15 +29,17 @@ from ioulab.images import read_image, resize, write_image
 from ioulab.inference import live, video
 from ioulab.inference.sources import Source, find_sources
 
+pytestmark = pytest.mark.filterwarnings(
+    "error:::ioulab.inference.video"
+)  # a warning from PyAV would reach the user's screen
 
-def write_video(path, frames, rate=Fraction(30000, 1001), times=None, rotation=0):
+
+def write_video(path, frames, rate=Fraction(30000, 1001), times=None):
     """Lossless."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream("png" if str(path).endswith(".mov") else "ffv1", rate)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "rgb24" if str(path).endswith(".mov") else "bgr0"
-        if rotation:
-            stream.set_display_rotation(rotation)
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = "rgb24" if str(path).endswith(".mov") else "bgr0"
         for pixels, tick in zip(frames, times or itertools.count(), strict=False):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts = tick
@@ -44,8 +47,17 @@ def write_video(path, frames, rate=Fraction(30000, 1001), times=None, rotation=0
         container.mux(stream.encode())
 
 
+def set_rotation(path, turns):
+    """Writes the display matrix of a MOV's track header, as a phone does."""
+    content = bytearray(path.read_bytes())
+    cosine, sine = (round(part(turns * np.pi / 2)) << 16 for part in (np.cos, np.sin))
+    struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, cosine, -sine, 0, sine, cosine)
+    path.write_bytes(content)
+
+
 def as_opencv_sees(path):
     capture, frames = cv2.VideoCapture(str(path)), []
+    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
     while (grabbed := capture.read())[0]:
         frames.append(grabbed[1][..., ::-1])
     return frames, capture.get(cv2.CAP_PROP_FPS)
@@ -94,7 +106,8 @@ def test_an_uneven_video_keeps_its_times(detect, frames):
 
 @pytest.mark.parametrize("turns", [1, 2, -1])
 def test_a_phones_rotated_video_is_read_and_written_upright(detect, demo_weights, frames, turns):
-    write_video("phone.mov", [np.rot90(frames[0], -turns)], rotation=90 * turns)
+    write_video("phone.mov", [np.rot90(frames[0], -turns)])
+    set_rotation(Path("phone.mov"), turns)
     assert np.array_equal(as_opencv_sees("phone.mov")[0][0], frames[0])
     assert np.array_equal(next(ioulab.load(demo_weights).stream("phone.mov")).image, frames[0])
     detect("--source", "phone.mov")
@@ -278,7 +291,8 @@ def encode(path, form, codec, pixel_format="yuv420p", rate=25, count=10, title=N
         if title:
             container.metadata["title"] = title
         stream = container.add_stream(codec, rate, {"x265-params": "log-level=none"} if codec == "libx265" else {})
-        stream.width, stream.height, stream.pix_fmt = 96, 64, pixel_format
+        stream.codec_context.width, stream.codec_context.height = 96, 64
+        stream.codec_context.pix_fmt = pixel_format
         for number in range(count):
             pixels = np.full((64, 96, 3), 40 + 3 * number, np.uint8)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))

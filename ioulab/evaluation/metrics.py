@@ -30,7 +30,7 @@ class Curves:
 
     @property
     def precision(self) -> Floats:
-        return self.right / np.maximum(self.right + self.wrong, 1)
+        return np.asarray(self.right / np.maximum(self.right + self.wrong, 1))
 
     @property
     def recall(self) -> Floats:

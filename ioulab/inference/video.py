@@ -50,7 +50,8 @@ def holds_video(path: Path) -> bool:
             if form in ("image2", "ico", "mjpeg") or form.endswith("_pipe"):  # Motion JPEG is one picture after another
                 sizes = [(frame.width, frame.height) for frame in islice(container.decode(streams[0]), 2)]
                 return len(sizes) == 2 and sizes[0] == sizes[1]
-            return streams[0].codec_context is not None and streams[0].width > 0 and streams[0].frames != 1
+            decoder = streams[0].codec_context
+            return decoder is not None and decoder.width > 0 and streams[0].frames != 1
     except av.FFmpegError:
         return False
 
@@ -64,8 +65,11 @@ class VideoReader:
     def __init__(self, source: Source) -> None:
         self.shown, self.reformatter, self.damaged = source.shown, VideoReformatter(), False
         place = str(source.place.absolute()) if isinstance(source.place, Path) else source.place
-        # TCP first: over UDP a busy network smears frames. A short probe, as each frame probed is a frame late.
-        options = {} if isinstance(source.place, Path) else {"rtsp_flags": "prefer_tcp", "analyzeduration": "500000"}
+        options = {}
+        if not isinstance(source.place, Path):
+            options["analyzeduration"] = "500000"  # short, as each frame probed is a frame late
+        if place.lower().startswith("rtsp"):
+            options["rtsp_flags"] = "prefer_tcp"  # over UDP a busy network smears frames
         try:
             self.container = _open(place, options)
         except av.FFmpegError as error:
@@ -127,15 +131,16 @@ class VideoWriter:
         self.size, self.rate, self.last_tick = size, rate, -1
         self.container = av.open(str(path.absolute()), "w", container_options=MP4_OPTIONS)
         self.stream = self.container.add_stream("libx264", rate, {"preset": "ultrafast", "crf": "23"})
-        self.stream.thread_type = "FRAME"  # by default the threads share each frame, which costs more
-        self.stream.width, self.stream.height = size
-        self.stream.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
-        self.stream.time_base = self.stream.codec_context.time_base = TICK
-        self.stream.codec_context.colorspace = Colorspace.ITU601  # what both conversions below use
+        self.encoder = self.stream.codec_context
+        self.encoder.thread_type = "FRAME"  # by default the threads share each frame, which costs more
+        self.encoder.width, self.encoder.height = size
+        self.encoder.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
+        self.stream.time_base = self.encoder.time_base = TICK
+        self.encoder.colorspace = Colorspace.ITU601  # what both conversions below use
 
     def write(self, pixels: Pixels, seconds: float) -> None:
         pixels = resize(pixels, self.size)  # a stream may come back at another size
-        if self.stream.pix_fmt == "yuv420p":  # OpenCV converts several times faster than FFmpeg
+        if self.encoder.pix_fmt == "yuv420p":  # OpenCV converts several times faster than FFmpeg
             frame = av.VideoFrame.from_ndarray(cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_RGB2YUV_I420)), "yuv420p")
         else:
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
