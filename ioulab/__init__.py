@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _HOMES = {
     "Detector": "inference.detector",
     "IoULabError": "errors",

@@ -39,17 +39,18 @@ def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **opt
     checked = from_keywords(TrainOptions, _with_resume(options))
     if checked.evolve or needs_launching(checked.device):
         raise IoULabError("a search, and a list of devices, start processes of their own. Use the train command.")
-    with printed_in_notebook(), memory_advice(), joined(checked.device) as ranks:
+    with printed_in_notebook(), memory_advice(checked), joined(checked.device) as ranks:
         return open_run(checked, ranks=ranks).train(on_epoch)
 
 
 def compare(**options: Any) -> Outcome:
-    """As compare.py. It starts processes, so a script calls it under `if __name__ == "__main__"`, or with jobs=1."""
+    """Run a study, as compare.py does."""
     from ioulab.study.definition import define
     from ioulab.study.job import Study
 
-    with printed_in_notebook(), memory_advice():
-        definition = define(from_keywords(CompareOptions, _with_resume(options)))
+    checked = from_keywords(CompareOptions, _with_resume(options))
+    with printed_in_notebook(), memory_advice(checked):
+        definition = define(checked)
         return Study(definition).run(lambda repeating: f"ioulab.compare(**{repeating.given()})")
 
 
@@ -57,8 +58,9 @@ def export(weights: FileName | None = None, **options: Any) -> list[Path]:
     """As export.py. Gives what it wrote, in the order of `include`."""
     from ioulab.exporting.job import run_export
 
-    with printed_in_notebook(), memory_advice():
-        return run_export(from_keywords(ExportOptions, {"weights": weights, **options}))
+    checked = from_keywords(ExportOptions, {"weights": weights, **options})
+    with printed_in_notebook(), memory_advice(checked):
+        return run_export(checked)
 
 
 def _with_resume(options: dict[str, Any]) -> dict[str, Any]:
@@ -77,6 +79,7 @@ def val(weights: Any = None, **options: Any) -> Validation | list[Validation]:
     """As val.py. A list of checkpoints gives a list of results."""
     from ioulab.evaluation.job import run_validation
 
-    with printed_in_notebook(), memory_advice():
-        results = run_validation(from_keywords(ValOptions, {"weights": weights, **options}))
+    checked = from_keywords(ValOptions, {"weights": weights, **options})
+    with printed_in_notebook(), memory_advice(checked):
+        results = run_validation(checked)
     return results if isinstance(weights, list | tuple) else results[0]

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 EXTRAS = {  # as in pyproject.toml
-    "onnx": ("onnx", "onnxruntime", "onnxslim"),
-    "openvino": ("onnx", "openvino"),
-    "int8": ("onnx", "openvino", "nncf"),
+    "onnx": ("onnxslim",),
+    "openvino": ("openvino",),
+    "int8": ("openvino", "nncf"),
     "evolve": ("optuna",),
     "slurm": ("submitit",),
     "timm": ("timm",),
@@ -86,7 +86,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 @contextmanager
-def memory_advice(options: object = None) -> Iterator[None]:
+def memory_advice(options: object) -> Iterator[None]:
     """Turn each library's way of running out of memory into one error, which names the flags that `options` has."""
     try:
         yield

@@ -8,7 +8,7 @@ import logging
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,7 +43,7 @@ def register_box_loss(loss: Any = None, *, name: str | None = None) -> Any:
     if not name.isidentifier() or (name in KINDS and not KINDS[name].plugin):
         raise IoULabError(f"a box loss cannot be called '{name}': choose one word that no built-in loss has.")
     _check_on_samples(loss() if inspect.isclass(loss) else loss, name)
-    function = loss() if inspect.isclass(loss) else loss  # a new one, in which the samples have left no state
+    function: Any = loss() if inspect.isclass(loss) else loss  # a new one, in which the samples have left no state
     KINDS[name] = Kind(partial(_apply, function), plugin=_defining_file(loss))
     return loss
 
@@ -77,7 +77,7 @@ def _defining_file(definition: Any) -> str:
     return Path(getattr(inspect.getmodule(definition), "__file__", None) or "your program").name
 
 
-def _check_on_samples(function: Callable[[Tensor, Tensor], Tensor], name: str) -> None:
+def _check_on_samples(function: Any, name: str) -> None:
     import torch
 
     pred, target = torch.tensor(list(SAMPLE_PAIRS.values()), dtype=torch.float32).unbind(1)

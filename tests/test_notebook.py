@@ -53,10 +53,10 @@ def logging_state():
 before = logging_state()
 settings = dict(data={str(tiny_data)!r}, imgsz=64, epochs=2, noplots=True, device="cpu")
 """,
-        "train": "run = ioulab.train(**settings)",
+        "train": "(run := ioulab.train(**settings))",
         "nested": "_ = ioulab.train(**settings, on_epoch=lambda row: ioulab.load(run.best))",
-        "val": "_ = ioulab.val(run.best)",
-        "compare": "_ = ioulab.compare(**settings, box_loss=['ciou', 'eiou'], seeds=1, jobs=1)",
+        "val": "ioulab.val(run.best)",
+        "compare": "ioulab.compare(**settings, box_loss=['ciou', 'eiou'], seeds=1, jobs=1)",
         "restored": """
 try:
     ioulab.val("missing.pt")
@@ -92,6 +92,11 @@ def test_a_study_shows_its_own_progress_and_not_its_runs(cells):
     assert re.findall(r"(?m)^\[(\d)/2\]", on_screen(cells["compare"])) == ["1", "2"]
     assert "Verdict" in printed
     assert stream(cells["compare"], "stderr") == ""
+
+
+@pytest.mark.parametrize("name", ["train", "val", "compare"])
+def test_a_result_is_one_short_line_as_a_cells_value(cells, name):
+    assert re.fullmatch(r"<\w+: .*AP\S* \d\.\d{3}.{,99}>", cells[name].outputs[-1].data["text/plain"])
 
 
 def test_logging_is_left_as_it_was_after_an_error_too(cells):

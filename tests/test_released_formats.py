@@ -20,6 +20,7 @@ ioulab.train(name="cut", on_epoch=lambda row: sys.exit(), **settings)
 
 @pytest.mark.parametrize("commit", RELEASES.values(), ids=RELEASES)
 def test_a_released_versions_runs_open_and_resume(cli, tiny_data, commit):
+    pytest.importorskip("torch")
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")

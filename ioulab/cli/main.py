@@ -56,11 +56,9 @@ def _run(name: str, invocation: Invocation) -> None:
     elif name == "--version":
         print(f"ioulab {__version__}")
     elif command := COMMANDS.get(name):
-        with memory_advice():
-            command.run(
-                parse_flags(command.options, invocation.arguments, invocation.command(name), command.summary),
-                invocation,
-            )
+        options = parse_flags(command.options, invocation.arguments, invocation.command(name), command.summary)
+        with memory_advice(options):
+            command.run(options, invocation)
     else:
         raise IoULabError(f"unknown command '{name}'.{suggestion(name, COMMANDS)} Commands: {', '.join(COMMANDS)}.")
 

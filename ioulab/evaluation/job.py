@@ -39,6 +39,9 @@ class Validation:
     folder: Path
     resampled: Floats | None = None  # AP on resampled images, where there are other models to compare with
 
+    def __repr__(self) -> str:
+        return f"<Validation: mAP50-95 {self.metrics.coco['AP']:.3f}, {self.weights}>"
+
     def plain(self) -> dict[str, object]:
         about = {
             "weights": str(self.weights),

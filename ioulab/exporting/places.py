@@ -1,21 +1,16 @@
 """Where exports are drafted, and where they end up. Only what IoULab wrote is ever replaced or removed."""
 
 import contextlib
-import json
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from xml.etree import ElementTree
 
 from filelock import FileLock, Timeout
 
-from ioulab.card import OWN_KEY
 from ioulab.errors import IoULabError
 from ioulab.files import DRAFT_SUFFIX, EXPORT_ENDINGS, move_into_place
-from ioulab.inference.openvino_backend import METADATA
-from ioulab.inference.torchscript_backend import CONFIG
+from ioulab.inference.own_exports import may_replace
 
 SCRATCH_PREFIX = ".export-"
 DRAFTS = "drafts"  # made within the scratch folder once its lock is held
@@ -25,49 +20,11 @@ LOCK = "lock"
 def place_of(kind: str, checkpoint: Path) -> Path:
     """Gives the export's path, or refuses if something else is there."""
     place = checkpoint.with_name(checkpoint.stem + EXPORT_ENDINGS[kind])
-    if place.exists() and not _may_replace(kind, place, checkpoint.stem):
+    if place.exists() and not may_replace(kind, place, checkpoint.stem):
         raise IoULabError(
             f"{place} is in the way: it is not an export that IoULab wrote, so it is not replaced. Move or rename it."
         )
     return place
-
-
-def _may_replace(kind: str, place: Path, stem: str) -> bool:
-    if kind == "onnx":
-        return place.is_file() and _is_own_onnx(place)
-    if kind == "torchscript":
-        return place.is_file() and _is_own_torchscript(place)
-    if not place.is_dir():
-        return False
-    holds_a_model = any(place.glob("*.xml")) or any((place / (stem + end)).exists() for end in (".bin", ".yaml"))
-    return not holds_a_model or _is_own_openvino(place / f"{stem}.xml")
-
-
-def _is_own_onnx(path: Path) -> bool:
-    import onnx
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-
-    try:
-        return any(entry.key == OWN_KEY for entry in onnx.load(path, load_external_data=False).metadata_props)
-    except DecodeError:
-        return False
-
-
-def _is_own_torchscript(path: Path) -> bool:
-    """Reads the archive's metadata, and runs none of its code."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            configs = [name for name in archive.namelist() if name.endswith(f"/extra/{CONFIG}")]
-            return any(OWN_KEY in json.loads(archive.read(name)) for name in configs)
-    except (zipfile.BadZipFile, ValueError, TypeError):
-        return False
-
-
-def _is_own_openvino(xml: Path) -> bool:
-    try:
-        return ElementTree.parse(xml).find(f"rt_info/{METADATA}/{OWN_KEY}") is not None
-    except (FileNotFoundError, ElementTree.ParseError):
-        return False
 
 
 @contextlib.contextmanager

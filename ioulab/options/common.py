@@ -43,7 +43,7 @@ def check_sides(sides: tuple[int, ...]) -> None:
 @dataclass(frozen=True)
 class FolderOptions(Settings):
     name: str = setting("exp", "the run's folder within --project")
-    exist_ok: bool = setting(False, "write into that folder even if it exists")
+    exist_ok: bool = setting(False, "write into that folder even if it exists, replacing only IoULab's own files")
 
 
 @dataclass(frozen=True)

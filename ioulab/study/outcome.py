@@ -126,6 +126,10 @@ class Outcome:
         )
         return cls(folder, setting, [baseline, *(other.against(baseline, len(others)) for other in others)])
 
+    def __repr__(self) -> str:
+        arms = ", ".join(f"{arm.name} AP {arm.mean():.3f} ({arm.verdict})" for arm in self.arms)
+        return f"<Outcome: {arms}, in {self.folder}>"
+
     @property
     def baseline(self) -> ArmResult:
         return self.arms[0]

@@ -65,11 +65,11 @@ def _report(transfer: Transfer, network: Network, source: Model, known_classes: 
         if rows:
             log.info("  %s: %s", title, ", ".join(str(network.spec.rows[row]) for row in rows))
     for stale in transfer.stale_inputs:
-        rows = network.spec.rows
+        layers = network.spec.rows
         log.warning(
             "%s: %s takes %s, but in the weights it took what is now %s. "
             "If a row was inserted or removed before those, change that 'from' from %d to %d.",
-            *(network.spec.origin, rows[stale.row], rows[stale.written], rows[stale.expected]),
+            *(network.spec.origin, layers[stale.row], layers[stale.written], layers[stale.expected]),
             *(stale.written, stale.expected),
         )
     if transfer.head_strides:

@@ -39,6 +39,9 @@ class TrainResult:
     history: list[Row]  # results.csv's rows
     sample_source: Path  # a folder of validation images
 
+    def __repr__(self) -> str:
+        return f"<TrainResult: mAP50-95 {self.metrics.coco['AP']:.3f}, {self.best}>"
+
 
 def open_run(options: TrainOptions, loaded: Loaded | None = None, ranks: Ranks = ALONE) -> "Run":
     """A new run in a new folder, or a resumed one in its own."""

@@ -19,6 +19,7 @@ from ioulab.errors import IoULabError
 from ioulab.evaluation.report import PICTURES
 from ioulab.files import is_draft_file, write_atomically, write_unless_held_open
 from ioulab.hyp import Hyp
+from ioulab.inference.own_exports import remove_own_exports
 from ioulab.run_folders import is_numbered_folder
 from ioulab.tables import csv_text
 from ioulab.training.history import COLUMNS, Row
@@ -58,6 +59,8 @@ class RunFolder:
         """Remove what another run left here under --exist-ok, so that the folder describes one run."""
         earlier = [path for pattern in OUTPUTS for path in self.path.glob(pattern)]
         for path in earlier:
+            if path.suffix == ".pt":
+                remove_own_exports(path)
             if path != self.last or not keep_last:
                 path.unlink()
 
