@@ -7,7 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from ioulab.cli.main import main
-from ioulab.process import tune_process
+from ioulab.system.process import tune_process
 
 tune_process()  # as the command does before it imports torch
 

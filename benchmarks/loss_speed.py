@@ -11,12 +11,12 @@ from torch import Tensor
 from yolov5.models.yolo import DetectionModel
 from yolov5.utils.loss import ComputeLoss
 
-from ioulab.hyp import build_hyp
+from ioulab.config.hyp import build_hyp
 from ioulab.models.network import Network
-from ioulab.models.spec import read_spec
-from ioulab.process import tune_process
+from ioulab.models.spec import read_model_spec
+from ioulab.system.process import tune_process
 from ioulab.utils.assign import Targets
-from ioulab.utils.iou import KINDS
+from ioulab.utils.iou import BOX_LOSSES
 from ioulab.utils.loss import build_loss
 
 BATCH, SIZE, CLASSES, REPEATS = 16, 640, 80, 5
@@ -42,9 +42,10 @@ def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
     def theirs() -> Tensor:
         return torch.as_tensor(peer(levels, table)[0])
 
+    criteria = {name: build_loss(build_hyp({"recipe": "yolov5", "box_loss": name}).loss, SIZE) for name in BOX_LOSSES}
+
     def mine(kind: str) -> Tensor:
-        settings = build_hyp({"recipe": "yolov5", "box_loss": kind}).loss
-        return build_loss(settings, network.head.layout, SIZE)(flat, targets, (SIZE, SIZE)).total
+        return criteria[kind](network.head.read(flat, (SIZE, SIZE)), targets).total
 
     peer.sort_obj_iou = True  # the largest objectness target of a shared slot, as ours; off, it is faster
     threads = torch.get_num_threads()
@@ -52,7 +53,7 @@ def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
     gap = abs(theirs().item() - mine("ciou").item())
     torch.set_num_threads(threads)
     peer.sort_obj_iou = False
-    slowest = max(KINDS, key=lambda kind: min(milliseconds(partial(mine, kind), [flat]) for _ in range(REPEATS)))
+    slowest = max(BOX_LOSSES, key=lambda kind: min(milliseconds(partial(mine, kind), [flat]) for _ in range(REPEATS)))
     milliseconds(theirs, levels)  # ours has just been warmed up too
     rounds = [
         [milliseconds(theirs, levels), *(milliseconds(partial(mine, kind), [flat]) for kind in ("ciou", slowest))]
@@ -67,9 +68,9 @@ def main() -> None:
     torch.manual_seed(0)
     model, network = (
         DetectionModel(str(PEERS / "yolov5/models/yolov5n.yaml")),
-        Network(read_spec(Path("yolov5n.yaml")), CLASSES, "v5"),
+        Network(read_model_spec(Path("yolov5n.yaml")), CLASSES, "v5"),
     )
-    model.hyp = build_hyp({"recipe": "yolov5"}).plain()
+    model.hyp = build_hyp({"recipe": "yolov5"}).to_dict()
     print_header("Objects an image", "YOLOv5, ms", "CIoU, times faster", "Our slowest box loss", "Gap in value")
     for objects in (20, 100, 500):
         compare(objects, ComputeLoss(model), network)

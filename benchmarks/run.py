@@ -36,7 +36,7 @@ SEEDS = 3
 PEER_EPOCHS = 2  # that are timed; a peer's whole run is reckoned at the faster one, with no validation
 DESCRIBE_MACHINE = """
 import torch
-from ioulab.devices import describe_device, training_precision
+from ioulab.system.devices import describe_device, training_precision
 cpu = torch.device("cpu")
 print(torch.cpu.get_capabilities()["cpu_name"], describe_device(cpu), training_precision(cpu), torch.__version__)
 """

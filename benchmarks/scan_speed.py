@@ -10,7 +10,7 @@ program, data = sys.argv[1], Path(sys.argv[2])
 
 if program == "ioulab":
     from ioulab.datasets.loading import load_dataset
-    from ioulab.process import tune_process
+    from ioulab.system.process import tune_process
 
     tune_process()
     start = time.perf_counter()

@@ -16,9 +16,9 @@ from pycocotools.cocoeval import COCOeval
 
 sys.path.insert(0, str(ROOT))
 
-from ioulab.card import numbered_names
+from ioulab.checkpoints.metadata import numbered_names
 from ioulab.cli.main import main
-from ioulab.images import read_image, resize, write_image
+from ioulab.imaging.images import read_image, resize, write_image
 from ioulab.inference.video import USUAL_RATE, VideoWriter
 
 VIDEO_SIZE, PHOTO_SIZE, PHOTOS = (1280, 720), (4000, 3000), 16

@@ -1,14 +1,13 @@
 """Write settings.md from the settings' own definitions."""
 
 import sys
-import typing
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import flag_of
-from ioulab.hyp import SECTIONS, build_hyp
+from ioulab.config.hyp import SECTIONS, build_hyp
 from ioulab.schema import Entry, own_first
 
 INTRODUCTION = """\
@@ -28,12 +27,12 @@ def _shown(value: object) -> str:
 
 
 def _meaning(entry: Entry) -> str:
-    choices = typing.get_args(entry.type) if typing.get_origin(entry.type) is typing.Literal else ()
+    choices = entry.choices
     return entry.rule.help + (f" ({', '.join(map(_shown, choices))})" if choices else "")
 
 
 def page() -> str:
-    lines, yolov5 = [INTRODUCTION], build_hyp({"recipe": "yolov5"}).plain()
+    lines, yolov5 = [INTRODUCTION], build_hyp({"recipe": "yolov5"}).to_dict()
     for title, section in zip(("the loss", "optimiser and schedule", "augmentation"), SECTIONS, strict=True):
         lines += [
             f"## Hyp keys: {title}\n",

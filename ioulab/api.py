@@ -7,18 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+from ioulab.config.options.exporting import ExportOptions
+from ioulab.config.options.inference import DetectorOptions, ValOptions
+from ioulab.config.options.training import LATEST, CompareOptions, TrainOptions
 from ioulab.errors import IoULabError, memory_advice
-from ioulab.options.exporting import ExportOptions
-from ioulab.options.inference import DetectorOptions, ValOptions
-from ioulab.options.training import LATEST, CompareOptions, TrainOptions
-from ioulab.printing import printed_in_notebook
 from ioulab.schema import from_keywords
+from ioulab.system.printing import printed_in_notebook
 
 if TYPE_CHECKING:
     from ioulab.evaluation.job import Validation
     from ioulab.inference.detector import Detector
-    from ioulab.study.outcome import Outcome
-    from ioulab.training.job import TrainResult
+    from ioulab.study.report.result import StudyResult
+    from ioulab.training.run import TrainResult
 
 FileName = str | os.PathLike[str]
 
@@ -33,24 +33,24 @@ def load(weights: FileName | None = None, **options: Any) -> Detector:
 
 def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **options: Any) -> TrainResult:
     """As train.py. `hyp` may be a dict, and `on_epoch` is given each row of results.csv once that epoch is saved."""
+    from ioulab.training.ddp import needs_launching, process_group
     from ioulab.training.job import open_run
-    from ioulab.training.ranks import joined, needs_launching
 
     checked = from_keywords(TrainOptions, _with_resume(options))
     if checked.evolve or needs_launching(checked.device):
         raise IoULabError("a search, and a list of devices, start processes of their own. Use the train command.")
-    with printed_in_notebook(), memory_advice(checked), joined(checked.device) as ranks:
-        return open_run(checked, ranks=ranks).train(on_epoch)
+    with printed_in_notebook(), memory_advice(checked), process_group(checked.device) as dist:
+        return open_run(checked, dist).train(on_epoch)
 
 
-def compare(**options: Any) -> Outcome:
+def compare(**options: Any) -> StudyResult:
     """Run a study, as compare.py does."""
-    from ioulab.study.definition import define
-    from ioulab.study.job import Study
+    from ioulab.study.compare import Study
+    from ioulab.study.definition import define_study
 
     checked = from_keywords(CompareOptions, _with_resume(options))
     with printed_in_notebook(), memory_advice(checked):
-        definition = define(checked)
+        definition = define_study(checked)
         return Study(definition).run(lambda repeating: f"ioulab.compare(**{repeating.given()})")
 
 

@@ -8,16 +8,21 @@ import logging
 import math
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ioulab.errors import IoULabError, first_line
-from ioulab.utils.iou import KINDS, Kind, Pairs
+from ioulab.system.files import files_digest
+from ioulab.utils.box_loss_names import parse_mix
+from ioulab.utils.iou import BOX_LOSSES, BoxLossSpec, Pairs
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from ioulab.models.spec import ModelSpec
+    from ioulab.utils.loss_settings import LossSettings
 
 log = logging.getLogger(__name__)
 PLUGIN_PREFIX = "ioulab_plugin_"  # of their modules' names
@@ -40,23 +45,23 @@ def register_box_loss(loss: Any = None, *, name: str | None = None) -> Any:
     if loss is None:
         return partial(register_box_loss, name=name)
     name = (name or loss.__name__).lower()
-    if not name.isidentifier() or (name in KINDS and not KINDS[name].plugin):
+    if not name.isidentifier() or (name in BOX_LOSSES and not BOX_LOSSES[name].plugin):
         raise IoULabError(f"a box loss cannot be called '{name}': choose one word that no built-in loss has.")
     _check_on_samples(loss() if inspect.isclass(loss) else loss, name)
     function: Any = loss() if inspect.isclass(loss) else loss  # a new one, in which the samples have left no state
-    KINDS[name] = Kind(partial(_apply, function), plugin=_defining_file(loss))
+    BOX_LOSSES[name] = BoxLossSpec(partial(_apply, function), plugin=_defining_file(loss))
     return loss
 
 
 def register_block(block: Any = None, *, has_width: bool = False, repeats_inside: bool = False) -> Any:
     """Decorates an nn.Module class, whose name becomes a module of model yamls.
 
-    It is built with its input's channel count and the row's arguments. With `has_width`, the first of those is scaled
-    by width_multiple. With `repeats_inside`, the row's number follows it, and the block is built once.
+    It is built with its input's channel count and the layer's arguments. With `has_width`, the first of those is scaled
+    by width_multiple. With `repeats_inside`, the layer's number follows it, and the block is built once.
     """
     if block is None:
         return partial(register_block, has_width=has_width, repeats_inside=repeats_inside)
-    from ioulab.models.catalogue import BLOCKS, Block
+    from ioulab.models.registry import BLOCKS, Block
 
     name = block.__name__
     if name == "Detect" or (name in BLOCKS and not BLOCKS[name].plugin):
@@ -132,3 +137,38 @@ def load_plugins(paths: Iterable[Path], afresh: bool = False) -> None:
             line = frames[-1].lineno if frames else getattr(error, "lineno", 1)
             kind = "" if isinstance(error, IoULabError) else f"{type(error).__name__}: "
             raise IoULabError(f"{path}, line {line}: {kind}{first_line(error)}") from None
+
+
+def loss_plugins(settings: LossSettings) -> list[str]:
+    """Return the names of the files that define the box losses which those settings use."""
+    names = parse_mix(settings.box_loss) if settings.family.has_box_loss else {}
+    return [file for name in names if (file := BOX_LOSSES[name].plugin)]
+
+
+def block_plugins(model: ModelSpec) -> list[str]:
+    """Return the names of the files that define the blocks which that model uses."""
+    from ioulab.models.registry import BLOCKS
+
+    return [file for layer in model.layers[:-1] if (file := BLOCKS[layer.module].plugin)]
+
+
+def plugins_digest(plugins: Sequence[Path], used: Sequence[str]) -> str:
+    """Return a digest of the plugins with the `used` names, and of any module beside them that has been imported."""
+    if not used:
+        return ""
+    modules = [module for name, module in list(sys.modules.items()) if not name.startswith(("__m", PLUGIN_PREFIX))]
+    files = {Path(file).resolve() for module in modules if isinstance(file := getattr(module, "__file__", None), str)}
+    folders = {path.resolve().parent for path in plugins}
+    helpers = [path for path in files if path.parent in folders and path.is_file()]
+    return files_digest([path for path in plugins if path.name in used] + sorted(helpers))
+
+
+def check_defined_in_files(used: Sequence[str], plugins: Sequence[Path]) -> None:
+    """Refuse a loss or a block that the caller's own program defines, as a study's processes do not run that."""
+    own_program = _defining_file(sys.modules["__main__"])
+    is_in_own_program = own_program in used and own_program not in [path.name for path in plugins]
+    if is_in_own_program or (used and not plugins):
+        source = own_program if is_in_own_program else used[0]
+        raise IoULabError(
+            f"each run of a study loads its plugins anew. Move those of {source} to a file, and give it as plugin."
+        )

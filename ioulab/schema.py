@@ -33,6 +33,8 @@ class Rule:
     aliases: tuple[str, ...] = ()  # other flags for it
     bare: str | None = None  # what its flag means with no value
     positional: bool = False  # may be given with no flag
+    choices: tuple[str, ...] = ()  # for text whose choices come from a table, and so cannot be a Literal
+    per_command: bool = False  # belongs to one command or one machine, so a study does not save it for --resume
 
 
 class Entry(NamedTuple):
@@ -41,6 +43,11 @@ class Entry(NamedTuple):
     optional: bool
     default: Any
     rule: Rule
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """Return the values that it may have, or nothing if it is not a choice."""
+        return typing.get_args(self.type) if typing.get_origin(self.type) is Literal else self.rule.choices
 
 
 def setting(default: Any, help: str, **rule: Any) -> Any:
@@ -61,9 +68,9 @@ class Settings:
         """Return the plain values that the user named, and any others that are not the defaults."""
         changed = {entry.key for entry in entries(type(self)) if getattr(self, entry.key) != entry.default}
         named = {key for key in self._named if getattr(self, key)}
-        return {key: value for key, value in self.plain().items() if key in changed | named}
+        return {key: value for key, value in self.to_dict().items() if key in changed | named}
 
-    def plain(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """The values as yaml and checkpoints hold them."""
         return {entry.key: _plain(getattr(self, entry.key)) for entry in entries(type(self))}
 
@@ -131,8 +138,9 @@ def convert(value: Any, kind: Any, rule: Rule) -> Any:
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(convert(item, typing.get_args(kind)[0], rule) for item in items)
-    if typing.get_origin(kind) is Literal:
-        return _choice(value, {str(choice): choice for choice in typing.get_args(kind)})
+    choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else rule.choices
+    if choices:
+        return _choice(value, {str(choice): choice for choice in choices})
     if kind is bool:
         return _choice(value, TRUTH, shown="true or false")
     if kind in (int, float):

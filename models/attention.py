@@ -1,4 +1,4 @@
-"""Attention blocks. SE and CBAM keep their input's channels, so a row may state that count or leave it out."""
+"""Attention blocks. SE and CBAM keep their input's channels, so a layer may state that count or leave it out."""
 
 import torch
 from torch import Tensor, nn

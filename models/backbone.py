@@ -42,7 +42,7 @@ class Timm(nn.Module):
         except Exception as error:  # noqa: BLE001, the hub's client has errors of its own and of its HTTP library's
             raise IoULabError(
                 f"cannot get timm's weights for {self.name}: {first_line(error)} To train it from scratch, "
-                f"write the row's arguments as [{self.name}, False]."
+                f"write the layer's arguments as [{self.name}, False]."
             ) from None
 
 
@@ -60,7 +60,7 @@ def _create(name: str, pretrained: bool) -> Any:
 
 
 class Feature(nn.Module):
-    """The map of one stride, from a Timm row."""
+    """The map of one stride, from a Timm layer."""
 
     def __init__(self, stride: int) -> None:
         super().__init__()

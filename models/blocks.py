@@ -1,4 +1,4 @@
-"""The blocks that a model yaml can name. Each takes its input's channel count, then the row's arguments."""
+"""The blocks that a model yaml can name. Each takes its input's channel count, then the layer's arguments."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Conv(nn.Module):
     ) -> None:
         super().__init__()
         if not isinstance(activation, bool):
-            raise ValueError("a row's activation is True or False; the file's 'activation:' key says which one.")
+            raise ValueError("a layer's activation is True or False; the file's 'activation:' key says which one.")
         kernel = _pair(kernel)
         padding = _pair([dilation * (side - 1) // 2 for side in kernel] if padding is None else padding)
         self.conv = nn.Conv2d(channels_in, channels, kernel, stride, padding, dilation, groups, bias=False)

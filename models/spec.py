@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ioulab.errors import IoULabError, suggestion
-from ioulab.files import locate
 from ioulab.schema import TRUTH, Rule, Settings, convert, entries, pick, setting
-from ioulab.yaml_files import read_yaml
+from ioulab.system.files import locate
+from ioulab.system.yaml_files import read_yaml
+from ioulab.utils.anchors import by_stride, square_anchors
+from ioulab.utils.head_spec import Anchors
 
 HEAD = "Detect"
-IMAGE = -1  # the first row's source
-ROW_LIMIT = 1000
+IMAGE = -1  # the first layer's source
+LAYER_LIMIT = 1000
 LEVEL_LIMIT = 5
 ACTIVATIONS = ("SiLU", "ReLU", "ReLU6", "LeakyReLU", "Mish", "Hardswish", "GELU", "ELU")
 WORDS = dict.fromkeys(("none", "null", "~")) | {word: truth for word, truth in TRUTH.items() if word.isalpha()}
 
-PixelAnchors = tuple[tuple[tuple[float, float], ...], ...]
 
-
-def parse_anchors(written: Any) -> PixelAnchors | int:
+def parse_anchors(written: Any) -> Anchors | int:
     """A count per level, or each level's flat list of widths and heights."""
     if not isinstance(written, list | tuple):
         return round(float(convert(written, float, Rule("", least=1, most=32))))
@@ -52,21 +54,21 @@ class Header(Settings):
     """The keys beside `backbone`, `head` and `anchors`."""
 
     nc: int = setting(80, "classes; training replaces it with the dataset's count", least=1)
-    depth_multiple: float = setting(1.0, "scales each row's number", above=0, most=10)
-    width_multiple: float = setting(1.0, "scales each row's channels", above=0, most=10)
+    depth_multiple: float = setting(1.0, "scales each layer's number", above=0, most=10)
+    width_multiple: float = setting(1.0, "scales each layer's channels", above=0, most=10)
     ch: int = setting(3, "input channels; every image is read as RGB", least=3, most=3)
     activation: str = setting("nn.SiLU()", "of every Conv", parse=_checked_activation)
-    head_activation: str | None = setting(None, "of the head's rows, if another", parse=_checked_activation)
+    head_activation: str | None = setting(None, "of the head's layers, if another", parse=_checked_activation)
 
 
 SPEC_KEYS = ("backbone", "head", "anchors", *(entry.key for entry in entries(Header)))
 
 
 @dataclass(frozen=True)
-class Row:
+class LayerSpec:
     number: int
     name: str | None
-    sources: tuple[int, ...]  # row numbers
+    sources: tuple[int, ...]  # layer numbers
     joins: bool  # `from` is a list, and so is the module's input
     repeats: int
     module: str
@@ -74,7 +76,7 @@ class Row:
     in_head: bool
 
     def __str__(self) -> str:
-        return f"row {self.number} ({self.module}" + (f", '{self.name}')" if self.name else ")")
+        return f"layer {self.number} ({self.module}" + (f", '{self.name}')" if self.name else ")")
 
 
 @dataclass(frozen=True)
@@ -82,90 +84,100 @@ class ModelSpec:
     origin: str  # names the yaml in messages
     document: dict[str, Any]  # as written, for checkpoints
     header: Header
-    anchors: PixelAnchors | int
-    rows: tuple[Row, ...]
+    anchors: Anchors | int
+    layers: tuple[LayerSpec, ...]
 
-    def is_named(self, row: int, source: int) -> bool:
-        """Tell whether the row's 'from' gives that input by its name, and not by a number."""
-        written = (self.document["backbone"] + self.document["head"])[row][0]
-        return source < len(self.rows) and self.rows[source].name in (
+    @property
+    def has_pretrained_backbone(self) -> bool:
+        """Tell whether a layer is a timm backbone that starts from timm's weights."""
+        return any(layer.module == "Timm" and layer.args[1:2] != (False,) for layer in self.layers)
+
+    def anchors_for(self, strides: Sequence[int]) -> Anchors:
+        """Return the yaml's anchors for levels of those strides, or stand-ins if it gives only a count."""
+        written = square_anchors(self.anchors, strides) if isinstance(self.anchors, int) else np.array(self.anchors)
+        return by_stride(written, strides)
+
+    def is_named(self, layer: int, source: int) -> bool:
+        """Tell whether the layer's 'from' gives that input by its name, and not by a number."""
+        written = (self.document["backbone"] + self.document["head"])[layer][0]
+        return source < len(self.layers) and self.layers[source].name in (
             written if isinstance(written, list) else [written]
         )
 
 
-def read_spec(cfg: Path) -> ModelSpec:
-    return parse_spec(read_yaml(locate(cfg, "model")).values, str(cfg))
+def read_model_spec(cfg: Path) -> ModelSpec:
+    return parse_model_spec(read_yaml(locate(cfg, "model")).values, str(cfg))
 
 
 def with_anchors(spec: ModelSpec, anchors: object) -> ModelSpec:
-    """Return the same model with other anchors, also where the yaml writes its anchors in the head's own row."""
+    """Return the same model with other anchors, also where the yaml writes its anchors in the head's own layer."""
     *layers, head = spec.document["head"]
     head = [*head[:3], [head[3][0], "anchors"], *head[4:]]
-    return parse_spec(spec.document | {"anchors": anchors, "head": [*layers, head]}, spec.origin)
+    return parse_model_spec(spec.document | {"anchors": anchors, "head": [*layers, head]}, spec.origin)
 
 
-def parse_spec(document: Mapping[str, Any], origin: str) -> ModelSpec:
+def parse_model_spec(document: Mapping[str, Any], origin: str) -> ModelSpec:
     try:
         _check_keys(document)
         header = pick(Header, document)
-        rows = _parse_rows(document, header)
-        _check_wiring(rows)
-        anchors = _head_anchors(document, rows[-1])
+        layers = _parse_layers(document, header)
+        _check_wiring(layers)
+        anchors = _head_anchors(document, layers[-1])
     except IoULabError as error:
         raise IoULabError(f"{origin}: {error}") from None
-    return ModelSpec(origin, dict(document), header, anchors, rows)
+    return ModelSpec(origin, dict(document), header, anchors, layers)
 
 
 def _check_keys(document: Mapping[str, Any]) -> None:
     for section in ("backbone", "head"):
         if not isinstance(document.get(section), list) or not document[section]:
-            raise IoULabError(f"a model yaml needs '{section}:' with rows of [from, number, module, args].")
+            raise IoULabError(f"a model yaml needs '{section}:' with layers of [from, number, module, args].")
     for key in document:
         if key not in SPEC_KEYS:
             raise IoULabError(f"unknown key '{key}'.{suggestion(key, SPEC_KEYS)} Known: {', '.join(SPEC_KEYS)}.")
-    if len(document["backbone"]) + len(document["head"]) > ROW_LIMIT:
-        raise IoULabError(f"a model may have at most {ROW_LIMIT} rows.")
+    if len(document["backbone"]) + len(document["head"]) > LAYER_LIMIT:
+        raise IoULabError(f"a model may have at most {LAYER_LIMIT} layers.")
 
 
-def _parse_rows(document: Mapping[str, Any], header: Header) -> tuple[Row, ...]:
-    rows: list[Row] = []
+def _parse_layers(document: Mapping[str, Any], header: Header) -> tuple[LayerSpec, ...]:
+    layers: list[LayerSpec] = []
     for number, written in enumerate(document["backbone"] + document["head"]):
         try:
-            rows.append(_parse_row(written, rows, header, in_head=number >= len(document["backbone"])))
+            layers.append(_parse_layer(written, layers, header, in_head=number >= len(document["backbone"])))
         except IoULabError as error:
-            raise IoULabError(f"row {number}, {_shown(written)}: {error}") from None
-    return tuple(rows)
+            raise IoULabError(f"layer {number}, {_shown(written)}: {error}") from None
+    return tuple(layers)
 
 
 def _shown(written: Any) -> str:
     return f"[{', '.join(map(_shown, written))}]" if isinstance(written, list) else str(written)
 
 
-def _parse_row(written: Any, earlier: list[Row], header: Header, in_head: bool) -> Row:
+def _parse_layer(written: Any, earlier: list[LayerSpec], header: Header, in_head: bool) -> LayerSpec:
     if not isinstance(written, list) or len(written) not in (4, 5) or not isinstance(written[3], list):
-        raise IoULabError("a row is [from, number, module, [args]], and may end with a name.")
+        raise IoULabError("a layer is [from, number, module, [args]], and may end with a name.")
     origin, count, module, args, *named = written
     name = str(named[0]) if named else None
-    if name is not None and (not name.isidentifier() or any(row.name == name for row in earlier)):
-        raise IoULabError(f"the name '{name}' must be one word that starts with a letter and names no other row.")
+    if name is not None and (not name.isidentifier() or any(layer.name == name for layer in earlier)):
+        raise IoULabError(f"the name '{name}' must be one word that starts with a letter and names no other layer.")
     joins = isinstance(origin, list)
     sources = tuple(_source(str(one), earlier) for one in (origin if joins else [origin]))
     if not sources:
-        raise IoULabError("'from' names no row.")
+        raise IoULabError("'from' names no layer.")
     repeats = convert(count, int, Rule("", least=1, most=100))
     repeats = max(round(repeats * header.depth_multiple), 1) if repeats > 1 else 1
-    return Row(len(earlier), name, sources, joins, repeats, str(module), tuple(map(_argument, args)), in_head)
+    return LayerSpec(len(earlier), name, sources, joins, repeats, str(module), tuple(map(_argument, args)), in_head)
 
 
-def _source(written: str, earlier: list[Row]) -> int:
-    names = {row.name: row.number for row in earlier if row.name}
+def _source(written: str, earlier: list[LayerSpec]) -> int:
+    names = {layer.name: layer.number for layer in earlier if layer.name}
     if written in names:
         return names[written]
     if not re.fullmatch(r"-?\d{1,9}", written):
-        raise IoULabError(f"no earlier row is named '{written}'.{suggestion(written, names)}")
+        raise IoULabError(f"no earlier layer is named '{written}'.{suggestion(written, names)}")
     number = int(written) + (len(earlier) if int(written) < 0 else 0)
     if not (0 <= number < len(earlier) or (number == IMAGE and not earlier)):
-        raise IoULabError(f"'from' is {written}, which is not an earlier row.")
+        raise IoULabError(f"'from' is {written}, which is not an earlier layer.")
     return number
 
 
@@ -180,19 +192,19 @@ def _argument(written: Any) -> Any:
         return written
 
 
-def _check_wiring(rows: tuple[Row, ...]) -> None:
-    if [row for row in rows if row.module == HEAD] != [rows[-1]]:
-        raise IoULabError(f"the last row, and no other, must be {HEAD}.")
-    used = {source for row in rows for source in row.sources}
-    for row in rows[:-1]:
-        if row.number not in used:
+def _check_wiring(layers: tuple[LayerSpec, ...]) -> None:
+    if [layer for layer in layers if layer.module == HEAD] != [layers[-1]]:
+        raise IoULabError(f"the last layer, and no other, must be {HEAD}.")
+    used = {source for layer in layers for source in layer.sources}
+    for layer in layers[:-1]:
+        if layer.number not in used:
             raise IoULabError(
-                f"no row takes the output of {row}. After inserting or removing a row, renumber each later 'from', "
-                "or name the rows and refer to them by name."
+                f"no layer takes the output of {layer}. After inserting or removing a layer, renumber each later 'from', "
+                "or name the layers and refer to them by name."
             )
 
 
-def _head_anchors(document: Mapping[str, Any], head: Row) -> PixelAnchors | int:
+def _head_anchors(document: Mapping[str, Any], head: LayerSpec) -> Anchors | int:
     written = head.args[1] if len(head.args) == 2 else None
     written = document.get("anchors") if written == "anchors" else written
     if written is None:
@@ -204,5 +216,5 @@ def _head_anchors(document: Mapping[str, Any], head: Row) -> PixelAnchors | int:
     if len(head.sources) > LEVEL_LIMIT:
         raise IoULabError(f"{head} takes {len(head.sources)} levels; the limit is {LEVEL_LIMIT}.")
     if not isinstance(anchors, int) and len(anchors) != len(head.sources):
-        raise IoULabError(f"{head} takes {len(head.sources)} rows, but 'anchors' has {len(anchors)} levels.")
+        raise IoULabError(f"{head} takes {len(head.sources)} layers, but 'anchors' has {len(anchors)} levels.")
     return anchors

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import DEVICES, tensors_of
-from test_detection_losses import make_loss, random_batch
+from test_detection_losses import loss_of, make_loss, random_batch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ioulab.options.training import TrainOptions
+from ioulab.config.options.training import TrainOptions
 from ioulab.training.job import open_run
 
 
@@ -16,7 +16,8 @@ from ioulab.training.job import open_run
 def test_the_loss_equals_the_cpus(device, written):
     raw, targets = random_batch(0)
     on_cpu, there = (
-        make_loss(64, **written)(logits, targets, (64, 64)).terms.cpu() for logits in (raw, raw.to(device))
+        loss_of(make_loss(64, **written).to(logits.device), logits, targets).terms.cpu()
+        for logits in (raw, raw.to(device))
     )
     torch.testing.assert_close(there, on_cpu, rtol=1e-4, atol=1e-6)
 
@@ -61,7 +62,7 @@ class ReadBacks(TorchDispatchMode):
 def test_a_step_reads_nothing_back(cli, tiny_data, hyp):
     trainer = open_run(TrainOptions(data=tiny_data, imgsz=64, hyp=hyp, cache="device", batch_size=8)).trainer
     with ReadBacks() as reads:
-        for step, batch in enumerate(trainer.batches.of_epoch(0)):
+        for step, batch in enumerate(trainer.loader.batches(0)):
             trainer.train_step(batch, step)
     assert not reads.seen
 

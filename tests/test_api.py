@@ -13,10 +13,10 @@ from PIL import Image, ImageOps
 from test_detection import RUN
 
 import ioulab
-from ioulab import fonts
 from ioulab.datasets.yolo import yolo_text
-from ioulab.drawing import Marks, annotate
-from ioulab.images import read_image, read_size
+from ioulab.imaging import fonts
+from ioulab.imaging.drawing import Marks, annotate
+from ioulab.imaging.images import read_image, read_size
 
 
 @pytest.fixture(scope="module")

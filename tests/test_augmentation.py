@@ -5,14 +5,14 @@ import pytest
 import torch
 from conftest import DEVICES
 
+from ioulab.config.hyp import AugmentSettings
+from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Record
-from ioulab.datasets.store import ImageStore
-from ioulab.framing import Framing
-from ioulab.hyp import AugmentSettings
-from ioulab.training.device_render import DeviceRenderer
-from ioulab.training.plan import Planner
-from ioulab.training.render import render_batch
+from ioulab.imaging.letterbox import InputGeometry
+from ioulab.training.augment.plan import Augmenter
+from ioulab.training.augment.render_opencv import render_batch
+from ioulab.training.augment.render_torch import DeviceRenderer
 from ioulab.utils.anchors import best_possible_recall, fit_anchors
 from ioulab.utils.boxes import areas
 
@@ -33,11 +33,11 @@ class Scene:
             records.append(
                 Record(Path(), (2 * width, 2 * height), box, np.zeros(1, int), *np.zeros((2, 1), bool), areas(box))
             )
-        self.random, self.planner = random, Planner(records, sizes, SIDE, AugmentSettings(**STILL | settings))
+        self.random, self.augmenter = random, Augmenter(records, sizes, SIDE, AugmentSettings(**STILL | settings))
 
     def sample(self, image=0, size=(SIDE, SIDE), zoom=1.0):
-        plan = self.planner.plan(image, size, zoom, True, self.random)
-        return render_batch([plan], self.images)[0], self.planner.targets([plan]).boxes
+        plan = self.augmenter.plan(image, size, zoom, True, self.random)
+        return render_batch([plan], self.images)[0], self.augmenter.targets([plan]).boxes
 
 
 def covered(boxes, shape, margin):
@@ -52,7 +52,7 @@ def test_with_no_augmentation_the_image_is_centred_and_untouched():
     pixels, boxes = scene.sample()
     assert np.array_equal(pixels[32:160], scene.images[0])
     assert (pixels[:32] == 114).all()
-    assert boxes == pytest.approx(scene.planner.records[0].objects(scene.planner.sizes[0])[0] + (0, 32, 0, 32))
+    assert boxes == pytest.approx(scene.augmenter.records[0].objects(scene.augmenter.sizes[0])[0] + (0, 32, 0, 32))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -106,9 +106,12 @@ def test_anchors_can_be_fitted_to_one_box():
     "settings", [{}, {"mosaic": 0.5, "mixup": 0.5, "degrees": 30, "shear": 5, "perspective": 0.001, "flipud": 0.5}]
 )
 def test_the_two_renderers_paint_the_same(tiny_data, settings, tile, device):
-    images = ImageStore(load_dataset(tiny_data, ("train",)).splits["train"], Framing.square(128, tile))
-    planner, random = Planner(images.records, images.sizes, 128, AugmentSettings(**settings)), np.random.default_rng(0)
-    plans = [planner.plan(image, (160, 128), 1, True, random) for image in range(16)]
+    images = ImageCache(load_dataset(tiny_data, ("train",)).splits["train"], InputGeometry.square(128, tile))
+    augmenter, random = (
+        Augmenter(images.records, images.sizes, 128, AugmentSettings(**settings)),
+        np.random.default_rng(0),
+    )
+    plans = [augmenter.plan(image, (160, 128), 1, True, random) for image in range(16)]
     gaps = np.abs(
         DeviceRenderer(images, torch.device(device))(plans).cpu().numpy() - render_batch(plans, images).astype(int)
     )

@@ -7,7 +7,7 @@ from conftest import ROOT
 
 import ioulab
 from ioulab.utils.box_loss import BoxLoss, parse_box_loss
-from ioulab.utils.iou import KINDS, Constants
+from ioulab.utils.iou import BOX_LOSSES, Constants
 
 PAIRS = {
     "A": ([100, 100, 210, 210], [150, 150, 230, 220]),
@@ -101,7 +101,7 @@ def test_agrees_with_torchvision(kind, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", BOX_LOSSES)
 def test_finite_on_every_pair_of_awkward_boxes(kind, dtype):
     boxes = torch.tensor(AWKWARD, dtype=dtype)
     pred = boxes.repeat_interleave(len(boxes), dim=0).requires_grad_()
@@ -111,7 +111,7 @@ def test_finite_on_every_pair_of_awkward_boxes(kind, dtype):
     assert pred.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", BOX_LOSSES)
 def test_zero_on_a_match_never_negative_and_blind_to_position(kind):
     pred, target = random_boxes(2), random_boxes(3)
     loss = ioulab.box_loss(pred, target, kind)
@@ -120,7 +120,7 @@ def test_zero_on_a_match_never_negative_and_blind_to_position(kind):
     torch.testing.assert_close(ioulab.box_loss(pred + 317, target + 317, kind), loss)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if "nwd" not in kind and "mpdiou" not in kind])
+@pytest.mark.parametrize("kind", [kind for kind in BOX_LOSSES if "nwd" not in kind and "mpdiou" not in kind])
 def test_tiny_boxes_score_as_large_ones(kind):
     torch.testing.assert_close(ioulab.box_loss(PRED / 1e5, TARGET / 1e5, kind), ioulab.box_loss(PRED, TARGET, kind))
 

@@ -12,11 +12,11 @@ from conftest import ROOT
 
 from ioulab.datasets import yolo
 from ioulab.datasets.discovery import describe_folder
+from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import load_dataset
-from ioulab.datasets.store import ImageStore
 from ioulab.errors import IoULabError
-from ioulab.framing import Framing
-from ioulab.yaml_files import VALUE_LIMIT, read_yaml
+from ioulab.imaging.letterbox import InputGeometry
+from ioulab.system.yaml_files import VALUE_LIMIT, read_yaml
 
 
 @contextlib.contextmanager
@@ -63,13 +63,13 @@ def test_a_killed_converts_draft_is_removed_by_the_next(cli, own_data, tmp_path)
     ],
 )
 def test_a_damaged_entry_of_the_disk_cache_is_decoded_again(tiny_data, tmp_path, monkeypatch, damage):
-    monkeypatch.setattr("ioulab.datasets.store.cache_folder", lambda: tmp_path)
-    store = ImageStore(load_dataset(tiny_data, ("val",)).splits["val"], Framing.square(64), "disk")
+    monkeypatch.setattr("ioulab.datasets.image_cache.cache_folder", lambda: tmp_path)
+    store = ImageCache(load_dataset(tiny_data, ("val",)).splits["val"], InputGeometry.square(64), "disk")
     expected = store[0]
     (entry,) = tmp_path.rglob("*.npy")
     entry.write_bytes(damage(entry.read_bytes()))
     assert np.array_equal(store[0], expected)
-    monkeypatch.delattr(ImageStore, "_decode")  # the entry is whole again
+    monkeypatch.delattr(ImageCache, "_decode")  # the entry is whole again
     assert np.array_equal(store[0], expected)
 
 

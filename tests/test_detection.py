@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import ioulab
-from ioulab.images import read_image
+from ioulab.imaging.images import read_image
 from ioulab.utils.boxes import from_cxcywh
 
 RUN = Path("runs/detect/exp")

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 import ioulab
-from ioulab.hyp import build_hyp
+from ioulab.config.hyp import build_hyp
+from ioulab.models.heads.anchor import AnchorOutput
 from ioulab.utils.assign import Targets, assign_best_anchor, assign_by_ratio
-from ioulab.utils.decode import Layout
+from ioulab.utils.cross_entropy import cross_entropy
 from ioulab.utils.grid import grid_of
-from ioulab.utils.logits import cross_entropy, objectness_and_rows
-from ioulab.utils.loss import DECODES, build_loss, ignored_slots
+from ioulab.utils.head_spec import HeadSpec
+from ioulab.utils.loss import build_loss, ignored_slots
 
 STRIDES = (8, 16, 32)
 ANCHORS = (((10, 13), (16, 30), (33, 23)), ((30, 61), (62, 45), (59, 119)), ((116, 90), (156, 198), (373, 326)))
@@ -25,20 +26,27 @@ def targets_of(*rows):
     return Targets(table[:, 0].astype(int), table[:, 1].astype(int), table[:, 2:])
 
 
+def output_of(raw, size, decode="v3"):
+    return AnchorOutput(raw, HeadSpec(STRIDES, ANCHORS, decode), (size, size))
+
+
 def make_loss(size, **written):
-    settings = build_hyp(written).loss
-    return build_loss(settings, Layout(STRIDES, ANCHORS, DECODES[settings.loss]), size)
+    return build_loss(build_hyp(written).loss, size)
+
+
+def loss_of(criterion, raw, targets):
+    return criterion(output_of(raw, criterion.image_size, criterion.settings.family.head), targets)
 
 
 def grid(size, decode="v3"):
-    return grid_of(Layout(STRIDES, ANCHORS, decode), (size, size), CPU)
+    return grid_of(HeadSpec(STRIDES, ANCHORS, decode), (size, size), CPU)
 
 
 WORKED_OBJECT = targets_of((0, 0, 150, 150, 230, 220))
 
 
 def worked_terms(logits, **written):
-    return make_loss(416, **written)(torch.tensor(logits).expand(1, 10647, 7), WORKED_OBJECT, (416, 416)).terms.tolist()
+    return loss_of(make_loss(416, **written), torch.tensor(logits).expand(1, 10647, 7), WORKED_OBJECT).terms.tolist()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +59,7 @@ def worked_terms(logits, **written):
 def test_worked_example(logits, xy, wh, v4_box, cls, obj, ignored):
     assert worked_terms(logits, loss="v3") == pytest.approx([xy + wh, obj, cls], rel=2e-6)
     assert worked_terms(logits, loss="v4") == pytest.approx([v4_box, obj, cls], rel=2e-6)
-    mask = ignored_slots(torch.tensor(logits).expand(1, 10647, 7), WORKED_OBJECT, grid(416), 0.5)[0]
+    mask = ignored_slots(output_of(torch.tensor(logits).expand(1, 10647, 7), 416).all_boxes(), WORKED_OBJECT, 0.5)[0]
     mask[assign_best_anchor(WORKED_OBJECT, grid(416)).slots] = False
     assert mask.sum() == ignored
 
@@ -141,7 +149,7 @@ def v5_by_the_definition(raw, targets, size, settings):
 @pytest.mark.parametrize("seed", range(3))
 def test_v5_follows_its_definition(seed, written):
     (raw, targets), loss = random_batch(seed), make_loss(64, **written)
-    result = loss(raw, targets, (64, 64))
+    result = loss_of(loss, raw, targets)
     assert result.terms.tolist() == pytest.approx(v5_by_the_definition(raw, targets, 64, loss.settings), rel=1e-5)
     assert result.total.item() == pytest.approx(len(raw) * result.terms.sum().item())
 
@@ -150,8 +158,8 @@ def test_the_ignore_mask_is_the_iou_test_in_crowded_images():
     raw, _ = random_batch(0)
     corners = np.sort(np.random.default_rng(0).uniform(0, 64, (70, 2, 2)), axis=1).reshape(70, 4)
     targets = targets_of(*np.column_stack((np.zeros((70, 2)), corners)))
-    iou = 1 - ioulab.box_loss(grid(64).boxes(raw[0])[:, None], torch.tensor(targets.boxes), "iou")
-    mask = ignored_slots(raw, targets, grid(64), 0.5)
+    iou = 1 - ioulab.box_loss(output_of(raw, 64).all_boxes()[0][:, None], torch.tensor(targets.boxes), "iou")
+    mask = ignored_slots(output_of(raw, 64).all_boxes(), targets, 0.5)
     assert torch.equal(mask[0], iou.amax(1) >= 0.5)
     assert mask[0].any()
     assert not mask[1].any()
@@ -159,22 +167,22 @@ def test_the_ignore_mask_is_the_iou_test_in_crowded_images():
 
 def test_by_default_the_box_loss_changes_the_box_term_alone():
     raw, targets = random_batch(0)
-    ciou, eiou = (make_loss(64, box_loss=kind)(raw, targets, (64, 64)).terms for kind in ("ciou", "eiou"))
+    ciou, eiou = (loss_of(make_loss(64, box_loss=kind), raw, targets).terms for kind in ("ciou", "eiou"))
     assert ciou[0] != eiou[0]
     assert torch.equal(ciou[1:], eiou[1:])
 
 
 def test_v5_has_no_class_term_with_one_class():
-    assert make_loss(64)(*random_batch(0, classes=1), (64, 64)).terms[2] == 0
+    assert loss_of(make_loss(64), *random_batch(0, classes=1)).terms[2] == 0
 
 
 def test_wiou_remembers_training_steps_with_positives_only():
     (raw, targets), loss = random_batch(0), make_loss(64, box_loss="wiou3")
-    loss(raw, targets, (64, 64))  # validation
-    loss(raw.requires_grad_(), targets_of(), (64, 64))
-    assert loss.box_loss.context.mean_iou_loss == 1
-    loss(raw, targets, (64, 64))
-    assert 0.99 < loss.box_loss.context.mean_iou_loss < 1
+    loss_of(loss.eval(), raw, targets)
+    loss_of(loss.train(), raw, targets_of())
+    assert loss.box_loss.mean_iou_loss == 1
+    loss_of(loss, raw, targets)
+    assert 0.99 < loss.state_dict()["box_loss.mean_iou_loss"] < 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -193,7 +201,7 @@ def test_wiou_remembers_training_steps_with_positives_only():
 )
 def test_finite_for_no_objects_awkward_ones_wild_logits_and_half_precision(written, objects, scale, dtype):
     raw = (random_batch(1)[0] * scale).to(dtype).requires_grad_()
-    total = make_loss(64, **written)(raw, targets_of(*objects), (64, 64)).total
+    total = loss_of(make_loss(64, **written), raw, targets_of(*objects)).total
     total.backward()
     assert total.isfinite()
     assert raw.grad.isfinite().all()
@@ -203,7 +211,8 @@ def test_the_written_out_gradients_are_torchs_own():
     torch.manual_seed(0)
     raw, places = (torch.randn(2, 9, 7) * 30).requires_grad_(), torch.tensor([3, 3, 17])
     target, weights = torch.rand(3, 7), torch.rand(2, 9)
-    objectness, rows = objectness_and_rows(raw, places)
+    box, classes, objectness = output_of(raw, 64).logits(places)
+    rows = torch.cat((box, objectness.flatten()[places, None], classes), dim=1)
     ours = (weights * objectness).sum() + cross_entropy(rows, target).sum()
     bce = torch.nn.functional.binary_cross_entropy_with_logits(raw.flatten(0, 1)[places], target, reduction="sum")
     theirs = (weights * raw[..., 4]).sum() + bce

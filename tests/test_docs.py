@@ -11,7 +11,7 @@ from test_plugins import forget_plugins
 
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
-from ioulab.images import read_image, size_of
+from ioulab.imaging.images import read_image, size_of
 from ioulab.inference.video import USUAL_RATE, VideoWriter
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

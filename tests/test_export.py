@@ -12,16 +12,17 @@ import onnx
 import pytest
 import torch
 from conftest import ROOT, run_main, snapshot
+from test_nms import candidates_of
 from test_plugins import forget_plugins
 
 import ioulab
-from ioulab import runtimes
-from ioulab.checkpoint import Model, save_checkpoint
-from ioulab.exporting import graph
-from ioulab.framing import Framing
-from ioulab.images import read_image, resize, size_of, write_image
+from ioulab.checkpoints.checkpoint import Checkpoint, save_checkpoint
+from ioulab.imaging.images import read_image, resize, size_of, write_image
+from ioulab.imaging.letterbox import InputGeometry
+from ioulab.inference.backends import runtimes
+from ioulab.models.heads import anchor_export
 from ioulab.models.network import Network
-from ioulab.models.spec import read_spec
+from ioulab.models.spec import read_model_spec
 from ioulab.utils.nms import select
 
 HAS_TORCHSCRIPT = hasattr(torch.jit, "load")
@@ -55,12 +56,12 @@ def own(demo_weights, cli):
 def random_checkpoint(cfg, names, decode):
     """With norms and a head that make every output depend on the image."""
     torch.manual_seed(0)
-    network = Network(read_spec(Path(cfg)), len(names), decode)
+    network = Network(read_model_spec(Path(cfg)), len(names), decode)
     for module in network.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
     network(torch.rand(4, 3, 128, 128))
-    save_checkpoint(Path("model.pt"), Model(names, 128, decode, None, network=network), {})
+    save_checkpoint(Path("model.pt"), Checkpoint(names, 128, decode, None, network=network), {})
     return Path("model.pt")
 
 
@@ -84,7 +85,7 @@ def test_a_dynamic_export_gives_the_checkpoints_boxes(dynamic, val_images, name,
 @pytest.mark.parametrize("name", FILES)
 def test_a_fixed_export_equals_the_checkpoint_at_its_padding(fixed, val_images, name):
     images, checkpoint = sorted(val_images.iterdir()), ioulab.load(fixed / "best.pt")
-    checkpoint.predictor.framing = Framing((160, 192), fills_frame=True)
+    checkpoint.predictor.geometry = InputGeometry((160, 192), fills_frame=True)
     for pair in zip(ioulab.load(fixed / name)(images), checkpoint(images), strict=True):
         assert_same(*pair)
 
@@ -101,7 +102,7 @@ def test_opencv_reads_the_onnx_file_as_it_would_yolov5s(cli, quick, demo_weights
     network.setInput(cv2.dnn.blobFromImage(pixels, 1 / 255), "images")
     rows = network.forward("output0")
     assert rows.shape == (1, 3 * (16**2 + 8**2 + 4**2), 5 + 3)
-    found = select(rows[0], checkpoint.predictor.selection)
+    found = select(candidates_of(rows[0]), checkpoint.predictor.nms_config)
     assert_same(type(found)(found.boxes.clip(0, size_of(pixels) * 2), found.scores, found.classes), checkpoint(pixels))
 
 
@@ -273,8 +274,8 @@ def test_yolov5s_own_onnx_files_are_read(cli, dynamic, val_images, kept):
 
 def test_a_wrong_decode_is_caught_and_earlier_exports_stay(cli, own, dynamic, monkeypatch):
     shutil.copytree(dynamic, ".", dirs_exist_ok=True)
-    before, right = snapshot("."), graph.decode
-    monkeypatch.setattr(graph, "decode", lambda _, *arguments: right("v3", *arguments))
+    before, right = snapshot("."), anchor_export.decode
+    monkeypatch.setattr(anchor_export, "decode", lambda _, *arguments: right("v3", *arguments))
     for kind in FORMATS:
         outcome = cli("export", "--weights", own, "--include", kind)
         assert (outcome.code, "does not match the checkpoint" in outcome.err) == (1, True)

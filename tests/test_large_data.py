@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ioulab import machine
 from ioulab.datasets import scan_cache, sources
-from ioulab.datasets.findings import Findings
 from ioulab.datasets.headers import read_header
+from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import load_whole
 from ioulab.datasets.records import fingerprint, table_of
-from ioulab.datasets.store import ImageStore
-from ioulab.framing import Framing
-from ioulab.images import read_size
+from ioulab.datasets.scan_report import ScanReport
+from ioulab.imaging.images import read_size
+from ioulab.imaging.letterbox import InputGeometry
+from ioulab.system import machine
 
 
 def scanned(data):
-    dataset = load_whole(data, findings := Findings())
+    dataset = load_whole(data, scan_report := ScanReport())
     records = [record for split in dataset.splits.values() for record in split]
     about = [(one.path, one.id, one.tail) for one in records], dataset.category_ids
-    return fingerprint(dataset), table_of(records).tobytes(), about, findings.faults, findings.repairs
+    return fingerprint(dataset), table_of(records).tobytes(), about, scan_report.faults, scan_report.repairs
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -88,7 +88,7 @@ def test_many_folders_are_each_listed_a_few_times(own_data, monkeypatch, mirrore
         os.link(root / "images/train/train0000.jpg", image)
         label.write_text("0 0.5 0.5 0.5 0.5")
     monkeypatch.setattr(os, "listdir", lambda folder: listed.extend(names := listdir(folder)) or names)
-    assert sum(len(record.boxes) == 1 for record in load_whole(own_data, Findings()).splits["train"]) == 200
+    assert sum(len(record.boxes) == 1 for record in load_whole(own_data, ScanReport()).splits["train"]) == 200
     assert len(listed) < 20 * 200
 
 
@@ -142,9 +142,9 @@ def test_a_damaged_or_unwritable_cache_costs_time_alone(own_data, eager_cache, m
 
 
 def test_the_image_cache_keeps_what_fits(tiny_data):
-    records, framing = load_whole(tiny_data, Findings()).splits["train"], Framing.square(64)
-    whole = ImageStore(records, framing)
-    store = ImageStore(records, framing, "ram", room=0.3 * whole.whole_bytes)
+    records, geometry = load_whole(tiny_data, ScanReport()).splits["train"], InputGeometry.square(64)
+    whole = ImageCache(records, geometry)
+    store = ImageCache(records, geometry, "ram", room=0.3 * whole.whole_bytes)
     assert all(np.array_equal(*pair) for pair in zip(store.read(), whole.read(), strict=True))
     assert [store[index] is store[index] for index in range(16)] == [True] * 4 + [False] * 12
 

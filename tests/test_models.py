@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -7,16 +8,16 @@ import torch
 from conftest import ROOT
 
 from ioulab import IoULabError
-from ioulab.hyp import build_hyp
+from ioulab.config.hyp import build_hyp
 from ioulab.models.network import Network
-from ioulab.models.spec import parse_spec, read_spec
-from ioulab.models.transfer import transfer_weights
-from ioulab.training.optimiser import Optimiser
-from ioulab.training.schedule import Pace
+from ioulab.models.spec import parse_model_spec, read_model_spec
+from ioulab.models.transfer import transfer_layers
+from ioulab.training.optimizer import Optimizer
+from ioulab.training.schedule import StepSchedule
 from ioulab.utils.assign import Targets
-from ioulab.utils.decode import Layout
+from ioulab.utils.families import FAMILIES
 from ioulab.utils.grid import grid_of
-from ioulab.utils.loss import DECODES, build_loss
+from ioulab.utils.loss import build_loss
 
 PARAMETERS = {
     "yolov5n": 1_872_157,
@@ -29,7 +30,7 @@ PARAMETERS = {
     "yolov3-spp": 62_998_749,
     "yolov3-tiny": 8_852_366,
 }
-NANO = read_spec(Path("yolov5n.yaml"))
+NANO = read_model_spec(Path("yolov5n.yaml"))
 
 
 def numbered_nano():
@@ -39,30 +40,29 @@ def numbered_nano():
 def numbered(spec):
     """As YOLOv5 writes it, with no names."""
     document = copy.deepcopy(spec.document)
-    for row, written in zip(spec.rows, document["backbone"] + document["head"], strict=True):
+    for row, written in zip(spec.layers, document["backbone"] + document["head"], strict=True):
         sources = [-1 if source == row.number - 1 and row.module != "Detect" else source for source in row.sources]
         written[0], written[4:] = sources if row.joins else sources[0], []
     return document
 
 
 def build(document, classes=3):
-    return Network(parse_spec(document, "mine.yaml"), classes, "v5")
+    return Network(parse_model_spec(document, "mine.yaml"), classes, "v5")
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").glob("*.yaml")))
 def test_every_shipped_model_has_its_size_and_trains_a_step_under_each_family(name):
-    network = Network(read_spec(Path(f"{name}.yaml")), 80, "v5")
+    network = Network(read_model_spec(Path(f"{name}.yaml")), 80, "v5")
     assert network.parameter_count() == PARAMETERS.get(name, network.parameter_count())
     targets = Targets(np.array([0, 1]), np.array([0, 7]), np.array([[5, 5, 40, 50], [20, 30, 100, 60]], np.float32))
-    optimiser = Optimiser(network, build_hyp({"optimizer": "SGD"}).recipe, 1, torch.float32)
-    for family, decode in DECODES.items():
-        layout = Layout(network.head.layout.strides, network.head.layout.anchors, decode)
+    optimizer = Optimizer(network, build_hyp({"optimizer": "SGD"}).recipe, 1, torch.float32)
+    for name, family in FAMILIES.items():
+        network.head.spec = dataclasses.replace(network.head.spec, decode=family.head)
         before = next(network.parameters()).clone()
-        loss = build_loss(build_hyp({"loss": family}).loss, layout, 128)(
-            network(torch.rand(2, 3, 64, 128)), targets, (128, 64)
-        )
-        optimiser.backward(loss.total)
-        optimiser.step(Pace(1, 0, 0.9, 1))
+        output = network.head.read(network(torch.rand(2, 3, 64, 128)), (128, 64))
+        loss = build_loss(build_hyp({"loss": name}).loss, 128)(output, targets)
+        optimizer.backward(loss.total)
+        optimizer.step(StepSchedule(1, 0, 0.9, 1))
         assert loss.total.isfinite()
         assert not torch.equal(before, next(network.parameters()))
 
@@ -76,8 +76,8 @@ def test_slots_lie_where_the_grid_says():
     blank = head(features)
     features[1][0, :, 2, 5] = 1
     slots = (head(features) != blank).any(2)[0].nonzero()[:, 0]
-    expected = [[5, 2, 16, *anchor] for anchor in head.layout.anchors[1]]
-    assert grid_of(head.layout, (96, 64), torch.device("cpu")).table[slots].tolist() == expected
+    expected = [[5, 2, 16, *anchor] for anchor in head.spec.anchors[1]]
+    assert grid_of(head.spec, (96, 64), torch.device("cpu")).table[slots].tolist() == expected
 
 
 @pytest.mark.parametrize("module", ["C3", "BottleneckCSP", "C3Ghost", "C3TR", "CSPStage", "GhostConv", "DWConv"])
@@ -99,17 +99,17 @@ def test_a_timm_backbone_takes_any_size(name):
 @pytest.mark.parametrize(
     ("section", "row", "written", "message"),
     [
-        ("backbone", 2, [-1, 3, "C4", [128]], r"row 2 \(C4\): unknown module"),
-        ("backbone", 2, [7, 3, "C3", [128]], "row 2.*not an earlier row"),
-        ("backbone", 2, ["stem", 3, "C3", [128]], "row 2.*no earlier row is named 'stem'"),
-        ("backbone", 2, [-1, 3, "C3"], r"row 2.*\[from, number, module"),
-        ("backbone", 2, [-1, 3, "C3", []], r"row 2 \(C3\)"),
-        ("backbone", 2, [-1, 1, "Conv", ["__import__('os')"]], "row 2.*channel count"),
-        ("backbone", 2, [-1, 1, "C3", [128, "Flase"]], "row 2.*True, False or None"),
-        ("backbone", 2, [-1, 1, "SE", [64]], "row 2.*keeps its input's 32 channels"),
-        ("head", 2, [[-1, 4], 1, "Concat", [1]], r"row 12 \(Concat\).*stride 16.*stride 8"),
-        ("head", 14, [[17, 23], 1, "Detect", ["nc", "anchors"]], "takes 2 rows, but 'anchors' has 3"),
-        ("head", 14, [[17, 19, 23], 1, "Conv", [8]], "last row"),
+        ("backbone", 2, [-1, 3, "C4", [128]], r"layer 2 \(C4\): unknown module"),
+        ("backbone", 2, [7, 3, "C3", [128]], "layer 2.*not an earlier layer"),
+        ("backbone", 2, ["stem", 3, "C3", [128]], "layer 2.*no earlier layer is named 'stem'"),
+        ("backbone", 2, [-1, 3, "C3"], r"layer 2.*\[from, number, module"),
+        ("backbone", 2, [-1, 3, "C3", []], r"layer 2 \(C3\)"),
+        ("backbone", 2, [-1, 1, "Conv", ["__import__('os')"]], "layer 2.*channel count"),
+        ("backbone", 2, [-1, 1, "C3", [128, "Flase"]], "layer 2.*True, False or None"),
+        ("backbone", 2, [-1, 1, "SE", [64]], "layer 2.*keeps its input's 32 channels"),
+        ("head", 2, [[-1, 4], 1, "Concat", [1]], r"layer 12 \(Concat\).*stride 16.*stride 8"),
+        ("head", 14, [[17, 23], 1, "Detect", ["nc", "anchors"]], "takes 2 layers, but 'anchors' has 3"),
+        ("head", 14, [[17, 19, 23], 1, "Conv", [8]], "last layer"),
     ],
 )
 def test_a_miswired_yaml_names_the_row(section, row, written, message):
@@ -122,7 +122,7 @@ def test_a_miswired_yaml_names_the_row(section, row, written, message):
 def test_forgetting_to_renumber_is_an_error():
     document = numbered_nano()
     document["backbone"].append([-1, 1, "SE", [1024]])
-    with pytest.raises(IoULabError, match=r"no row takes the output of row 24 \(C3\).*renumber"):
+    with pytest.raises(IoULabError, match=r"no layer takes the output of layer 24 \(C3\).*renumber"):
         build(document)
 
 
@@ -132,17 +132,18 @@ def test_an_inserted_block_keeps_every_other_rows_weights(place, named_source):
     document = copy.deepcopy(NANO.document)
     document["backbone"].insert(place, [-1, 1, "CBAM", []])
     source, target = build(NANO.document if named_source else numbered_nano()), build(document)
-    transfer = transfer_weights(source, target, {0: 2})
+    transfer = transfer_layers(source, target)
+    assert target.head.load_from(source.head, {0: 2}) == [8, 16, 32]
     assert [row for row in transfer.totals if transfer.loaded[row] < transfer.totals[row]] == [place]
-    del target.rows[place]
-    assert all(map(torch.equal, source.rows.parameters(), target.rows.parameters()))
+    del target.layers[place]
+    assert all(map(torch.equal, source.layers.parameters(), target.layers.parameters()))
     old, new = (network.head.levels[0].weight.view(3, 8, -1) for network in (source, target))
     assert torch.equal(new[:, :6], old[:, [0, 1, 2, 3, 4, 7]])
     assert not torch.equal(new[:, 6], old[:, 6])
 
 
 def test_a_deeper_model_takes_what_fits():
-    transfer = transfer_weights(build(numbered_nano()), build(NANO.document | {"depth_multiple": 0.67}), {})
+    transfer = transfer_layers(build(numbered_nano()), build(NANO.document | {"depth_multiple": 0.67}))
     assert 0 < transfer.loaded[2] < transfer.totals[2]
     assert transfer.loaded[3] == transfer.totals[3]
 
@@ -150,9 +151,9 @@ def test_a_deeper_model_takes_what_fits():
 def test_an_inserted_conv_does_not_take_the_weights_of_one_with_another_stride():
     document = copy.deepcopy(NANO.document)
     document["head"][7:8] = [[-1, 3, "C3", [256, "no"]], [-1, 1, "Conv", [256, 3, 1], "out8"]]
-    transfer = transfer_weights(build(numbered_nano()), target := build(document), {})
+    transfer = transfer_layers(build(numbered_nano()), target := build(document))
     assert [row for row in transfer.totals if transfer.loaded[row] < transfer.totals[row]] == [18]
-    assert not target.rows[17].chain[0].residual
+    assert not target.layers[17].chain[0].residual
 
 
 @pytest.mark.parametrize("renumbered", [False, True])
@@ -163,12 +164,12 @@ def test_inputs_that_were_not_renumbered_show_against_the_weights(renumbered):
     if renumbered:
         document["head"][9][0] = [-1, 15]
         document["head"][12][0] = [-1, 11]
-    stale = transfer_weights(build(numbered_nano()), build(document), {}).stale_inputs
+    stale = transfer_layers(build(numbered_nano()), build(document)).stale_inputs
     assert stale == ([] if renumbered else [(20, 14, 15), (23, 10, 11)])
 
 
 @pytest.mark.parametrize("name", ["yolov5n-cbam", "yolov5n-se", "yolov5n-p2", "yolov5n6", "yolov5s", "yolov3-tiny"])
 def test_shipped_models_have_no_stale_inputs(name):
-    spec = read_spec(Path(f"{name}.yaml"))
+    spec = read_model_spec(Path(f"{name}.yaml"))
     for document in (spec.document, numbered(spec)):
-        assert transfer_weights(build(numbered_nano()), build(document), {}).stale_inputs == []
+        assert transfer_layers(build(numbered_nano()), build(document)).stale_inputs == []

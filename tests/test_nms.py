@@ -3,10 +3,15 @@ import numpy as np
 import pytest
 import torch
 
-from ioulab.framing import Framing
-from ioulab.images import resize
-from ioulab.utils.boxes import from_cxcywh
-from ioulab.utils.nms import Selection, select
+from ioulab.imaging.images import resize
+from ioulab.imaging.letterbox import InputGeometry
+from ioulab.utils.boxes import Candidates, from_cxcywh
+from ioulab.utils.nms import NmsConfig, select
+
+
+def candidates_of(rows):
+    """From rows of cx, cy, w, h, objectness and class probabilities."""
+    return Candidates(from_cxcywh(rows[:, :4]), rows[:, 4:5] * rows[:, 5:])
 
 
 @pytest.mark.parametrize("limit", [5, 300])
@@ -21,16 +26,16 @@ def test_equals_torchvision(seed, agnostic, limit):
     boxes = torch.tensor(from_cxcywh(rows[:, :4])) + 1000 * (classes * (not agnostic))[:, None]
     kept = ops.nms(boxes, scores, 0.3)
     kept = kept[scores[kept] > 0.1][:limit]
-    result = select(rows, Selection(0.1, 0.3, limit, agnostic=agnostic))
+    result = select(candidates_of(rows), NmsConfig(0.1, 0.3, limit, agnostic=agnostic))
     assert result.scores.tolist() == scores[kept].tolist()
     assert result.classes.tolist() == classes[kept].tolist()
 
 
 def test_validation_keeps_every_class_and_detection_the_best():
     rows = np.array([[50, 50, 20, 20, 1, 0.9, 0.4, 0.1]])
-    assert select(rows, Selection(0.25, 0.5, 10, every_class=True)).classes.tolist() == [0, 1]
-    assert select(rows, Selection(0.25, 0.5, 10)).classes.tolist() == [0]
-    assert not select(rows, Selection(0.25, 0.5, 10, classes=(1,)))
+    assert select(candidates_of(rows), NmsConfig(0.25, 0.5, 10, every_class=True)).classes.tolist() == [0, 1]
+    assert select(candidates_of(rows), NmsConfig(0.25, 0.5, 10)).classes.tolist() == [0]
+    assert not select(candidates_of(rows), NmsConfig(0.25, 0.5, 10, classes=(1,)))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -39,7 +44,7 @@ def test_letterboxed_boxes_follow_their_pixels_and_map_back(seed):
     box = np.array([[width // 4, height // 3, width // 2, height - 9]], float)
     image = np.zeros((height, width, 3), np.uint8)
     image[height // 3 : height - 9, width // 4 : width // 2] = 255
-    (letterbox,) = Framing.square(320).views((width, height), 32)
+    (letterbox,) = InputGeometry.square(320).views((width, height), 32)
     rows, columns = np.nonzero(letterbox.apply(resize(image, letterbox.resized))[..., 0] > 127)
     assert max(letterbox.padded) == 320
     assert min(letterbox.padded) - min(letterbox.resized) < 32
@@ -52,8 +57,8 @@ def test_letterboxed_boxes_follow_their_pixels_and_map_back(seed):
 def test_diou_nms_spares_a_neighbour_with_another_centre():
     rows = np.array([[50, 50, 100, 100, 1, 0.9], [80, 50, 100, 100, 1, 0.8], [50, 50, 74, 73, 1, 0.7]])
     # Both rivals have an IoU of 0.54, but the first's DIoU is 0.54 - 30^2 / (130^2 + 100^2) = 0.505.
-    assert select(rows, Selection(0.1, 0.52, 9)).scores.tolist() == [0.9]
-    assert select(rows, Selection(0.1, 0.52, 9, method="diou")).scores.tolist() == [0.9, 0.8]
+    assert select(candidates_of(rows), NmsConfig(0.1, 0.52, 9)).scores.tolist() == [0.9]
+    assert select(candidates_of(rows), NmsConfig(0.1, 0.52, 9, method="diou")).scores.tolist() == [0.9, 0.8]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -62,4 +67,6 @@ def test_soft_nms_equals_opencvs(seed):
     xywh, scores = random.integers(20, 80, (60, 4)), random.random(60)
     expected, _ = cv2.dnn.softNMSBoxes(xywh.tolist(), scores.tolist(), 0.05, 0, sigma=0.5)
     rows = np.column_stack((xywh[:, :2] + xywh[:, 2:] / 2, xywh[:, 2:], scores, np.ones(60)))
-    assert select(rows, Selection(0.05, 0.5, 99, method="soft")).scores == pytest.approx(expected, abs=1e-5)
+    assert select(candidates_of(rows), NmsConfig(0.05, 0.5, 99, method="soft")).scores == pytest.approx(
+        expected, abs=1e-5
+    )

@@ -5,8 +5,8 @@ import pytest
 from conftest import ROOT, tensors_of
 
 import ioulab
-from ioulab.models.catalogue import BLOCKS
-from ioulab.utils.iou import KINDS
+from ioulab.models.registry import BLOCKS
+from ioulab.utils.iou import BOX_LOSSES
 
 LOSS = "import ioulab\n\n@ioulab.register_box_loss\ndef mine(pred, target):\n    return {}\n"
 BLOCK = """
@@ -20,7 +20,7 @@ class Mixer(torch.nn.Conv2d):
 
 
 def forget_plugins():
-    for table in (KINDS, BLOCKS):
+    for table in (BOX_LOSSES, BLOCKS):
         for name in [name for name, entry in table.items() if entry.plugin]:
             del table[name]
     for name in [name for name in sys.modules if name.startswith("ioulab_plugin_")]:
@@ -70,7 +70,7 @@ def test_a_checkpoint_names_the_block_that_it_needs_and_never_runs_it(cli, refus
     assert cli("detect", "--plugin", "my_block.py").code == 0
 
 
-@pytest.mark.parametrize(("result", "message"), [("oops", "row 10 (Mixer)"), ("(features * 0).sqrt()", "not finite")])
+@pytest.mark.parametrize(("result", "message"), [("oops", "layer 10 (Mixer)"), ("(features * 0).sqrt()", "not finite")])
 def test_a_faulty_block_is_refused(refused, quick, result, message):
     Path("my_block.py").write_text(f"{BLOCK}\n    def forward(self, features):\n        return {result}\n")
     Path("model.yaml").write_text((ROOT / "models/yolov5n-se.yaml").read_text().replace("SE, []", "Mixer, [512]"))
@@ -84,6 +84,6 @@ def test_a_plugin_that_takes_corners_for_centres_is_told(cli, quick):
 
 
 def test_every_built_in_loss_would_pass_as_a_plugin(caplog):
-    for name in list(KINDS):
+    for name in list(BOX_LOSSES):
         ioulab.register_box_loss(lambda pred, target, name=name: ioulab.box_loss(pred, target, name), name="mine")
     assert not caplog.records

@@ -13,12 +13,11 @@ from conftest import ROOT, tensors_of, wait_for
 from test_study import table
 
 import ioulab
+from ioulab.config.options.training import TrainOptions
 from ioulab.models.network import Network
-from ioulab.models.spec import read_spec
-from ioulab.options.training import TrainOptions
-from ioulab.training.parallel import synchronise_norms
-from ioulab.training.ranks import Ranks, _own_device
-from ioulab.training.setup import set_up
+from ioulab.models.spec import read_model_spec
+from ioulab.training.ddp import DistContext, convert_to_sync_batchnorm, device_of_rank
+from ioulab.training.job import open_run
 
 TORCHRUN = (
     sys.executable,
@@ -46,10 +45,10 @@ def finish(process, code=0):
     return output
 
 
-def test_the_ranks_together_see_one_processes_batches(tiny_data):
-    batches = set_up(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).batches
+def test_the_ranks_together_see_one_processes_batches(cli, tiny_data):
+    loader = open_run(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).data.loader
     for whole, *parts in zip(
-        batches.of_epoch(1), *(batches.of_epoch(1, Ranks(own, 3)) for own in range(3)), strict=True
+        loader.batches(1), *(loader.batches(1, DistContext(own, 3)) for own in range(3)), strict=True
     ):
         for own, part in enumerate(parts):
             assert torch.equal(part.pixels, whole.pixels[own::3])
@@ -121,9 +120,9 @@ def test_the_ranks_end_with_their_launcher(cli, quick, number):
 
 
 def test_synchronised_norms_keep_the_weights_names_and_the_outputs():
-    network, images = Network(read_spec(Path("yolov5n.yaml")), 2, "v5").eval(), torch.rand(1, 3, 64, 64)
+    network, images = Network(read_model_spec(Path("yolov5n.yaml")), 2, "v5").eval(), torch.rand(1, 3, 64, 64)
     keys, expected = list(network.state_dict()), network(images)
-    synchronise_norms(network)
+    convert_to_sync_batchnorm(network)
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in network.modules())
     assert list(network.state_dict()) == keys
     assert torch.allclose(network.fused()(images), expected, atol=1e-4)
@@ -132,10 +131,10 @@ def test_synchronised_norms_keep_the_weights_names_and_the_outputs():
 def test_each_rank_gets_a_card_of_its_own(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert str(_own_device(None, 1, 2)) == "cuda:1"
-    assert str(_own_device(TrainOptions(device="2, 3").device, 1, 2)) == "cuda:3"
+    assert str(device_of_rank(None, 1, 2)) == "cuda:1"
+    assert str(device_of_rank(TrainOptions(device="2, 3").device, 1, 2)) == "cuda:3"
     with pytest.raises(ioulab.IoULabError, match="need a GPU each"):
-        _own_device("cuda:0", 1, 2)
+        device_of_rank("cuda:0", 1, 2)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

@@ -13,8 +13,8 @@ import yaml
 from conftest import ROOT, snapshot, tensors_of
 
 import ioulab
-from ioulab.images import read_image, write_image
-from ioulab.run_folders import LEDGER
+from ioulab.imaging.images import read_image, write_image
+from ioulab.system.run_folders import LEDGER
 from ioulab.training.trainer import Trainer
 
 RUN, WHOLE = Path("runs/train/exp"), Path("runs/train/whole")

@@ -6,8 +6,8 @@ from conftest import snapshot
 from test_video import write_video
 
 from ioulab.errors import IoULabError
-from ioulab.images import read_image
-from ioulab.run_folders import LABELS_BACKUP, LEDGER, RUN_MARK, Ledger, make_run_folder
+from ioulab.imaging.images import read_image
+from ioulab.system.run_folders import LABELS_BACKUP, LEDGER, RUN_MARK, Ledger, make_run_folder
 
 MINE = Path("mine")
 INTO_MINE = ["--project", ".", "--name", MINE, "--exist-ok"]

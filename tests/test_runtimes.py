@@ -17,30 +17,29 @@ from device_checks import DeviceFaults
 from test_export import needs_torchscript
 from test_foreign_exports import miniature, rows_of
 
-from ioulab import runtimes
-from ioulab.card import ExportCard
+from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.exporting.tracing import Source
 from ioulab.exporting.writers import write_torchscript
-from ioulab.inference import torch_backend, torchscript_backend
-from ioulab.inference.cpu_kernels import PackedConv
-from ioulab.inference.onnx_backend import CPU, CUDA
-from ioulab.inference.torch_backend import TorchBackend
-from ioulab.inference.torch_threads import device_lock
-from ioulab.inference.weights import open_export
+from ioulab.inference.backends import runtimes, torch_backend, torchscript_backend
+from ioulab.inference.backends.cpu_kernels import PackedConv
+from ioulab.inference.backends.onnx_backend import CPU, CUDA
+from ioulab.inference.backends.torch_backend import TorchBackend
+from ioulab.inference.backends.torch_threads import device_lock
+from ioulab.inference.loading import open_export
 from ioulab.models.network import Network
-from ioulab.models.spec import read_spec
+from ioulab.models.spec import read_model_spec
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8)
 
 
 def network_of(decode="v5", classes=2):
-    return Network(read_spec(Path("yolov5n.yaml")), classes, decode)
+    return Network(read_model_spec(Path("yolov5n.yaml")), classes, decode)
 
 
 def source_of(network, is_fixed, device):
     names = tuple("ab"[: network.head.classes])
     sizes = {"stride": 32, "frame": (96, 64), "is_fixed": is_fixed, "batch_size": 2 if is_fixed else None}
-    return Source(network, ExportCard(names, 96, "v5", None, **sizes, layout=network.head.layout), torch.device(device))
+    return Source(network, ExportMeta(names, 96, "v5", None, **sizes, layout=network.head.spec), torch.device(device))
 
 
 @pytest.mark.parametrize("is_fixed", [True, False])
@@ -67,7 +66,7 @@ def test_a_torchscript_file_names_no_device(tmp_path, is_fixed, decode, classes)
 @needs_torchscript
 def test_a_torchscript_file_that_names_its_device_runs_there(tmp_path, monkeypatch):
     network = network_of()
-    network.rows[0].register_forward_hook(lambda _block, _inputs, out: out + torch.arange(1, device=out.device))
+    network.layers[0].register_forward_hook(lambda _block, _inputs, out: out + torch.arange(1, device=out.device))
     write_torchscript(tmp_path / "best.torchscript", source_of(network, True, "cpu"), False)
     monkeypatch.setattr(torchscript_backend, "choose_device", lambda name: torch.device(name or "cuda"))
     assert open_export(tmp_path / "best.torchscript", None).device.type == "cpu"
@@ -157,7 +156,7 @@ def test_threads_take_turns_on_mps(monkeypatch):
 def test_the_network_takes_its_devices_layout(monkeypatch, layout):
     monkeypatch.setattr(torch_backend, "memory_format", lambda _: layout)
     network = network_of().to(memory_format=torch.channels_last)
-    kernel = TorchBackend(network, torch.device("meta")).network.rows[1].conv.weight
+    kernel = TorchBackend(network, torch.device("meta")).network.layers[1].conv.weight
     assert kernel.is_contiguous(memory_format=layout)
 
 

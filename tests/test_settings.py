@@ -8,8 +8,8 @@ from conftest import ROOT
 from ioulab import IoULabError
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
-from ioulab.hyp import build_hyp, read_hyp
-from ioulab.options.training import TrainOptions
+from ioulab.config.hyp import build_hyp, read_hyp
+from ioulab.config.options.training import TrainOptions
 
 CLEAN = "loss: v4\nbox_loss: eiou\nlr0: 0.001\n"
 SCRATCH_LOW = (
@@ -74,14 +74,14 @@ def test_a_bad_hyp_file_is_named_with_its_cause(tmp_path, content, message):
 
 def test_yolov5s_file_means_its_recipe(tmp_path):
     hyp = read(tmp_path, "\n".join(pair.replace(" ", ": ") for pair in SCRATCH_LOW.split(", ")))
-    assert hyp.plain() == read_hyp(Path("data/hyps/hyp.scratch-low.yaml"), {}).plain()
+    assert hyp.to_dict() == read_hyp(Path("data/hyps/hyp.scratch-low.yaml"), {}).to_dict()
     assert (hyp.recipe.optimizer, hyp.loss.obj_target) == ("SGD", "score")
     assert "recipe: yolov5" in hyp.notes[0]
     assert "copy_paste is skipped" in build_hyp({"copy_paste": 0.1}).notes[0]
 
 
 def test_what_the_user_wrote_wins(tmp_path):
-    assert read(tmp_path, "recipe: yolov5\nloss: v3\nobj: 2").loss.plain().items() >= {"obj": 2, "box": 1}.items()
+    assert read(tmp_path, "recipe: yolov5\nloss: v3\nobj: 2").loss.to_dict().items() >= {"obj": 2, "box": 1}.items()
     assert read(tmp_path, "optimizer: SGD", optimizer="AdamW").recipe.lr0 == 0.002
     assert read(tmp_path, "optimizer: Muon\nlr0: 0.02\nadamw_lr0: 0.01", optimizer="SGD").recipe.lr0 == 0.01
     assert read(tmp_path, "lr0: 0.3", optimizer="AdamW").recipe.lr0 == 0.3

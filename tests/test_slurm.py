@@ -8,10 +8,9 @@ import pytest
 from conftest import ROOT
 from test_study import table
 
-from ioulab.options.training import SpreadOptions, TrainOptions
-from ioulab.study import cluster
-from ioulab.study.conditions import Conditions
-from ioulab.study.worker import Bench
+from ioulab.config.options.training import ExecutorOptions, TrainOptions
+from ioulab.study import slurm as cluster
+from ioulab.training.job import open_run
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
 COMMANDS = {  # a job's id is that of a process, which is in the queue until the job ends
@@ -59,10 +58,10 @@ def write_visible_devices(_bench):
     Path("visible").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
 
 
-def test_a_local_job_gets_its_gpu_from_among_the_visible_ones(cli, monkeypatch):
+def test_a_local_job_gets_its_gpu_from_among_the_visible_ones(cli, tiny_data, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2, GPU-abc")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
-    bench = Bench(Conditions(TrainOptions(), None, "", ""), None)
-    jobs = cluster.Cluster(bench, SpreadOptions(cluster="local"), Path("jobs"), ["cuda:1"])
+    spec = open_run(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).spec.with_settings(device="cuda:1")
+    jobs = cluster.SubmititPool([spec], None, ExecutorOptions(cluster="local"), Path("jobs"))
     list(jobs.run([write_visible_devices]))
     assert Path("visible").read_text() == "GPU-abc"

@@ -7,7 +7,7 @@ from scipy import stats
 from ioulab.datasets.records import Record
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.resampling import image_f1, interval, resampled_ap, weighted_ap
-from ioulab.study.statistics import SEED_LIMIT, paired_difference, seeds_to_detect
+from ioulab.study.report.statistics import SEED_LIMIT, paired_difference, seeds_to_detect
 from ioulab.utils.boxes import Detections, areas
 
 STUDIES = 4000

@@ -17,7 +17,7 @@ if __name__ == "__main__":
 # Exit handlers run in the reverse of their order, so this one comes after ours.
 AT_EXIT = """
 import atexit, gc
-from ioulab.process import tune_process
+from ioulab.system.process import tune_process
 
 frozen = gc.get_freeze_count()
 atexit.register(lambda: print(gc.get_freeze_count() > frozen))

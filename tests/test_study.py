@@ -18,10 +18,10 @@ from conftest import ROOT, run_main, tensors_of, wait_for
 from test_plugins import forget_plugins
 
 import ioulab
+from ioulab.config.hyp import build_hyp
 from ioulab.datasets.shapes import draw_dataset
-from ioulab.hyp import build_hyp
-from ioulab.study.arms import Contrast
-from ioulab.study.figures import learning_curves
+from ioulab.study.arms import HypDiff
+from ioulab.study.report.figures import learning_curves
 from ioulab.training.history import History
 
 ARMS = ("--box-loss", "ciou", "eiou")
@@ -182,7 +182,7 @@ def test_one_seed_gives_no_verdict_and_v4_has_v3_as_its_baseline(cli, small):
     ],
 )
 def test_more_than_one_difference_is_named(hyp, words):
-    caution = Contrast.between(build_hyp({}).plain(), build_hyp(hyp).plain()).caution()
+    caution = HypDiff.between(build_hyp({}).to_dict(), build_hyp(hyp).to_dict()).caution()
     assert words in caution
     assert bool(words) == bool(caution)
 
@@ -269,7 +269,7 @@ def test_a_resumed_study_keeps_its_arms_its_report_and_true_curves(cli, tiny_dat
     Path("mine.yaml").write_text("box_loss: siou")
     outcome = ioulab.compare(resume=True, seeds=2, jobs=1)
     assert outcome.baseline.arm.hyp.loss.box_loss == "eiou"
-    assert "runs/compare/exp/hyp.mine.yaml" in outcome.setting.command
+    assert "runs/compare/exp/hyp.mine.yaml" in outcome.info.command
     assert "eiou" in Path("runs/compare/exp/hyp.mine.yaml").read_text()
     outcome.baseline.scores[1].history[0]["metrics/mAP_0.5:0.95"] = 0.5  # which the other seed has no figure beside
     assert list(learning_curves(outcome).axes[0].lines[0].get_xdata()) == [2]

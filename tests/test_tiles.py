@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 import ioulab
-from ioulab.checkpoint import load_model
+from ioulab.checkpoints.checkpoint import load_checkpoint
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.yolo import yolo_text
-from ioulab.framing import Framing
-from ioulab.images import read_image, write_image
+from ioulab.imaging.images import read_image, write_image
+from ioulab.imaging.letterbox import InputGeometry
 from ioulab.utils.boxes import Detections, areas, intersection
-from ioulab.utils.nms import Selection, suppress
-from ioulab.utils.seams import join_tiles
+from ioulab.utils.nms import NmsConfig, suppress
+from ioulab.utils.tile_merge import join_tiles
 
 
 def write_sheets(data, folder, split="val", side=4):
@@ -40,17 +40,17 @@ def test_objects_of_any_size_are_joined_whole_across_seams(seed):
     size = tuple(random.integers(400, 1500, 2).tolist())
     low = random.uniform(0, np.subtract(size, 40), (30, 2))
     truth = np.hstack((low, np.minimum(low + np.exp(random.uniform(2.5, 6.5, (30, 2))), size)))
-    views = Framing.square(320, 320).views(size, 32)
+    views = InputGeometry.square(320, 320).views(size, 32)
     windows, found = np.array([view.window() for view in views]), []
     for window in windows:
         seen = intersection(truth, window)
         found.append(Detections(seen, np.sort(random.uniform(0.5, 1, 30))[::-1], np.arange(30))[areas(seen) > 0])
-    joined = suppress(join_tiles(found, windows), Selection(0.25, 0.45, 1000))
+    joined = suppress(join_tiles(found, windows), NmsConfig(0.25, 0.45, 1000))
     assert joined.boxes[joined.classes.argsort()] == pytest.approx(truth)
 
 
 def test_tiles_score_as_single_images_do(cli, demo_weights):
-    sheets = write_sheets(load_model(demo_weights).data, Path("sheets"))
+    sheets = write_sheets(load_checkpoint(demo_weights).data, Path("sheets"))
     single, shrunk, tiled = (
         ioulab.val(demo_weights, **options).metrics.coco["AP"]
         for options in ({}, {"data": sheets}, {"data": sheets, "tile": 320, "imgsz": 160})
@@ -70,7 +70,7 @@ def test_training_suggests_tiles_and_the_checkpoint_remembers_them(cli, quick, t
 
 def test_tiling_a_model_of_whole_images_is_noted_at_any_tile_size(cli, demo_weights, val_images):
     detect = ["detect", "--weights", demo_weights, "--source", val_images / "val0000.jpg", "--nosave"]
-    size = load_model(demo_weights).image_size
+    size = load_checkpoint(demo_weights).image_size
     for tile in (size - 32, size, size + 32):
         assert f"--imgsz as {tile} x {size} / their longer side" in cli(*detect, "--tile", tile).out
     assert "full resolution" not in cli(*detect, "--tile", size, "--img", 96).out

@@ -11,13 +11,13 @@ import yaml
 from conftest import ROOT, tensors_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ioulab.checkpoint import load_model
-from ioulab.hyp import build_hyp
+from ioulab.checkpoints.checkpoint import load_checkpoint
+from ioulab.config.hyp import build_hyp
 from ioulab.models.network import Network
-from ioulab.models.spec import read_spec
+from ioulab.models.spec import read_model_spec
 from ioulab.training.muon import Muon
-from ioulab.training.optimiser import Optimiser
-from ioulab.training.schedule import Pace, Schedule
+from ioulab.training.optimizer import Optimizer
+from ioulab.training.schedule import Schedule, StepSchedule
 
 SHIPPED = {
     "v3": "v3, xy_loss bce",
@@ -58,9 +58,9 @@ def test_each_shipped_hyp_file_trains_its_own_loss(cli, quick):
     for name, description in SHIPPED.items():
         outcome = cli(*quick, "--hyp", f"hyp.{name}.yaml", "--name", name)
         assert outcome.out.splitlines()[1].startswith(f"Loss: {description}")
-        model = load_model(RUN.with_name(name) / "weights/best.pt")
-        assert model.network.head.layout.decode == ("v3" if name in ("v3", "v4") else "v5")
-        stems.add(model.network.rows[0].conv.weight.sum().item())
+        model = load_checkpoint(RUN.with_name(name) / "weights/best.pt")
+        assert model.network.head.spec.decode == ("v3" if name in ("v3", "v4") else "v5")
+        stems.add(model.network.layers[0].conv.weight.sum().item())
     assert len(stems) == len(SHIPPED)
 
 
@@ -146,16 +146,18 @@ def test_anchors_are_refitted_when_they_fit_badly(cli, quick):
         text.replace("10,13, 16,30, 33,23", "90,90, 99,99, 110,110").replace("30,61, 62,45", "130,161, 162,145")
     )
     assert "refitted" in cli(*quick, "--cfg", "huge.yaml").out
-    assert np.max(load_model(RUN / "weights/best.pt").network.head.layout.anchors) < 64
+    assert np.max(load_checkpoint(RUN / "weights/best.pt").network.head.spec.anchors) < 64
     cli(*quick, "--cfg", "huge.yaml", "--noautoanchor", "--exist-ok")
-    assert load_model(RUN / "weights/best.pt").network.head.layout.anchors[0][0] == (90, 90)
+    assert load_checkpoint(RUN / "weights/best.pt").network.head.spec.anchors[0][0] == (90, 90)
 
 
 def test_divergence_is_one_message_and_spoils_no_checkpoint(cli, quick):
     Path("hyp.yaml").write_text("loss: v3\noptimizer: SGD\nclip_norm: 0\nlr0: 1e30")
     outcome = cli(*quick, "--hyp", "hyp.yaml", "--epochs", 5)
     assert (outcome.code, outcome.err.count("error: training diverged")) == (1, 1)
-    assert all(tensor.isfinite().all() for tensor in load_model(RUN / "weights/last.pt").network.state_dict().values())
+    assert all(
+        tensor.isfinite().all() for tensor in load_checkpoint(RUN / "weights/last.pt").network.state_dict().values()
+    )
 
 
 def test_bad_input_stops_before_a_run_is_made(refused, quick, own_data):
@@ -179,7 +181,7 @@ def test_yolov5s_schedule():
     assert start == pytest.approx((0, 0.1, 0.8, 1), abs=0.007)
     assert middle.momentum == pytest.approx((0.8 + 0.937) / 2, abs=1e-3)
     assert warm == pytest.approx((1 - 0.99 * 3 / 100, 0, 0.937, 64 / 16))
-    assert last.rate == pytest.approx(1 - 0.99 * 99 / 100)
+    assert last.lr_factor == pytest.approx(1 - 0.99 * 99 / 100)
 
 
 def test_muon_agrees_with_torchs_on_matrices():
@@ -237,7 +239,7 @@ def test_anchors_in_the_heads_own_row_can_be_replaced(cli, quick, inline):
     Path("hyp.yaml").write_text("anchors: 2")
     cli(*quick, "--cfg", "model.yaml", "--hyp", "hyp.yaml")
     cli(*quick, "--weights", RUN / "weights/last.pt", "--noautoanchor", "--name", "again")
-    first, again = (load_model(run / "weights/last.pt").network.head.layout for run in (RUN, RUN.with_name("again")))
+    first, again = (load_checkpoint(run / "weights/last.pt").network.head.spec for run in (RUN, RUN.with_name("again")))
     assert np.shape(first.anchors) == (3, 2, 2)
     assert again == first
 
@@ -260,15 +262,15 @@ def test_best_pt_is_called_optimistic_only_if_it_was_chosen(cli, quick):
     assert "also chose the best epoch" not in cli(*quick, "--epochs", 2, "--noval").out
 
 
-@pytest.mark.parametrize("overflowing", ["rows.1.conv.weight", "head.levels.0.bias"])
+@pytest.mark.parametrize("overflowing", ["layers.1.conv.weight", "head.levels.0.bias"])
 def test_under_float16_an_overflow_skips_the_step_of_both_optimizers(overflowing):
-    network = Network(read_spec(Path("yolov5n.yaml")), 1, "v5")
-    optimiser = Optimiser(network, build_hyp({"clip_norm": 10}).recipe, 1, torch.float16)
+    network = Network(read_model_spec(Path("yolov5n.yaml")), 1, "v5")
+    optimizer = Optimizer(network, build_hyp({"clip_norm": 10}).recipe, 1, torch.float16)
     before = copy.deepcopy(network.state_dict())
-    optimiser.backward(sum(parameter.sum() for parameter in network.parameters()))
+    optimizer.backward(sum(parameter.sum() for parameter in network.parameters()))
     network.get_parameter(overflowing).grad[0] = torch.nan
-    optimiser.step(Pace(1, 0, 0.9, 1))
+    optimizer.step(StepSchedule(1, 0, 0.9, 1))
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
-    optimiser.backward(sum(parameter.sum() for parameter in network.parameters()))
-    optimiser.step(Pace(1, 0, 0.9, 1))
+    optimizer.backward(sum(parameter.sum() for parameter in network.parameters()))
+    optimizer.step(StepSchedule(1, 0, 0.9, 1))
     assert not any(torch.equal(parameter, before[name]) for name, parameter in network.named_parameters())

@@ -25,7 +25,7 @@ from test_detection import RUN, table
 
 import ioulab
 from ioulab.errors import without_secrets
-from ioulab.images import read_image, resize, write_image
+from ioulab.imaging.images import read_image, resize, write_image
 from ioulab.inference import live, video
 from ioulab.inference.sources import Source, find_sources
 
@@ -300,7 +300,7 @@ def encode(path, form, codec, pixel_format="yuv420p", rate=25, count=10, title=N
 
 
 def moments_of(path):
-    return [moment for moment, _ in video.VideoReader(Source.of_file(Path(path))).frames()]
+    return [frame_info for frame_info, _ in video.VideoReader(Source.of_file(Path(path))).frames()]
 
 
 def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):
@@ -334,7 +334,7 @@ def test_any_video_is_found_whatever_its_suffix(tmp_path, suffix, form, codec, p
         assert [(source.kind, source.place) for source in found] == [("video", path) for path in paths]
     step = 1 / 25 if codec == "mjpeg" else 1 / 30  # Motion JPEG states no rate
     for path in paths:
-        assert [moment.seconds for moment in moments_of(path)] == pytest.approx(np.arange(10) * step, abs=1e-3)
+        assert [frame_info.seconds for frame_info in moments_of(path)] == pytest.approx(np.arange(10) * step, abs=1e-3)
 
 
 def test_nothing_else_is_taken_for_video(tmp_path, monkeypatch, val_images):

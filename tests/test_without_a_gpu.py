@@ -12,22 +12,24 @@ import torch
 from device_checks import META, CachingAllocator, DeviceFaults, tensors_in
 
 import ioulab
-from ioulab import devices
-from ioulab.checkpoint import save_checkpoint
+from ioulab.checkpoints.checkpoint import Checkpoint, save_checkpoint
+from ioulab.config.hyp import build_hyp
+from ioulab.config.options.inference import DetectOptions
+from ioulab.config.options.training import TrainOptions
 from ioulab.errors import memory_advice
-from ioulab.framing import Framing
+from ioulab.imaging.letterbox import InputGeometry
+from ioulab.inference.backends.torch_backend import TorchBackend
 from ioulab.inference.predictor import Predictor
-from ioulab.inference.torch_backend import TorchBackend
-from ioulab.options.inference import DetectOptions
-from ioulab.options.training import TrainOptions
 from ioulab.study import capacity
-from ioulab.training import automatic
-from ioulab.training.job import Run
-from ioulab.training.ranks import ALONE, backend_for
-from ioulab.training.run_folder import RunFolder
-from ioulab.training.setup import set_up
+from ioulab.system import devices
+from ioulab.training import auto_settings as automatic
+from ioulab.training.ddp import SINGLE_PROCESS, backend_for
+from ioulab.training.initial_weights import initial_network
+from ioulab.training.inputs import TrainingData, read_inputs
+from ioulab.training.job import open_run, start_run
+from ioulab.training.resolve import resolve_spec
 from ioulab.utils.box_loss import BoxLoss
-from ioulab.utils.iou import KINDS, Constants
+from ioulab.utils.iou import BOX_LOSSES, Constants
 
 CUDA = torch.device("cuda")
 
@@ -41,11 +43,10 @@ def run_on_meta(cli, tiny_data, monkeypatch):
         monkeypatch.setattr(torch.optim, name, lambda *a, build=optimizer, **k: build(*a, **k | {"fused": False}))
 
     def open_on_meta(hyp, cache):
-        setup = set_up(
-            TrainOptions(data=tiny_data, imgsz=64, hyp=hyp, device="cpu", precision="float32", batch_size=16)
-        )
-        setup = dataclasses.replace(setup, run=dataclasses.replace(setup.run, device="meta", cache=cache))
-        return Run(setup, RunFolder(Path("run")), None)
+        options = TrainOptions(data=tiny_data, imgsz=64, precision="float32", batch_size=16, cache=cache)
+        inputs = read_inputs(tiny_data, None, skip_bad=False, single_cls=False)
+        spec = resolve_spec(options, build_hyp(hyp), inputs, torch.device("cpu"))
+        return start_run(spec.with_settings(device="meta"), inputs, lambda: Path("run"))
 
     return open_on_meta
 
@@ -71,17 +72,17 @@ def test_the_renderer_the_step_and_the_validator_keep_to_one_device(run_on_meta,
     with DeviceFaults() as mode:
         run = run_on_meta(hyp, cache)
         run.trainer.train_epoch(0)
-        run.validate(run.trainer.average.network)
+        run.validator.validate(run.trainer.ema.network)
     assert mode.faults == []
     assert mode.operations > 1000
 
 
 @pytest.mark.parametrize("half", [False, True])
 def test_the_predictor_keeps_to_one_device(cli, tiny_data, half):
-    network = set_up(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).model.network
+    network = open_run(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).trainer.network
     with DeviceFaults() as mode:
         backend = TorchBackend(network, META, half)
-        predictor = Predictor(backend, Framing.square(64, 64), DetectOptions().selection(None), augment=True)
+        predictor = Predictor(backend, InputGeometry.square(64, 64), DetectOptions().nms_config(None), augment=True)
         tiles = predictor.prepare(np.zeros((64, 100, 3), np.uint8), (100, 64))
         assert len(list(predictor.predict([(None, tiles)]))) == 1
     assert mode.faults == []
@@ -91,7 +92,7 @@ def test_the_predictor_keeps_to_one_device(cli, tiny_data, half):
 @pytest.mark.parametrize("pairs", [0, 5])
 def test_every_box_loss_keeps_to_one_device(pairs):
     with DeviceFaults() as mode:
-        for name in KINDS:
+        for name in BOX_LOSSES:
             pred = torch.empty(pairs, 4, device=META, requires_grad=True)
             losses = BoxLoss(name, Constants())(pred, pred.detach(), (64, 64), torch.empty(pairs, 3, device=META))
             losses.loss.sum().backward()
@@ -102,7 +103,11 @@ def test_a_checkpoint_holds_only_cpu_tensors(run_on_meta):
     with DeviceFaults():
         run = run_on_meta({"box_loss": "wiou3", "ema_decay": 0.9}, "ram")
         run.trainer.train_epoch(0)
-        save_checkpoint(Path("last.pt"), run.setup.model, {"trainer": run.trainer.state()})
+        save_checkpoint(
+            Path("last.pt"),
+            Checkpoint(("a", "b", "c"), 64, "", None, network=run.trainer.network),
+            {"trainer": run.trainer.state_dict()},
+        )
     assert {tensor.device.type for tensor in tensors_in(torch.load("last.pt"))} == {"cpu"}
 
 
@@ -132,8 +137,13 @@ def test_a_notebook_can_train_twice(cli, tiny_data, small_gpu):
 
 
 def test_setting_a_run_up_puts_no_images_on_the_device(cli, tiny_data):
-    setup = set_up(TrainOptions(data=tiny_data, imgsz=64, cache="device", device="cpu"))
-    assert "device_renderer" not in vars(setup.batches)
+    inputs = read_inputs(tiny_data, None, skip_bad=False, single_cls=False)
+    spec = resolve_spec(
+        TrainOptions(data=tiny_data, imgsz=64, cache="device"), build_hyp({}), inputs, torch.device("cpu")
+    )
+    data = TrainingData.build(spec, inputs)
+    initial_network(spec, inputs, data)
+    assert "device_renderer" not in vars(data.loader)
 
 
 @pytest.fixture
@@ -176,12 +186,12 @@ def test_a_working_gpu_and_one_that_was_turned_off_need_no_word(nvidia, caplog, 
 
 
 def test_a_run_from_an_a100_resumes_on_a_t4_in_float16(cli, tiny_data, nvidia):
-    from ioulab.training.resume import _on_this_machine
+    from ioulab.training.resume import on_this_machine
 
-    saved = set_up(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).run
+    saved = open_run(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).settings
     saved = dataclasses.replace(saved, device="cuda", precision="bfloat16", compile=True)
     nvidia("13.0", (7, 5))
-    resumed = _on_this_machine(saved, TrainOptions(resume="latest", compile="off"), ALONE)
+    resumed = on_this_machine(saved, TrainOptions(resume="latest", compile="off"), SINGLE_PROCESS)
     assert (resumed.device, resumed.precision, resumed.compile) == ("cuda", "float16", False)
 
 

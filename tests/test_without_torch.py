@@ -13,10 +13,10 @@ import onnx
 import onnx.parser
 import pytest
 
-from ioulab.card import ExportCard
+from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.cli.commands import COMMANDS
-from ioulab.images import write_image
-from ioulab.utils.decode import Layout
+from ioulab.imaging.images import write_image
+from ioulab.utils.head_spec import HeadSpec
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from ioulab.cli.main import main; sys.exit(main())"
 SIDE, CELL = 64, 32
@@ -64,12 +64,12 @@ def run(tmp_path, monkeypatch):
 
 @pytest.fixture
 def weights(tmp_path):
-    layout = Layout((CELL,), (((CELL, CELL),),), "v5")
-    card = ExportCard(
+    layout = HeadSpec((CELL,), (((CELL, CELL),),), "v5")
+    meta = ExportMeta(
         ("lamp",), SIDE, "v5 ciou", None, stride=CELL, frame=(SIDE, SIDE), is_fixed=True, batch_size=1, layout=layout
     )
     model = onnx.parser.parse_model(DETECTOR)
-    onnx.helper.set_model_props(model, card.metadata())
+    onnx.helper.set_model_props(model, meta.metadata())
     onnx.save(model, tmp_path / "lamps.onnx")
     return tmp_path / "lamps.onnx"
 

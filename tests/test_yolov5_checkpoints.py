@@ -11,7 +11,7 @@ from conftest import serve, tensors_of
 from test_detection import table
 from test_metrics import by_pycocotools
 
-from ioulab.yolov5_checkpoint import load_inert
+from ioulab.checkpoints.yolov5 import load_inert
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_its_detections(cli, shared, official):
 
 def test_fine_tuning_reports_what_was_loaded(cli, quick, official):
     out = cli(*quick, "--weights", official, "--cfg", "yolov5n-cbam.yaml", "--hyp", "hyp.v3.yaml").out
-    for line in ("342 of the 348 tensors", "Not loaded: row 10 (CBAM)", "0 of 3 classes", "decode as v3"):
+    for line in ("342 of the 348 tensors", "Not loaded: layer 10 (CBAM)", "0 of 3 classes", "decode as v3"):
         assert line in out
 
 
@@ -90,7 +90,9 @@ def test_an_edited_architecture_is_refused_and_never_misread(refused, official):
     refused(
         ["val", "--weights", rewritten(official, b"\nBottleneck\n", b"\nMyAttention\n")], "models.common.MyAttention"
     )
-    refused(["val", "--weights", rewritten(official, b"pooling\nMaxPool2d\n", b"pooling\nAvgPool2d\n")], "row 9 (SPPF)")
+    refused(
+        ["val", "--weights", rewritten(official, b"pooling\nMaxPool2d\n", b"pooling\nAvgPool2d\n")], "layer 9 (SPPF)"
+    )
 
 
 def test_what_users_own_checkpoints_add_is_read_as_inert(tmp_path):

@@ -1,8 +1,11 @@
 """How well anchors fit a dataset's boxes, and fitting new ones. Sizes and anchors are (n, 2) in pixels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ioulab.utils.boxes import Floats
+from ioulab.utils.head_spec import Anchors, as_anchors
 
 ENOUGH_RECALL = 0.98
 HARD_TO_SEE = 8  # pixels on a side, the usual finest stride
@@ -11,7 +14,7 @@ FITTING_ROUNDS = 50
 FITTING_STARTS = 8
 
 
-def shape_iou(sizes: Floats, anchors: Floats) -> Floats:
+def size_iou(sizes: Floats, anchors: Floats) -> Floats:
     """(sizes, anchors) IoU when both share a centre."""
     overlap = np.minimum(sizes[:, None], anchors).prod(axis=2)
     return np.asarray(overlap / (sizes.prod(axis=1)[:, None] + anchors.prod(axis=1) - overlap))
@@ -38,7 +41,7 @@ def fit_anchors(sizes: Floats, count: int, anchor_t: float) -> Floats:
 
     def merit(anchors: Floats) -> tuple[float, float]:
         recall = min(best_possible_recall(sample, anchors, anchor_t), (1 + ENOUGH_RECALL) / 2)
-        return recall, float(shape_iou(sample, anchors).max(axis=1).mean())
+        return recall, float(size_iou(sample, anchors).max(axis=1).mean())
 
     best = max((np.exp(_k_means(points, count, random)) for _ in range(FITTING_STARTS)), key=merit)
     return np.asarray(best[best.prod(axis=1).argsort()].round(2))
@@ -55,3 +58,15 @@ def _k_means(points: Floats, count: int, random: np.random.Generator) -> Floats:
         sums = np.column_stack([np.bincount(nearest, side, count) for side in points.T])
         centres = np.where(members > 0, sums / np.maximum(members, 1), centres)
     return centres
+
+
+def by_stride(anchors: Floats, strides: Sequence[int]) -> Anchors:
+    """Give the levels of (levels, count, 2) anchors to the strides, so that the smallest goes with the finest."""
+    rising = anchors[anchors.prod(axis=2).mean(axis=1).argsort(kind="stable")]
+    return as_anchors(rising[np.argsort(strides, kind="stable").argsort()].tolist())
+
+
+def square_anchors(count: int, strides: Sequence[int]) -> Floats:
+    """Return (levels, count, 2) stand-ins for a yaml that gives only a count, until they are fitted to a dataset."""
+    sides = np.outer(strides, np.geomspace(2, 8, count + 2)[1:-1])
+    return np.stack((sides, sides), axis=2)

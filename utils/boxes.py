@@ -33,6 +33,19 @@ class Detections:
         return Detections(self.boxes[chosen], self.scores[chosen], self.classes[chosen])
 
 
+@dataclass(frozen=True)
+class Candidates:
+    """What a back end finds in one image, before NMS."""
+
+    boxes: Floats  # (n, 4)
+    scores: Floats  # (n, classes), from 0 to 1
+
+    @classmethod
+    def join(cls, parts: "Sequence[Candidates]") -> "Candidates":
+        """Put the candidates of several views of one image together."""
+        return cls(np.concatenate([part.boxes for part in parts]), np.concatenate([part.scores for part in parts]))
+
+
 def from_cxcywh(cxcywh: Floats) -> Floats:
     centre, half = cxcywh[..., :2], cxcywh[..., 2:] / 2
     return np.concatenate((centre - half, centre + half), axis=-1)

@@ -41,7 +41,7 @@ class Constants(Settings):
             raise SettingError("focaler_low", f"must be below focaler_high, which is {self.focaler_high}.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Context:
     """What a formula may read beside the boxes."""
 
@@ -210,7 +210,7 @@ def inner(name: str) -> Formula:
     def formula(pairs: Pairs) -> Tensor:
         share = (1 + pairs.constants.inner_ratio) / 2  # each edge is a blend of itself and the opposite one
         pred, target = (boxes.roll(2, -1).lerp(boxes, share) for boxes in (pairs.pred, pairs.target))
-        return KINDS[name].formula(pairs) + pairs.iou - Pairs(pred, target, pairs.context).iou
+        return BOX_LOSSES[name].formula(pairs) + pairs.iou - Pairs(pred, target, pairs.context).iou
 
     return formula
 
@@ -220,7 +220,7 @@ def focaler(name: str) -> Formula:
 
     def formula(pairs: Pairs) -> Tensor:
         low, high = pairs.constants.focaler_low, pairs.constants.focaler_high
-        return KINDS[name].formula(pairs) + pairs.iou - ((pairs.iou - low) / (high - low)).clamp(0, 1)
+        return BOX_LOSSES[name].formula(pairs) + pairs.iou - ((pairs.iou - low) / (high - low)).clamp(0, 1)
 
     return formula
 
@@ -236,7 +236,7 @@ def alpha(name: str) -> Formula:
 
 
 @dataclass(frozen=True)
-class Kind:
+class BoxLossSpec:
     """A box loss: `formula`, times `focus` where it has one."""
 
     formula: Formula
@@ -246,18 +246,18 @@ class Kind:
     plugin: str | None = None  # the name of the file that defines it
 
 
-KINDS: dict[str, Kind] = {
-    **{name: Kind(classic(name)) for name in PENALTIES},
-    "focal_eiou": Kind(classic("eiou"), focal_weight, focus_averages_one=True, constants=("focal_eiou_gamma",)),
-    "siou": Kind(siou),
-    "wiou1": Kind(wiou1),
-    "wiou2": Kind(wiou1, wiou2_weight),
-    "wiou3": Kind(wiou1, wiou3_weight, constants=("wiou_alpha", "wiou_delta")),
-    "mpdiou": Kind(mpdiou),
-    "shape_iou": Kind(shape_iou, constants=("shape_scale",)),
-    "piou": Kind(piou),
-    "piou2": Kind(piou, piou2_weight, constants=("piou_lambda",)),
-    "nwd": Kind(nwd, constants=("nwd_pixels",)),
+BOX_LOSSES: dict[str, BoxLossSpec] = {
+    **{name: BoxLossSpec(classic(name)) for name in PENALTIES},
+    "focal_eiou": BoxLossSpec(classic("eiou"), focal_weight, focus_averages_one=True, constants=("focal_eiou_gamma",)),
+    "siou": BoxLossSpec(siou),
+    "wiou1": BoxLossSpec(wiou1),
+    "wiou2": BoxLossSpec(wiou1, wiou2_weight),
+    "wiou3": BoxLossSpec(wiou1, wiou3_weight, constants=("wiou_alpha", "wiou_delta")),
+    "mpdiou": BoxLossSpec(mpdiou),
+    "shape_iou": BoxLossSpec(shape_iou, constants=("shape_scale",)),
+    "piou": BoxLossSpec(piou),
+    "piou2": BoxLossSpec(piou, piou2_weight, constants=("piou_lambda",)),
+    "nwd": BoxLossSpec(nwd, constants=("nwd_pixels",)),
 }
 _IOU_PLUS_PENALTY = (*PENALTIES, "siou", "mpdiou", "shape_iou", "piou")
 # Each modifier, its constants and the losses that it applies to.
@@ -266,8 +266,8 @@ MODIFIERS = {
     "focaler": (focaler, ("focaler_low", "focaler_high"), _IOU_PLUS_PENALTY),
     "alpha": (alpha, ("alpha_power",), tuple(PENALTIES)),
 }
-KINDS |= {
-    f"{prefix}_{name}": Kind(modify(name), constants=KINDS[name].constants + constants)
+BOX_LOSSES |= {
+    f"{prefix}_{name}": BoxLossSpec(modify(name), constants=BOX_LOSSES[name].constants + constants)
     for prefix, (modify, constants, names) in MODIFIERS.items()
     for name in names
 }

@@ -1,23 +1,21 @@
-"""The three detection losses: assign, decode, box term, objectness, class. docs/losses.md defines them."""
+"""The detection losses: assignment, then the box, objectness and class terms. docs/losses.md defines them."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ioulab.utils.assign import Matches, Targets, assign_best_anchor, assign_by_ratio
 from ioulab.utils.box_loss import BoxLoss, PairLosses
-from ioulab.utils.boxes import Size
-from ioulab.utils.decode import Decode, Layout
-from ioulab.utils.grid import Grid, grid_of, send
-from ioulab.utils.iou import Pairs, area, power
-from ioulab.utils.logits import cross_entropy, objectness_and_rows
-from ioulab.utils.loss_settings import Family, LossSettings
+from ioulab.utils.cross_entropy import cross_entropy
+from ioulab.utils.grid import Grid, send
+from ioulab.utils.head_output import HeadOutput, Logits
+from ioulab.utils.iou import Context, Pairs, area, power
+from ioulab.utils.loss_settings import LossSettings
 
-DECODES: dict[Family, Decode] = {"v3": "v3", "v4": "v3", "v5": "v5"}
 FOCAL_ALPHA = 0.25
 THREE_LEVEL_BALANCE = (4.0, 1.0, 0.4)
 LEVEL_BALANCE = (4.0, 1.0, 0.25, 0.06, 0.02)
@@ -25,84 +23,82 @@ OBJECTS_AT_ONCE = 32  # bounds the ignore mask's memory in crowded images
 
 
 class Loss(NamedTuple):
+    """The loss of one batch."""
+
     total: Tensor  # to back-propagate
-    terms: Tensor  # (3,) box, objectness and class after their gains, to log
+    terms: Tensor  # after their gains, to log; the family's `terms` names them
 
 
 class Positives(NamedTuple):
-    """The slots that answer for an object, one row each."""
+    """The slots that are trained on an object, one row each."""
 
-    raw: Tensor  # (n, 4) float32 box logits
-    class_logits: Tensor  # (n, classes)
-    places: Tensor  # (n,) among all the batch's slots
     slots: Tensor  # (n,) within the image
+    flat_slots: Tensor  # (n,) among all the batch's slots
     levels: Tensor  # (n, levels) one-hot
-    boxes: Tensor  # (n, 4) the objects', pixel xyxy
+    boxes: Tensor  # (n, 4) the objects' boxes, pixel xyxy
     classes: Tensor  # (n,)
 
-
-class Output(NamedTuple):
-    """What a loss reads of the network's output."""
-
-    raw: Tensor  # (batch, slots, 5 + classes), with no gradient
-    objectness: Tensor  # (batch, slots) float32 logits
-    positives: Positives
-
     @classmethod
-    def gather(cls, raw: Tensor, targets: Targets, matches: Matches, grid: Grid) -> "Output":
-        places = targets.images[matches.objects] * len(grid) + matches.slots
-        levels = np.eye(len(grid.strides), dtype=np.float32)[matches.levels]
-        arrays = places, matches.slots, levels, targets.boxes[matches.objects], targets.classes[matches.objects]
-        tensors = [send(array, raw.device) for array in arrays]
-        objectness, rows = objectness_and_rows(raw, tensors[0])
-        box_logits, _, class_logits = rows.split((4, 1, raw.shape[2] - 5), dim=1)
-        return cls(raw.detach(), objectness, Positives(box_logits, class_logits, *tensors))
+    def of(cls, matches: Matches, targets: Targets, grid: Grid) -> "Positives":
+        """Look up the object of each match."""
+        images, classes, boxes = (send(column, grid.device).index_select(0, matches.objects) for column in targets)
+        levels = grid.level_one_hot.index_select(0, matches.slots)
+        return cls(matches.slots, images * len(grid) + matches.slots, levels, boxes, classes)
 
 
-class DetectionLoss(ABC):
-    def __init__(self, settings: LossSettings, layout: Layout, image_size: int) -> None:
-        self.settings, self.layout, self.image_size = settings, layout, image_size
+class DetectionLoss(nn.Module, ABC):
+    """The criterion of one loss family. In training mode it also updates the state of its box loss."""
+
+    def __init__(self, settings: LossSettings, image_size: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.image_size = image_size
         self.box_loss = BoxLoss(settings.box_loss, settings)
 
-    def __call__(self, raw: Tensor, targets: Targets, input_size: Size) -> Loss:
-        """`raw` is the network's (batch, slots, 5 + classes) logits, of any float type."""
-        grid = grid_of(self.layout, input_size, raw.device)
-        return self.compute(Output.gather(raw, targets, self.assign(targets, grid), grid), targets, grid)
+    def forward(self, output: HeadOutput, targets: Targets) -> Loss:
+        """Assign the objects to slots, and compute the loss in float32."""
+        positives = Positives.of(self.assign(output, targets), targets, output.grid)
+        return self.compute(output, targets, positives)
 
     @abstractmethod
-    def assign(self, targets: Targets, grid: Grid) -> Matches: ...
+    def assign(self, output: HeadOutput, targets: Targets) -> Matches:
+        """Choose the positives. An assigner may look at the predictions, but reads nothing back from the device."""
 
     @abstractmethod
-    def compute(self, output: Output, targets: Targets, grid: Grid) -> Loss: ...
+    def compute(self, output: HeadOutput, targets: Targets, positives: Positives) -> Loss:
+        """Compute the family's terms."""
 
     @abstractmethod
-    def weight_of_part(self, share: float) -> float:
-        """Of the total of that share of a batch, in the total of the whole."""
+    def weight_of_shard(self, share: float) -> float:
+        """Return the weight that makes the totals of a batch's shards add up to the whole batch's total."""
 
-    def box_term(self, positives: Positives, grid: Grid) -> PairLosses:
-        predicted = grid.boxes(positives.raw, positives.slots)
-        pairs = self.box_loss(predicted, positives.boxes, grid.size, positives.levels)
-        if predicted.requires_grad:  # never in validation
-            self.box_loss.remember(pairs.iou)
+    def box_term(self, output: HeadOutput, logits: Logits, positives: Positives) -> PairLosses:
+        """Return each positive's box loss."""
+        predicted = output.decode(logits.box, positives.slots)
+        pairs: PairLosses = self.box_loss(predicted, positives.boxes, output.grid.size, positives.levels)
         return pairs
 
-    def objectness_bce(self, output: Output, pairs: PairLosses) -> Tensor:
-        """(batch, slots). Where objects share a slot, the largest target counts."""
+    def objectness_bce(self, logits: Logits, positives: Positives, pairs: PairLosses) -> Tensor:
+        """Return the (batch, slots) objectness losses. Where objects share a slot, the largest target counts."""
         if self.settings.obj_target == "one":
             quality = torch.ones_like(pairs.iou)
+        elif self.settings.obj_target == "iou":
+            quality = pairs.iou
         else:
-            quality = pairs.iou if self.settings.obj_target == "iou" else (1 - pairs.unfocused).clamp(0, 1)
-        logits, places = output.objectness, output.positives.places
-        target = logits.new_zeros(logits.numel()).scatter_reduce_(0, places, quality.detach(), "amax")
-        return self.bce(logits, target.view_as(logits), self.settings.obj_pw)
+            quality = (1 - pairs.unfocused).clamp(0, 1)
+        target = logits.obj.new_zeros(logits.obj.numel())
+        target.scatter_reduce_(0, positives.flat_slots, quality.detach(), "amax")
+        return self.bce(logits.obj, target.view_as(logits.obj), self.settings.obj_pw)
 
-    def class_bce(self, positives: Positives) -> Tensor:
-        """(positives,) summed over the classes."""
-        logits, off = positives.class_logits, self.settings.label_smoothing / 2
-        target = torch.full_like(logits, off).scatter_(1, positives.classes[:, None].long(), 1 - off)
-        return self.bce(logits, target, self.settings.cls_pw).sum(1)
+    def class_bce(self, logits: Logits, positives: Positives) -> Tensor:
+        """Return each positive's class loss, summed over the classes."""
+        smoothing = self.settings.label_smoothing / 2
+        target = torch.full_like(logits.cls, smoothing)
+        target.scatter_(1, positives.classes[:, None].long(), 1 - smoothing)
+        return self.bce(logits.cls, target, self.settings.cls_pw).sum(1)
 
     def bce(self, logits: Tensor, target: Tensor, positive_weight: float) -> Tensor:
+        """Return the binary cross-entropy of each element, or its focal loss if `fl_gamma` is set."""
         loss = cross_entropy(logits, target)
         if positive_weight != 1:
             loss = loss - (positive_weight - 1) * target * functional.logsigmoid(logits)
@@ -114,90 +110,105 @@ class DetectionLoss(ABC):
 
 
 class V5Loss(DetectionLoss):
-    """Means over each level, summed over levels, times the batch size."""
+    """YOLOv5's loss. Each term is a mean over each level, summed over the levels, times the batch size."""
 
-    def assign(self, targets: Targets, grid: Grid) -> Matches:
-        return assign_by_ratio(targets, grid, self.settings.anchor_t)
+    def assign(self, output: HeadOutput, targets: Targets) -> Matches:
+        return assign_by_ratio(targets, output.grid, self.settings.anchor_t)
 
-    def weight_of_part(self, share: float) -> float:
+    def weight_of_shard(self, share: float) -> float:
         return 1.0
 
-    def compute(self, output: Output, targets: Targets, grid: Grid) -> Loss:
-        raw, _, positives = output
-        settings, levels, classes = self.settings, len(grid.strides), raw.shape[2] - 5
+    def compute(self, output: HeadOutput, targets: Targets, positives: Positives) -> Loss:
+        settings = self.settings
+        levels = len(output.grid.strides)
+        logits = output.logits(positives.flat_slots)
         share = positives.levels @ positives.levels.sum(0).clamp(min=1).reciprocal()  # of its level's mean
-        pairs = self.box_term(positives, grid)
 
+        pairs = self.box_term(output, logits, positives)
         box = (share * pairs.loss).sum()
-        by_level = self.objectness_bce(output, pairs).split(grid.level_slots.tolist(), dim=1)
+
+        by_level = self.objectness_bce(logits, positives, pairs).split(output.grid.level_slots.tolist(), dim=1)
         balance = THREE_LEVEL_BALANCE if levels == 3 else LEVEL_BALANCE[:levels]
         obj = torch.stack([weight * level.mean() for weight, level in zip(balance, by_level, strict=True)]).sum()
-        cls = (share * self.class_bce(positives)).sum() / classes if classes > 1 else torch.zeros_like(box)
 
-        obj_gain, cls_gain = settings.obj * (self.image_size / 640) ** 2, settings.cls * classes / 80
+        if output.classes > 1:
+            cls = (share * self.class_bce(logits, positives)).sum() / output.classes
+        else:
+            cls = torch.zeros_like(box)
+
+        obj_gain = settings.obj * (self.image_size / 640) ** 2
+        cls_gain = settings.cls * output.classes / 80
         terms = torch.stack((settings.box * box, obj_gain * obj, cls_gain * cls)) * (3 / levels)
-        return Loss(terms.sum() * len(raw), terms.detach())
+        return Loss(terms.sum() * output.batch_size, terms.detach())
 
 
 class V4Loss(DetectionLoss):
-    """Sums over the batch, divided by the batch size."""
+    """YOLOv4's loss. Each term is a sum over the batch, divided by the batch size."""
 
-    def assign(self, targets: Targets, grid: Grid) -> Matches:
-        return assign_best_anchor(targets, grid)
+    def assign(self, output: HeadOutput, targets: Targets) -> Matches:
+        return assign_best_anchor(targets, output.grid)
 
-    def weight_of_part(self, share: float) -> float:
+    def weight_of_shard(self, share: float) -> float:
         return share
 
-    def compute(self, output: Output, targets: Targets, grid: Grid) -> Loss:
-        settings, (raw, _, positives) = self.settings, output
-        small_box_weight = 2 - area(positives.boxes[:, 2:] - positives.boxes[:, :2]) / (grid.size[0] * grid.size[1])
-        pairs = self.box_term(positives, grid)
+    def compute(self, output: HeadOutput, targets: Targets, positives: Positives) -> Loss:
+        settings = self.settings
+        width, height = output.grid.size
+        logits = output.logits(positives.flat_slots)
 
+        pairs = self.box_term(output, logits, positives)
+        small_box_weight = 2 - area(positives.boxes[:, 2:] - positives.boxes[:, :2]) / (width * height)
         box = (small_box_weight * pairs.loss).sum()
-        slot_weight = settings.lambda_noobj * ~ignored_slots(raw, targets, grid, settings.ignore_iou)
-        slot_weight.view(-1).index_fill_(0, positives.places, 1)
-        obj = (slot_weight * self.objectness_bce(output, pairs)).sum()
-        cls = self.class_bce(positives).sum()
 
-        terms = torch.stack((settings.box * box, settings.obj * obj, settings.cls * cls)) / len(raw)
+        slot_weight = settings.lambda_noobj * ~ignored_slots(output.all_boxes(), targets, settings.ignore_iou)
+        slot_weight.view(-1).index_fill_(0, positives.flat_slots, 1)
+        obj = (slot_weight * self.objectness_bce(logits, positives, pairs)).sum()
+
+        cls = self.class_bce(logits, positives).sum()
+
+        terms = torch.stack((settings.box * box, settings.obj * obj, settings.cls * cls)) / output.batch_size
         return Loss(terms.sum(), terms.detach())
 
 
 class V3Loss(V4Loss):
-    """As v4, with the box term on the raw outputs: BCE or MSE on xy, and MSE on wh."""
+    """YOLOv3's loss: YOLOv4's with the box term on the logits, as BCE or MSE on xy and MSE on wh."""
 
-    def box_term(self, positives: Positives, grid: Grid) -> PairLosses:
-        cell, stride, anchor = grid.geometry(positives.slots)
-        low, high = positives.boxes[:, :2], positives.boxes[:, 2:]
-        raw_xy, target_xy = positives.raw[:, :2], (low + high) / 2 / stride - cell
+    def box_term(self, output: HeadOutput, logits: Logits, positives: Positives) -> PairLosses:
+        cell, stride, anchor = output.grid.geometry(positives.slots)
+        top_left = positives.boxes[:, :2]
+        bottom_right = positives.boxes[:, 2:]
+        target_xy = (top_left + bottom_right) / 2 / stride - cell
+        target_wh = ((bottom_right - top_left) / anchor).log()
         if self.settings.xy_loss == "bce":
-            xy = cross_entropy(raw_xy, target_xy)
+            xy = cross_entropy(logits.box[:, :2], target_xy)
         else:
-            xy = 0.5 * (raw_xy.sigmoid() - target_xy).square()
-        wh = 0.5 * (positives.raw[:, 2:] - ((high - low) / anchor).log()).square()
+            xy = 0.5 * (logits.box[:, :2].sigmoid() - target_xy).square()
+        wh = 0.5 * (logits.box[:, 2:] - target_wh).square()
         loss = (xy + wh).sum(1)
-        iou = Pairs(grid.boxes(positives.raw.detach(), positives.slots), positives.boxes, self.box_loss.context).iou
+
+        predicted = output.decode(logits.box.detach(), positives.slots)
+        iou = Pairs(predicted, positives.boxes, Context(self.settings)).iou
         return PairLosses(loss, loss, iou)
 
 
-@torch.no_grad()
-def ignored_slots(raw: Tensor, targets: Targets, grid: Grid, threshold: float) -> Tensor:
-    """(batch, slots) true where the decoded box has IoU >= threshold with any object of its image."""
-    predicted = grid.boxes(raw[..., :4].float()).transpose(1, 2).contiguous()
-    ignored = torch.zeros(raw.shape[:2], dtype=torch.bool, device=raw.device)
-    for image, (left, top, right, bottom) in enumerate(predicted):
-        objects = send(targets.boxes[targets.images == image], raw.device)
+def ignored_slots(predicted: Tensor, targets: Targets, threshold: float) -> Tensor:
+    """Mark the (batch, slots) whose pixel xyxy box has an IoU of at least `threshold` with an object of its image."""
+    ignored = torch.zeros(predicted.shape[:2], dtype=torch.bool, device=predicted.device)
+    # I / (a + b - I) >= t is I - k * b >= k * a, so that each step is one pass over (objects, slots).
+    k = threshold / (1 + threshold)
+    for image, (left, top, right, bottom) in enumerate(predicted.transpose(1, 2).contiguous()):
+        objects = send(targets.boxes[targets.images == image], predicted.device)
         predicted_area = (right - left) * (bottom - top)
         for start in range(0, len(objects), OBJECTS_AT_ONCE):
             x1, y1, x2, y2 = objects[start : start + OBJECTS_AT_ONCE].T[..., None]
             overlap = right.minimum(x2).sub_(left.maximum(x1)).relu_()
             overlap *= bottom.minimum(y2).sub_(top.maximum(y1)).relu_()
-            # I / (a + b - I) >= t, rearranged so that each step is one pass over (objects, slots).
-            margin = overlap.sub_((x2 - x1) * (y2 - y1), alpha=threshold / (1 + threshold)).amax(0)
-            ignored[image] |= margin >= predicted_area * (threshold / (1 + threshold))
+            margin = overlap.sub_((x2 - x1) * (y2 - y1), alpha=k).amax(0)
+            ignored[image] |= margin >= predicted_area * k
     return ignored
 
 
-def build_loss(settings: LossSettings, layout: Layout, image_size: int) -> DetectionLoss:
-    families: dict[Family, type[DetectionLoss]] = {"v3": V3Loss, "v4": V4Loss, "v5": V5Loss}
-    return families[settings.loss](settings, layout, image_size)
+def build_loss(settings: LossSettings, image_size: int) -> DetectionLoss:
+    """Build the criterion of the family that the settings name."""
+    criterion: type[DetectionLoss] = pkgutil.resolve_name(f"{__name__}:{settings.family.criterion}")
+    return criterion(settings, image_size)

@@ -1,28 +1,20 @@
 """The hyp keys that say what `loss.py` computes. Defaults are those of `loss: v5`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from ioulab.errors import SettingError
 from ioulab.schema import entries, setting
-from ioulab.utils.box_loss import constants_of, parse_box_loss
+from ioulab.utils.box_loss_names import constants_of, parse_box_loss
+from ioulab.utils.families import FAMILIES, FAMILY_KEYS, LossFamily
 from ioulab.utils.iou import Constants
-
-Family = Literal["v3", "v4", "v5"]
-
-_SUMMED = {"box": 1.0, "obj": 1.0, "cls": 1.0, "obj_target": "one"}
-FAMILY_DEFAULTS: dict[Family, dict[str, Any]] = {"v3": _SUMMED, "v4": _SUMMED, "v5": {}}
-FAMILIES_READING = {
-    "box_loss": ("v4", "v5"),
-    "xy_loss": ("v3",),
-    "lambda_noobj": ("v3", "v4"),
-    "ignore_iou": ("v3", "v4"),
-}
 
 
 @dataclass(frozen=True)
 class LossSettings(Constants):
-    loss: Family = setting("v5", "picks assignment, decode and reduction together")
+    loss: str = setting(
+        "v5", "the family: it picks the head, the assignment and the reduction", choices=tuple(FAMILIES)
+    )
     box_loss: str = setting("ciou", "the box term under v4 and v5: a name, or names with weights", parse=parse_box_loss)
     xy_loss: Literal["bce", "mse"] = setting("bce", "v3's centre term; mse is the paper's form")
     obj_target: Literal["iou", "score", "one"] = setting("iou", "a positive's objectness target")
@@ -39,26 +31,39 @@ class LossSettings(Constants):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.loss == "v3" and self.obj_target == "score":
-            raise SettingError("obj_target", "'score' needs a box loss, and loss v3 has none. Use one or iou.")
+        if self.obj_target == "score" and not self.family.has_box_loss:
+            raise SettingError(
+                "obj_target", f"'score' needs a box loss, and loss {self.loss} has none. Use one or iou."
+            )
+
+    @property
+    def family(self) -> LossFamily:
+        """Return the entry of `FAMILIES` that `loss` names."""
+        return FAMILIES[self.loss]
 
     def unread_keys(self) -> dict[str, str]:
-        """The keys that this loss never reads, each with the reason."""
-        unread = {
-            key: f"applies under loss {' or '.join(families)}, and this is loss {self.loss}"
-            for key, families in FAMILIES_READING.items()
-            if self.loss not in families
-        }
-        read = set() if self.loss == "v3" else constants_of(self.box_loss)
-        constants = [entry.key for entry in entries(Constants) if entry.key not in read]
-        return unread | dict.fromkeys(constants, f"is not part of the {self.label} loss")
+        """Return the keys that this loss never reads, each with the reason."""
+        unread = {}
+        for key in FAMILY_KEYS:
+            if key not in self.family.keys:
+                readers = " or ".join(name for name, family in FAMILIES.items() if key in family.keys)
+                unread[key] = f"applies under loss {readers}, and this is loss {self.loss}"
+        read_constants = constants_of(self.box_loss) if self.family.has_box_loss else set()
+        for entry in entries(Constants):
+            if entry.key not in read_constants:
+                unread[entry.key] = f"is not part of the {self.label} loss"
+        return unread
 
     @property
     def label(self) -> str:
-        """A short name for tables, such as 'v5 eiou'."""
-        return f"v3 {self.xy_loss}+mse" if self.loss == "v3" else f"{self.loss} {self.box_loss}"
+        """Return a short name for tables, such as 'v5 eiou'."""
+        box_term = self.box_loss if self.family.has_box_loss else f"{self.xy_loss}+mse"
+        return f"{self.loss} {box_term}"
 
     @property
     def description(self) -> str:
-        box = f"xy_loss {self.xy_loss}, MSE on wh" if self.loss == "v3" else f"box_loss {self.box_loss}"
-        return f"{self.loss}, {box}, obj_target {self.obj_target}"
+        """Return the family with the keys that choose its box term and its objectness target."""
+        parts = [f"box_loss {self.box_loss}" if self.family.has_box_loss else f"xy_loss {self.xy_loss}, MSE on wh"]
+        if "obj_target" in self.family.keys:
+            parts.append(f"obj_target {self.obj_target}")
+        return ", ".join((self.loss, *parts))

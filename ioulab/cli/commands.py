@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ioulab.cli.flags import flags_for
 from ioulab.cli.invocation import Invocation
-from ioulab.hyp import read_hyp
-from ioulab.options.common import DEFAULT_MODEL, ModelOptions
-from ioulab.options.datasets import CheckOptions, ConvertOptions
-from ioulab.options.exporting import ExportOptions
-from ioulab.options.inference import DetectOptions, ValOptions
-from ioulab.options.training import CompareOptions, SimulateOptions, TrainOptions
+from ioulab.config.hyp import read_hyp
+from ioulab.config.options.common import DEFAULT_MODEL, ModelOptions
+from ioulab.config.options.datasets import CheckOptions, ConvertOptions
+from ioulab.config.options.exporting import ExportOptions
+from ioulab.config.options.inference import DetectOptions, ValOptions
+from ioulab.config.options.training import CompareOptions, SimulateOptions, TrainOptions
 from ioulab.plugins import load_plugins
-from ioulab.process import end_with_parent
 from ioulab.schema import Settings
-from ioulab.tables import printable
+from ioulab.system.process import exit_with_parent
+from ioulab.system.tables import printable
 
 if TYPE_CHECKING:
-    from ioulab.training.ranks import Ranks
+    from ioulab.training.ddp import DistContext
+
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class Command(NamedTuple):
 def _train(options: TrainOptions, invocation: Invocation) -> None:
     load_plugins(options.plugin)
     read_hyp(options.hyp, options.hyp_flags())  # a mistake in it is reported before torch is imported
-    from ioulab.training.ranks import joined, needs_launching
+    from ioulab.training.ddp import needs_launching, process_group
     from ioulab.training.trainer import DivergedError
 
     if options.evolve:
@@ -44,30 +45,30 @@ def _train(options: TrainOptions, invocation: Invocation) -> None:
 
         launch_ranks(options.device)
     else:
-        with joined(options.device) as ranks:
-            if ranks.count > 1:
-                end_with_parent()
+        with process_group(options.device) as dist:
+            if dist.world_size > 1:
+                exit_with_parent()
             try:
-                _train_once(options, invocation, ranks)
+                _train_once(options, invocation, dist)
             except (KeyboardInterrupt, DivergedError):
-                if ranks.is_first:  # all ranks meet these, and one speaks
+                if dist.is_main:  # all ranks meet these, and one speaks
                     raise
                 raise SystemExit(1) from None
 
 
-def _train_once(options: TrainOptions, invocation: Invocation, ranks: "Ranks") -> None:
-    from ioulab.checkpoint import OFFICIAL_RELEASE
+def _train_once(options: TrainOptions, invocation: Invocation, dist: "DistContext") -> None:
+    from ioulab.checkpoints.checkpoint import OFFICIAL_RELEASE
     from ioulab.training.job import open_run
 
-    run = open_run(options, ranks=ranks)
+    run = open_run(options, dist)
     plugins = _plugins(options)
     release = (options.cfg or DEFAULT_MODEL).stem.partition("-")[0] + ".pt"
-    if OFFICIAL_RELEASE.fullmatch(release) and options.data and not (run.setup.pretrained or options.resume):
+    if OFFICIAL_RELEASE.fullmatch(release) and options.data and not (run.spec.is_pretrained or options.resume):
         arguments = [*invocation.arguments, "--weights", release]
         log.info("From scratch. Fine-tuning often does better:\n  %s", invocation.command("train", *arguments))
     devices = ("--device", options.device) if "," in (options.device or "") else ()
     command = invocation.command("train", "--resume", run.folder.last, *devices, *plugins)
-    note = "  # under torchrun again, to keep the ranks" if ranks.count > 1 and not devices else ""
+    note = "  # under torchrun again, to keep the ranks" if dist.world_size > 1 and not devices else ""
     with _continued_by(command + note, lambda: run.can_resume):
         result = run.train()
     log.info("\nTry next:")
@@ -84,11 +85,11 @@ def _job(module: str, function: str) -> Callable[[Any, Invocation], None]:
 
 
 def _compare(options: CompareOptions, invocation: Invocation) -> None:
-    from ioulab.study.definition import define
+    from ioulab.study.definition import define_study
 
-    definition = define(options)  # a mistake in a hyp file is reported before torch is imported
-    from ioulab.study.folder import WINNER
-    from ioulab.study.job import Study
+    definition = define_study(options)  # a mistake in a hyp file is reported before torch is imported
+    from ioulab.study.compare import Study
+    from ioulab.study.store import WINNER
 
     study = Study(definition)
     with _continued_by(invocation.command("compare", "--resume", study.folder.path, *_plugins(options))):
@@ -99,7 +100,7 @@ def _compare(options: CompareOptions, invocation: Invocation) -> None:
 
 
 def _evolve(options: TrainOptions, trials: int, invocation: Invocation) -> None:
-    from ioulab.study.search import Search
+    from ioulab.search.job import Search
 
     search = Search(options, trials)
     with _continued_by(
@@ -136,6 +137,8 @@ COMMANDS = {
     "simulate": Command(
         "Show how box losses move a box to its target.", SimulateOptions, _job("simulation.job", "run_simulation")
     ),
-    "check": Command("Report a dataset's faults, counts and box sizes.", CheckOptions, _job("check", "run_check")),
+    "check": Command(
+        "Report a dataset's faults, counts and box sizes.", CheckOptions, _job("datasets.check", "run_check")
+    ),
     "convert": Command("Write a dataset as COCO or YOLO.", ConvertOptions, _job("datasets.convert", "run_conversion")),
 }

@@ -3,7 +3,7 @@
 import argparse
 import typing
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from ioulab.errors import IoULabError, SettingError, suggestion
 from ioulab.schema import Entry, S, Settings, as_given, own_first
@@ -61,7 +61,7 @@ def _shape(entry: Entry) -> dict[str, Any]:
         return {"action": "store_true"}
     origin, members = typing.get_origin(entry.type), typing.get_args(entry.type)
     item = members[0] if origin is tuple else entry.type
-    metavar = "|".join(members) if origin is Literal else {int: "N", float: "X", str: "TEXT"}.get(item, "PATH")
+    metavar = "|".join(entry.choices) or {int: "N", float: "X", str: "TEXT"}.get(item, "PATH")
     if entry.rule.bare is not None:
         return {"metavar": metavar, "nargs": "?", "const": entry.rule.bare}
     return {"metavar": metavar, "nargs": "+" if origin is tuple else None}

@@ -11,8 +11,8 @@ from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
 from ioulab.cli.invocation import Invocation
 from ioulab.errors import IoULabError, first_line, memory_advice, suggestion
-from ioulab.printing import Printer
-from ioulab.process import tune_process
+from ioulab.system.printing import Printer
+from ioulab.system.process import tune_process
 
 log = logging.getLogger("ioulab")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # SIGINT too, as a script's background jobs start with it ignored

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ioulab.card import numbered_names
-from ioulab.datasets.description import Description, names_problem
+from ioulab.checkpoints.metadata import numbered_names
+from ioulab.datasets.dataset_config import DatasetConfig, names_problem
 from ioulab.datasets.records import Dataset, Part, Record
 from ioulab.errors import IoULabError
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 SINGLE_CLASS = ("item",)
 
 
-def dataset_classes(description: Description, parts: Sequence[Part]) -> tuple[tuple[str, ...], tuple[int, ...]]:
+def dataset_classes(description: DatasetConfig, parts: Sequence[Part]) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """Names and category ids: those declared, or else COCO's by id, VOC's by name, or mere numbers."""
     ids: dict[str, int] = {}
     for part in reversed(parts):  # val comes after train, and its ids are the ones that predictions need

@@ -6,15 +6,15 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from ioulab.concurrency import progress
-from ioulab.datasets.findings import Findings
 from ioulab.datasets.headers import read_header
 from ioulab.datasets.paths import child_folder, find_image, read_text, split_named_by, walk
 from ioulab.datasets.records import Part
 from ioulab.datasets.repair import Box, check_stated_size, make_record, number
 from ioulab.datasets.scan_cache import cached_part
+from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
 from ioulab.schema import TRUTH
+from ioulab.system.concurrency import progress
 
 BYTE_LIMIT = 4_000_000_000
 SNIFFED_BYTES = 1 << 18
@@ -32,15 +32,17 @@ def looks_like_coco(path: Path) -> bool:
     )
 
 
-def read_coco(path: Path, findings: Findings, folder: Path | None = None) -> Part:
+def read_coco(path: Path, scan_report: ScanReport, folder: Path | None = None) -> Part:
     """`folder` holds the images, if it is known."""
     bases = [folder] if folder else _image_folders(path)
     # An image that is added may be a better match for a name, and changes the time of the folder that it is put in.
     folders = {str(inner) for base in bases for inner, _ in walk(base)}
-    return cached_part(path, bases, [str(path), *sorted(folders)], None, findings, lambda own: _read(path, bases, own))
+    return cached_part(
+        path, bases, [str(path), *sorted(folders)], None, scan_report, lambda own: _read(path, bases, own)
+    )
 
 
-def _read(path: Path, bases: list[Path], findings: Findings) -> Part:
+def _read(path: Path, bases: list[Path], scan_report: ScanReport) -> Part:
     images, annotations, categories = _sections(path)
     categories = _real_categories(categories, annotations, path)
     classes = {str(category["id"]): index for index, category in enumerate(categories)}
@@ -49,16 +51,16 @@ def _read(path: Path, bases: list[Path], findings: Findings) -> Part:
         by_image[str(annotation["image_id"])].append((f"{path}, annotation {index}", annotation))
     for entry in progress(images, "Reading labels"):
         place, written = f"{path}, image {entry['id']}", by_image.pop(str(entry["id"]), [])
-        with findings.catching(Path(place)):
+        with scan_report.catching(Path(place)):
             image = find_image(str(entry["file_name"]), bases, place)
             header, boxes = read_header(image), []
             check_stated_size((entry.get("width"), entry.get("height")), header.size, place, image)
             for box_place, annotation in written:
-                with findings.catching(image):
+                with scan_report.catching(image):
                     boxes.append(_box(annotation, classes, box_place))
-            records.append(make_record(image, header, boxes, findings, entry["id"]))
+            records.append(make_record(image, header, boxes, scan_report, entry["id"]))
     for image_id, ((place, _), *_) in by_image.items():
-        findings.faults[Path(place)].append(f'{place}: no entry of "images" has its image_id, {image_id}. Add one.')
+        scan_report.faults[Path(place)].append(f'{place}: no entry of "images" has its image_id, {image_id}. Add one.')
     names = tuple(str(category["name"]).strip() for category in categories)
     return Part(records, path, names, tuple(category["id"] for category in categories))
 

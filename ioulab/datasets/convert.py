@@ -6,28 +6,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ioulab.concurrency import progress
-from ioulab.datasets.findings import Findings
+from ioulab.config.options.datasets import ConvertOptions
 from ioulab.datasets.loading import load_whole, settle
 from ioulab.datasets.records import Dataset, Record, image_ids
+from ioulab.datasets.scan_report import ScanReport
 from ioulab.datasets.yolo import yolo_text
 from ioulab.errors import IoULabError
-from ioulab.files import building, unique_names
-from ioulab.options.datasets import ConvertOptions
-from ioulab.run_folders import naming
+from ioulab.system.concurrency import progress
+from ioulab.system.files import building, unique_names
+from ioulab.system.run_folders import naming
+from ioulab.system.yaml_files import yaml_text
 from ioulab.utils.boxes import to_xywh
-from ioulab.yaml_files import yaml_text
 
 log = logging.getLogger(__name__)
 
 
 def run_conversion(options: ConvertOptions) -> None:
-    out, findings = options.out.resolve(), Findings()
+    out, scan_report = options.out.resolve(), ScanReport()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise IoULabError(
             f"--out {options.out} exists and is not an empty folder. Nothing is overwritten: choose another."
         )
-    dataset = settle(load_whole(options.data, findings), findings, options.skip_bad)
+    dataset = settle(load_whole(options.data, scan_report), scan_report, options.skip_bad)
     folders = {dataset.source} | {record.path.parent for records in dataset.splits.values() for record in records}
     if any(out.is_relative_to(folder.resolve()) for folder in folders):
         raise IoULabError(
@@ -36,23 +36,23 @@ def run_conversion(options: ConvertOptions) -> None:
     with naming(options.out), building(out) as folder:
         for split, records in dataset.splits.items():
             names = _copy_images(
-                records, folder / split if options.to == "coco" else folder / "images" / split, findings
+                records, folder / split if options.to == "coco" else folder / "images" / split, scan_report
             )
             if options.to == "coco":
                 _write_coco(folder / "annotations" / f"instances_{split}.json", records, names, dataset)
             else:
-                _write_yolo(folder / "labels" / split, records, names, findings)
+                _write_yolo(folder / "labels" / split, records, names, scan_report)
         if options.to == "yolo":
             description = {split: f"images/{split}" for split in dataset.splits} | {
                 "names": dict(enumerate(dataset.names))
             }
             (folder / "data.yaml").write_text(yaml_text(description), encoding="utf-8")
-    findings.log_repairs()
+    scan_report.log_repairs()
     counts = ", ".join(f"{len(records):,} {split}" for split, records in dataset.splits.items())
     log.info("Wrote %s images to %s", counts, options.out)
 
 
-def _copy_images(records: Sequence[Record], folder: Path, findings: Findings) -> list[Path]:
+def _copy_images(records: Sequence[Record], folder: Path, scan_report: ScanReport) -> list[Path]:
     """Returns their new names."""
     folder.mkdir(parents=True)
     stems = unique_names([record.path.stem for record in records])
@@ -60,7 +60,7 @@ def _copy_images(records: Sequence[Record], folder: Path, findings: Findings) ->
     for record, name in progress(zip(records, names, strict=True), "Copying", len(names)):
         (folder / name).write_bytes(record.path.read_bytes())  # copyfile blames the source for a full disk
         if name.name != record.path.name:
-            findings.note("Images that share a name were renamed", f"{record.path} to {name}")
+            scan_report.note("Images that share a name were renamed", f"{record.path} to {name}")
     return names
 
 
@@ -81,9 +81,9 @@ def _write_coco(path: Path, records: Sequence[Record], names: Sequence[Path], da
     path.write_text(json.dumps(document), encoding="ascii")
 
 
-def _write_yolo(folder: Path, records: Sequence[Record], names: Sequence[Path], findings: Findings) -> None:
+def _write_yolo(folder: Path, records: Sequence[Record], names: Sequence[Path], scan_report: ScanReport) -> None:
     folder.mkdir(parents=True)
     for record, name in zip(records, names, strict=True):
         (folder / f"{name.stem}.txt").write_text(yolo_text(*record.objects(), record.size), encoding="ascii")
         for _ in range(record.ignored.sum()):
-            findings.note("Crowd and difficult boxes were left out, as YOLO labels cannot mark them", record.path)
+            scan_report.note("Crowd and difficult boxes were left out, as YOLO labels cannot mark them", record.path)

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ioulab.datasets.coco import looks_like_coco
-from ioulab.datasets.description import Description, Source, describe_yaml, names_problem
-from ioulab.datasets.findings import Findings
+from ioulab.datasets.dataset_config import DatasetConfig, Source, describe_yaml, names_problem
+from ioulab.datasets.label_finder import CLASS_LISTS, IMAGE_FOLDER
 from ioulab.datasets.lists import KERAS_LINE, listed_images
 from ioulab.datasets.paths import SPLIT_WORDS, name_list, numbered_lines, split_named_by, walk
-from ioulab.datasets.sidecars import CLASS_LISTS, IMAGE_FOLDER
+from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
-from ioulab.images import is_picture
-from ioulab.yaml_files import read_yaml
+from ioulab.imaging.images import is_picture
+from ioulab.system.yaml_files import read_yaml
 
 Splits = dict[str, list[Source]]
 DEPTH = 4  # to VOCdevkit/VOC2007/ImageSets/Main
@@ -21,7 +21,7 @@ SPLIT_KEY = re.compile(rf"(?i)(?:^|[\r\n{{])\W*({'|'.join(SPLIT_WORDS)})\W*:".en
 OTHER_COCO_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
 
 
-def describe_folder(root: Path) -> Description:
+def describe_folder(root: Path) -> DatasetConfig:
     folders = dict(walk(root, DEPTH))
     if data_yaml := _data_yaml(root, folders):
         return describe_yaml(read_yaml(data_yaml))
@@ -30,7 +30,7 @@ def describe_folder(root: Path) -> Description:
     if is_wrapper and not split_named_by([below[0].name]) and not IMAGE_FOLDER.fullmatch(below[0].name):
         return describe_folder(below[0])  # as an archive unpacks
     splits = _coco_files(root, folders) or _image_sets(folders) or _list_files(root, folders[root]) or _by_folder(root)
-    return Description(root, root, class_list(folders), splits, {}, is_discovered=True)
+    return DatasetConfig(root, root, class_list(folders), splits, {}, is_discovered=True)
 
 
 def _data_yaml(root: Path, folders: dict[Path, list[str]]) -> Path | None:
@@ -95,12 +95,12 @@ def _image_sets(folders: dict[Path, list[str]]) -> Splits:
 
 
 def _listed_but_not(listing: Path, others: Path) -> list[Path]:
-    findings = Findings()
+    scan_report = ScanReport()
     images, taken = (
-        listed_images(listing, listing.parent, findings),
-        set(listed_images(others, others.parent, findings)),
+        listed_images(listing, listing.parent, scan_report),
+        set(listed_images(others, others.parent, scan_report)),
     )
-    findings.stop_at_faults()
+    scan_report.stop_at_faults()
     return [image for image in images if image not in taken]
 
 

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from ioulab.images import PIXEL_LIMIT, UnreadableImageError, read_image, read_size
+from ioulab.imaging.images import PIXEL_LIMIT, UnreadableImageError, read_image, read_size
 from ioulab.utils.boxes import Size
 
 TAIL_BYTES, HEAD_BYTES = 64, 2048

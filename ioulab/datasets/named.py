@@ -13,11 +13,11 @@ from typing import IO
 
 import platformdirs
 
-from ioulab.concurrency import progress
-from ioulab.download import download, mirrored
 from ioulab.errors import IoULabError, first_line
-from ioulab.files import BUNDLED, building
-from ioulab.yaml_files import YamlFile
+from ioulab.system.concurrency import progress
+from ioulab.system.download import download, mirrored
+from ioulab.system.files import BUNDLED, building
+from ioulab.system.yaml_files import YamlFile
 
 log = logging.getLogger(__name__)
 FOLDER_VARIABLE = "IOULAB_DATASETS"

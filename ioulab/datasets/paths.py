@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 
 from ioulab.errors import IoULabError, reraise
-from ioulab.images import is_picture
-from ioulab.run_folders import RUN_MARK
+from ioulab.imaging.images import is_picture
+from ioulab.system.run_folders import RUN_MARK
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ioulab.concurrency import default_workers, prefetch, progress
 from ioulab.datasets.headers import Header
-from ioulab.files import unique_names
+from ioulab.system.files import files_digest, unique_names
 from ioulab.utils.boxes import Flags, Floats, Ints, Size
 
 SPLITS = ("train", "val", "test")
@@ -113,9 +112,3 @@ def fingerprint(dataset: Dataset) -> str:
 def images_digest(dataset: Dataset) -> str:
     """Return a digest of every image's bytes. Unlike `fingerprint`, it has to read them all."""
     return files_digest([record.path for records in dataset.splits.values() for record in records])
-
-
-def files_digest(paths: Sequence[Path]) -> str:
-    """Return a digest of the files' contents, in their order."""
-    digests = prefetch(lambda path: hashlib.sha256(path.read_bytes()).digest(), paths, default_workers())
-    return hashlib.sha256(b"".join(progress(digests, "Reading", len(paths), "file"))).hexdigest()

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ioulab.datasets.findings import Findings
 from ioulab.datasets.headers import Header
 from ioulab.datasets.records import Record, record_of
+from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
 from ioulab.utils.boxes import Size
 
@@ -67,27 +67,27 @@ def check_box_count(boxes: Sequence[Box] | Sequence[tuple[str, str]]) -> None:
 
 
 def make_record(
-    image: Path, header: Header, boxes: Sequence[Box], findings: Findings, image_id: int | str | None = None
+    image: Path, header: Header, boxes: Sequence[Box], scan_report: ScanReport, image_id: int | str | None = None
 ) -> Record:
     check_box_count(boxes)
     kept: dict[tuple[object, ...], tuple[float, ...]] = {}
     for box in boxes:
         try:
-            inside = _inside(box, header.size, findings)
+            inside = _inside(box, header.size, scan_report)
         except IoULabError as fault:
-            findings.faults[image].append(str(fault))
+            scan_report.faults[image].append(str(fault))
             continue
         if inside is None:
-            findings.note("Boxes with no area were left out", box.place)
+            scan_report.note("Boxes with no area were left out", box.place)
         elif box[1:] in kept:
-            findings.note("Duplicate boxes were left out", box.place)
+            scan_report.note("Duplicate boxes were left out", box.place)
         else:
             area = box.area if box.area > 0 else (inside[2] - inside[0]) * (inside[3] - inside[1])
             kept[box[1:]] = (*inside, box.kind, box.ignored or box.crowd, box.crowd, area)
     return record_of(np.array(list(kept.values()), float).reshape(-1, 8))(image, header, slice(None), image_id)
 
 
-def _inside(box: Box, size: Size, findings: Findings) -> Corners | None:
+def _inside(box: Box, size: Size, scan_report: ScanReport) -> Corners | None:
     """The box clipped to the image, or None if it has no area."""
     (left, top, right, bottom), (width, height) = box.corners, size
     if 0 <= left < right <= width and 0 <= top < bottom <= height:
@@ -107,5 +107,5 @@ def _inside(box: Box, size: Size, findings: Findings) -> Corners | None:
     ):
         raise IoULabError(f"{described} lies far outside the {width} x {height} image. Correct or remove it.")
     if max(across, down) > ROUNDING:
-        findings.note("Boxes over the image's edge were clipped", box.place)
+        scan_report.note("Boxes over the image's edge were clipped", box.place)
     return inside

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from ioulab import __version__
-from ioulab.datasets.findings import Findings
 from ioulab.datasets.headers import Header
 from ioulab.datasets.records import Part, Record, record_of, table_of
-from ioulab.files import cache_folder, replacing
+from ioulab.datasets.scan_report import ScanReport
+from ioulab.system.files import cache_folder, replacing
 
 SCAN_FORMAT = 1  # raise it when a reader changes
 LEAST_IMAGES = 2000  # fewer are read in well under a second
@@ -29,8 +29,8 @@ def cached_part(
     settings: object,
     files: Sequence[str],
     images: Sequence[Path] | None,
-    findings: Findings,
-    read: Callable[[Findings], Part],
+    scan_report: ScanReport,
+    read: Callable[[ScanReport], Part],
 ) -> Part:
     """`read` depends on the `settings`, the `files` and its images alone. `images` is None if the files name them."""
     name = hashlib.sha256(
@@ -38,12 +38,12 @@ def cached_part(
     ).hexdigest()[:24]
     path, began = cache_folder() / "labels" / f"{name}.npz", time.time_ns()
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # absent, or damaged
-        if part := _load(path, origin, files, images, findings):
+        if part := _load(path, origin, files, images, scan_report):
             return part
     try:
-        part = read(own := Findings())
+        part = read(own := ScanReport())
     finally:
-        findings.add(own.faults, own.repairs)
+        scan_report.add(own.faults, own.repairs)
     if len(part.records) >= LEAST_IMAGES and not own.faults:  # a fault may pass, as a network's does
         with contextlib.suppress(OSError):  # a cache that cannot be written costs time alone
             _save(path, part, files, images, own, began)
@@ -58,7 +58,7 @@ def _stamp(files: Iterable[str]) -> tuple[str, int]:
 
 
 def _save(
-    path: Path, part: Part, files: Sequence[str], images: Sequence[Path] | None, findings: Findings, began: int
+    path: Path, part: Part, files: Sequence[str], images: Sequence[Path] | None, scan_report: ScanReport, began: int
 ) -> None:
     records = part.records
     paths = [str(record.path) for record in records]
@@ -71,7 +71,7 @@ def _save(
         "ids": [record.id for record in records],
         "names": part.names,
         "category_ids": part.category_ids,
-        "repairs": findings.repairs,
+        "repairs": scan_report.repairs,
     }
     headers = np.array([(*one.size, one.file_bytes, one.tail, len(one.boxes)) for one in records], np.int64)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def _save(
 
 
 def _load(
-    path: Path, origin: Path, files: Sequence[str], images: Sequence[Path] | None, findings: Findings
+    path: Path, origin: Path, files: Sequence[str], images: Sequence[Path] | None, scan_report: ScanReport
 ) -> Part | None:
     with path.open("rb") as file, np.load(file) as saved:
         facts = json.loads(saved["facts"].tobytes())
@@ -97,6 +97,6 @@ def _load(
     ):
         header = Header((width, height), length, tail)
         records.append(make(known.get(name) or Path(name), header, slice(end - count, end), image_id))
-    findings.add({}, facts["repairs"])
+    scan_report.add({}, facts["repairs"])
     names, category_ids = (None if facts[key] is None else tuple(facts[key]) for key in ("names", "category_ids"))
     return Part(records, origin, names, category_ids)

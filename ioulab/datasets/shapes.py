@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 
 from ioulab.datasets.yolo import yolo_text
-from ioulab.files import building, cache_folder
-from ioulab.images import Pixels, write_image
+from ioulab.imaging.images import Pixels, write_image
+from ioulab.system.files import building, cache_folder
+from ioulab.system.yaml_files import yaml_text
 from ioulab.utils.boxes import Floats, Size
-from ioulab.yaml_files import yaml_text
 
 NAMES = ("ellipse", "rectangle", "triangle")
 IMAGE_COUNTS = {"train": 480, "val": 96}

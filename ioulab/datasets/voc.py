@@ -3,8 +3,8 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ioulab.datasets.findings import Findings
 from ioulab.datasets.repair import Box, check_stated_size, number
+from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
 from ioulab.schema import TRUTH
 from ioulab.utils.boxes import Size
@@ -14,12 +14,12 @@ CORNERS = ("xmin", "ymin", "xmax", "ymax")
 OBJECT_FORM = "An <object> has a <name>, and a <bndbox> with xmin, ymin, xmax and ymax in pixels"
 
 
-def voc_boxes(label: Path, image: Path, size: Size, classes: dict[str, int], findings: Findings) -> list[Box]:
+def voc_boxes(label: Path, image: Path, size: Size, classes: dict[str, int], scan_report: ScanReport) -> list[Box]:
     """`classes` gains each name as it is first met."""
     root, boxes = _parse(label), []
     check_stated_size([_text(root, f"size/{side}") for side in ("width", "height")], size, str(label), image)
     for index, node in enumerate(root.iterfind("{*}object"), 1):
-        with findings.catching(image):
+        with scan_report.catching(image):
             place, name = f"{label}, object {index}", _text(node, "name")
             if not name:
                 raise IoULabError(f"{place} has no name. {OBJECT_FORM}.")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ioulab.datasets.findings import Findings
 from ioulab.datasets.headers import Header, read_header
 from ioulab.datasets.paths import numbered_lines
 from ioulab.datasets.records import Record, record_of
 from ioulab.datasets.repair import BOX_LIMIT, OVERHANG_LIMIT, ROUNDING, Box, check_box_count, class_number, number
+from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
 from ioulab.utils.boxes import Floats, Ints, Size, areas, from_cxcywh, sizes, to_cxcywh
 
@@ -23,26 +23,26 @@ DECIMAL_COMMAS = re.compile(r"\d+(,0+)?([\s;]+-?\d+(,\d+)?){4,}")
 
 
 def yolo_boxes(
-    label: Path, image: Path, size: Size, class_count: int, has_keypoints: bool, findings: Findings
+    label: Path, image: Path, size: Size, class_count: int, has_keypoints: bool, scan_report: ScanReport
 ) -> list[Box]:
     lines = numbered_lines(label, BYTE_LIMIT, most=BOX_LIMIT + 1)
     check_box_count(lines)
     boxes = []
     for place, line in lines:
-        with findings.catching(image):
+        with scan_report.catching(image):
             row = line.partition("#")[0].strip()
             row = row.replace(",", "." if "," in row and DECIMAL_COMMAS.fullmatch(row) else " ")
             if cells := row.replace(";", " ").split():
                 kind, *values = (number(cell, place, ROW_FORM) for cell in cells)
-                left, top, right, bottom = _corners(values[:4] if has_keypoints else values, place, findings)
+                left, top, right, bottom = _corners(values[:4] if has_keypoints else values, place, scan_report)
                 corners = left * size[0], top * size[1], right * size[0], bottom * size[1]
                 boxes.append(Box(place, class_number(kind, class_count, place), corners))
     return boxes
 
 
-def _corners(values: list[float], place: str, findings: Findings) -> tuple[float, float, float, float]:
+def _corners(values: list[float], place: str, scan_report: ScanReport) -> tuple[float, float, float, float]:
     if len(values) == 5 and 0 <= values[4] <= 1:
-        findings.note("A sixth column was taken for a confidence and left out", place)
+        scan_report.note("A sixth column was taken for a confidence and left out", place)
         values = values[:4]
     if len(values) < 4 or len(values) % 2:
         raise IoULabError(f"{place}: the row has {len(values) + 1} numbers. {ROW_FORM}.")

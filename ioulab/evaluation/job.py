@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ioulab.concurrency import default_workers
+from ioulab.config.options.inference import ValOptions
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset, Record
 from ioulab.errors import IoULabError
@@ -16,14 +16,14 @@ from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import align_classes, match_split
 from ioulab.evaluation.resampling import interval, resampled_ap
-from ioulab.files import export_format, latest_weights, safe_name, unique_names, write_json
+from ioulab.inference.loading import LoadedModel, exports_beside, open_model
 from ioulab.inference.outputs import write_labels
 from ioulab.inference.predictor import Predictor
-from ioulab.inference.weights import Weights, exports_beside, open_weights
-from ioulab.options.inference import ValOptions
 from ioulab.plugins import load_plugins
-from ioulab.run_folders import Ledger, make_run_folder
-from ioulab.tables import format_table, signed, span
+from ioulab.system.concurrency import default_workers
+from ioulab.system.files import export_format, latest_weights, safe_name, unique_names, write_json
+from ioulab.system.run_folders import Ledger, make_run_folder
+from ioulab.system.tables import format_table, signed, span
 from ioulab.utils.boxes import Floats
 
 log = logging.getLogger(__name__)
@@ -42,18 +42,18 @@ class Validation:
     def __repr__(self) -> str:
         return f"<Validation: mAP50-95 {self.metrics.coco['AP']:.3f}, {self.weights}>"
 
-    def plain(self) -> dict[str, object]:
+    def to_dict(self) -> dict[str, object]:
         about = {
             "weights": str(self.weights),
             "loss": self.loss,
             "imgsz": self.image_size,
             "ms_per_image": self.milliseconds,
         }
-        return self.metrics.plain() | about
+        return self.metrics.to_dict() | about
 
 
 class _Entrant(NamedTuple):
-    weights: Weights
+    weights: LoadedModel
     predictor: Predictor
     classes: dict[int, int]
     has_rivals: bool
@@ -62,15 +62,15 @@ class _Entrant(NamedTuple):
 def run_validation(options: ValOptions) -> list[Validation]:
     """One result per model."""
     load_plugins(options.plugin)
-    models = [open_weights(path, options.device, options.half) for path in options.weights or (latest_weights(),)]
+    models = [open_model(path, options.device, options.half) for path in options.weights or (latest_weights(),)]
     sides = [options.imgsz] if options.imgsz else []
     if options.task == "speed" and len(models) == 1:
         models += _usable_exports(models[0].path, options, sides)
     paths = [model.path for model in models]
     dataset = load_dataset(options.data or _training_data(models), (_split(options),), options.skip_bad)
-    dataset, matches = align_classes(dataset, [model.card.names for model in models], options.single_cls)
+    dataset, matches = align_classes(dataset, [model.meta.names for model in models], options.single_cls)
     entrants = [
-        _Entrant(model, model.predictor(options, sides, options.selection(tuple(classes))), classes, len(paths) > 1)
+        _Entrant(model, model.predictor(options, sides, options.nms_config(tuple(classes))), classes, len(paths) > 1)
         for model, classes in zip(models, matches, strict=True)
     ]
     folder = make_run_folder(options.project, options.name, options.exist_ok)
@@ -108,12 +108,12 @@ def _label_names(records: Sequence[Record]) -> list[str]:
     return [f"labels/{stem}.txt" for stem in unique_names([record.path.stem for record in records])]
 
 
-def _usable_exports(checkpoint: Path, options: ValOptions, sides: list[int]) -> Iterator[Weights]:
+def _usable_exports(checkpoint: Path, options: ValOptions, sides: list[int]) -> Iterator[LoadedModel]:
     """The user has not named them, so one that cannot run stops nothing."""
     for path in exports_beside(checkpoint):
         try:
-            export = open_weights(path, options.device, options.half)
-            export.predictor(options, sides, options.selection())
+            export = open_model(path, options.device, options.half)
+            export.predictor(options, sides, options.nms_config())
         except IoULabError as error:
             log.info("%s is left out: %s", path.name, error)
         else:
@@ -124,7 +124,7 @@ def _split(options: ValOptions) -> str:
     return "val" if options.task == "speed" else options.task
 
 
-def _training_data(models: list[Weights]) -> Path:
+def _training_data(models: list[LoadedModel]) -> Path:
     data, *others = (model.training_data() for model in models)
     if data is None or not data.exists() or any(other != data for other in others):
         raise IoULabError("give --data: the models name no one dataset that is on this machine.")
@@ -140,9 +140,9 @@ def _short_name(path: Path) -> str:
 
 def _validate(entrant: _Entrant, dataset: Dataset, options: ValOptions, ledger: Ledger, subfolder: str) -> Validation:
     folder = ledger.folder / subfolder
-    path, model, predictor, classes = entrant.weights.path, entrant.weights.card, entrant.predictor, entrant.classes
-    log.info("\n%s: loss %s, %s, on the %s split", path, model.loss, predictor.framing, _split(options))
-    size = max(predictor.framing.frame)
+    path, model, predictor, classes = entrant.weights.path, entrant.weights.meta, entrant.predictor, entrant.classes
+    log.info("\n%s: loss %s, %s, on the %s split", path, model.loss, predictor.geometry, _split(options))
+    size = max(predictor.geometry.frame)
     workers = default_workers() if options.workers is None else options.workers
     batch_size = options.batch_size
     if options.task == "speed":  # the wait for one image, and not the rate of many
@@ -164,7 +164,7 @@ def _validate(entrant: _Entrant, dataset: Dataset, options: ValOptions, ledger: 
 def _save(result: Validation, matching: Matching, dataset: Dataset, options: ValOptions) -> None:
     folder = result.folder
     folder.mkdir(exist_ok=True)
-    write_json(folder / "metrics.json", result.plain() | {"data": str(dataset.source), "split": _split(options)})
+    write_json(folder / "metrics.json", result.to_dict() | {"data": str(dataset.source), "split": _split(options)})
     if options.save_json:
         write_json(folder / "predictions.json", report.coco_predictions(matching, dataset.category_ids), None)
     if options.task != "speed":
@@ -181,7 +181,7 @@ def _compare(results: list[Validation], folder: Path) -> None:
         rows.append(
             (one.weights, one.loss, one.image_size, *figures, f"{sum(one.milliseconds.values()):.1f}", *against)
         )
-        models.append(one.plain() | {"AP_diff": gap, "AP_diff_images": bounds})
+        models.append(one.to_dict() | {"AP_diff": gap, "AP_diff_images": bounds})
     header = ("Weights", "Loss", "Size", *report.FIGURE_HEADER, "ms", "Difference", "95% over images")
     log.info("\n%s", format_table([header, *rows], text_columns=2))
     log.info(

@@ -67,7 +67,7 @@ class Metrics:
     curves: Curves
     detection_limit: int  # per image and class
 
-    def plain(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """As metrics.json holds them."""
         overall = {key: value for key, value in dataclasses.asdict(self.overall).items() if key != "name"}
         per_class = [dataclasses.asdict(one) for one in self.classes]

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ioulab.drawing import Marks, Panel, contact_sheet
 from ioulab.evaluation.matching import Matching
-from ioulab.images import read_image, write_image
+from ioulab.imaging.drawing import Marks, Panel, contact_sheet
+from ioulab.imaging.images import read_image, write_image
 
 SHEET_IMAGES, WORST_IMAGES = 16, 9
 SHOWN_CONFIDENCE = 0.25  # detect.py's default

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ioulab.charts import FAINT, INK, LEGEND_LIMIT, as_text, chart_colour, new_figure, save_figure
 from ioulab.evaluation.matching import AT_IOU_50, MATCH_IOU, Matching
 from ioulab.evaluation.metrics import CONFIDENCES, ClassMetrics, Metrics
+from ioulab.imaging.charts import FAINT, INK, LEGEND_LIMIT, as_text, chart_colour, new_figure, save_figure
 from ioulab.utils.boxes import Floats
 
 CONFUSION_CONFIDENCE = 0.25  # detect.py's default

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ioulab.concurrency import prefetch, progress
 from ioulab.datasets.classes import SINGLE_CLASS, as_single_class, match_classes
+from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.records import Dataset, Record
-from ioulab.datasets.store import ImageStore
 from ioulab.evaluation.matching import Matching
-from ioulab.framing import Letterbox
+from ioulab.imaging.letterbox import Letterbox
 from ioulab.inference.predictor import Input, Observer, Predictor
+from ioulab.system.concurrency import prefetch, progress
 from ioulab.utils.boxes import Detections
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def predict_split(
     predictor: Predictor,
-    images: ImageStore,
+    images: ImageCache,
     indices: Sequence[int],
     batch_size: int | None,
     workers: int,
@@ -56,7 +56,7 @@ def match_split(
     predictor: Predictor, dataset: Dataset, split: str, classes: dict[int, int], batch_size: int | None, workers: int
 ) -> Matching:
     """`classes` is from `align_classes`, and the predictor selects no others."""
-    images = ImageStore(dataset.splits[split], predictor.framing)
+    images = ImageCache(dataset.splits[split], predictor.geometry)
     renumbered = np.array([classes.get(number, -1) for number in range(max(classes) + 1)])
     found = [
         Detections(one.boxes, one.scores, renumbered[one.classes])

@@ -11,7 +11,7 @@ from ioulab.datasets.records import image_ids
 from ioulab.evaluation.matching import COCO_DETECTIONS, Matching
 from ioulab.evaluation.metrics import ClassMetrics, Metrics
 from ioulab.evaluation.pictures import draw_samples, draw_worst
-from ioulab.tables import format_table
+from ioulab.system.tables import format_table
 from ioulab.utils.boxes import to_xywh
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ioulab.exporting.tracing import Source, tracing, without_native_stdout
-from ioulab.inference.openvino_backend import LOGITS
+from ioulab.inference.backends.openvino_backend import LOGITS
 from ioulab.models.backbone import Timm
 
 INPUT, OUTPUT = "images", "output0"
@@ -22,18 +22,18 @@ def onnx_model(source: Source, half: bool, opset: int | None) -> Any:
     import onnx
 
     opset = opset or OPSET
-    outputs = [OUTPUT, *(LOGITS.format(level) for level in range(len(source.network.head.levels)))]
+    outputs = [OUTPUT, *(LOGITS.format(level) for level in range(len(source.network.head.spec.strides)))]
     exporter = _traced if _needs_older_exporter(source, opset) else _exported
     model = exporter(source, half, opset, outputs)
     del model.graph.output[1:]
     _declare_shapes(model.graph, source)
     _state_kernel_shapes(model.graph)
-    if source.card.is_fixed:
+    if source.meta.is_fixed:
         _reshape_for_unsqueeze(model.graph)
     _drop_notes(model.graph)
     # Runtimes refuse a version of the container that is newer than they are, though nothing in it needs that.
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
-    onnx.helper.set_model_props(model, source.card.metadata())
+    onnx.helper.set_model_props(model, source.meta.metadata())
     return model
 
 
@@ -44,7 +44,7 @@ def _needs_older_exporter(source: Source, opset: int) -> bool:
     for many minutes on the formulas of timm's 'same' padding.
     """
     has_timm = any(isinstance(module, Timm) for module in source.network.modules())
-    return opset < OPSET or (has_timm and not source.card.is_fixed)
+    return opset < OPSET or (has_timm and not source.meta.is_fixed)
 
 
 def _exported(source: Source, half: bool, opset: int, outputs: list[str]) -> Any:
@@ -53,7 +53,7 @@ def _exported(source: Source, half: bool, opset: int, outputs: list[str]) -> Any
     with tracing("ONNX", f" Torch's older exporter may take it: try --opset {OPSET - 1}."):
         # Handed a module, torch.onnx would try further ways after a failure, and hide the first one's reason.
         program = torch.export.export(
-            module, (example,), dynamic_shapes=None if source.card.is_fixed else (any_length,), strict=False
+            module, (example,), dynamic_shapes=None if source.meta.is_fixed else (any_length,), strict=False
         )
         converted = torch.onnx.export(
             program, input_names=[INPUT], output_names=outputs, opset_version=opset, verbose=False
@@ -82,7 +82,7 @@ def _traced(source: Source, half: bool, opset: int, outputs: list[str]) -> Any:
             input_names=[INPUT],
             output_names=outputs,
             opset_version=opset,
-            dynamic_axes=None if source.card.is_fixed else {INPUT: INPUT_AXES},
+            dynamic_axes=None if source.meta.is_fixed else {INPUT: INPUT_AXES},
             dynamo=False,
         )
     return onnx.load_from_string(buffer.getvalue())
@@ -92,8 +92,8 @@ def _declare_shapes(graph: Any, source: Source) -> None:
     """Gives the free lengths YOLOv5's names, and states the number of columns."""
     input_lengths = graph.input[0].type.tensor_type.shape.dim
     output_lengths = graph.output[0].type.tensor_type.shape.dim
-    output_lengths[2].dim_value = 5 + len(source.card.names)
-    if not source.card.is_fixed:
+    output_lengths[2].dim_value = 5 + len(source.meta.names)
+    if not source.meta.is_fixed:
         for axis, name in INPUT_AXES.items():
             input_lengths[axis].dim_param = name
         for axis, name in enumerate(OUTPUT_AXES):

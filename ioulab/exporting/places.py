@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ioulab.errors import IoULabError
-from ioulab.files import DRAFT_SUFFIX, EXPORT_ENDINGS, move_into_place
-from ioulab.inference.own_exports import may_replace
+from ioulab.inference.backends.own_exports import may_replace
+from ioulab.system.files import DRAFT_SUFFIX, EXPORT_ENDINGS, move_into_place
 
 SCRATCH_PREFIX = ".export-"
 DRAFTS = "drafts"  # made within the scratch folder once its lock is held

@@ -8,20 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
-from ioulab.card import ExportCard
-from ioulab.concurrency import default_workers, prefetch
+from ioulab.checkpoints.metadata import ExportMeta
+from ioulab.config.options.exporting import ExportOptions
+from ioulab.config.options.inference import ValOptions
 from ioulab.datasets import shapes
+from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import describe, load_dataset
 from ioulab.datasets.records import SPLITS, Dataset, Record
-from ioulab.datasets.store import ImageStore
 from ioulab.evaluation.predictions import align_classes, match_split
-from ioulab.framing import Framing
-from ioulab.images import Pixels, read_image
-from ioulab.inference.backend import Backend
+from ioulab.imaging.images import Pixels, read_image
+from ioulab.imaging.letterbox import InputGeometry
+from ioulab.inference.backends.base import Backend
 from ioulab.inference.predictor import Predictor
-from ioulab.options.exporting import ExportOptions
-from ioulab.options.inference import ValOptions
-from ioulab.tables import counted
+from ioulab.system.concurrency import default_workers, prefetch
+from ioulab.system.tables import counted
 
 log = logging.getLogger(__name__)
 CHECKED_IMAGES, CALIBRATION_IMAGES, TIMED_RUNS = 4, 300, 12
@@ -57,35 +57,37 @@ class Samples:
     def pictures(self) -> list[Pixels]:
         return [read_image(record.path) for record in self.dataset.splits[self.split][:CHECKED_IMAGES]]
 
-    def calibration(self, card: ExportCard) -> list[Pixels]:
+    def calibration(self, meta: ExportMeta) -> list[Pixels]:
         """Batches, framed as the export will see its images."""
-        random, framing = np.random.default_rng(0), card.framing
-        chosen = ImageStore(
-            [self.training[index] for index in random.permutation(len(self.training))[:CALIBRATION_IMAGES]], framing
+        random, geometry = np.random.default_rng(0), meta.geometry
+        chosen = ImageCache(
+            [self.training[index] for index in random.permutation(len(self.training))[:CALIBRATION_IMAGES]], geometry
         )
         inputs = []
         for record, resized in zip(
             chosen.records, prefetch(chosen.__getitem__, range(len(chosen)), default_workers()), strict=True
         ):
-            views = framing.views(record.size, card.stride)
+            views = geometry.views(record.size, meta.stride)
             inputs.append(views[random.integers(len(views))].apply(resized).copy())
         log.info("Calibrating INT8 on %s", counted(len(inputs), "image"))
-        count = card.batch_size or 1
+        count = meta.batch_size or 1
         return [
             np.stack([inputs[(start + place) % len(inputs)] for place in range(count)])
             for start in range(0, len(inputs), count)
         ]
 
-    def score(self, backend: Backend, framing: Framing) -> dict[str, float]:
-        predictor = Predictor(backend, framing, ValOptions(single_cls=self.single_class).selection(tuple(self.classes)))
+    def score(self, backend: Backend, geometry: InputGeometry) -> dict[str, float]:
+        predictor = Predictor(
+            backend, geometry, ValOptions(single_cls=self.single_class).nms_config(tuple(self.classes))
+        )
         return match_split(predictor, self.dataset, self.split, self.classes, None, default_workers()).coco_figures()
 
-    def latency(self, backend: Backend, framing: Framing) -> float:
+    def latency(self, backend: Backend, geometry: InputGeometry) -> float:
         """The median milliseconds from one decoded image to its boxes, with nothing else in flight."""
         record, milliseconds = self.dataset.splits[self.split][0], []
         pixels = read_image(record.path)
         for _ in range(TIMED_RUNS):
-            predictor = Predictor(backend, framing, ValOptions(task="speed").selection())
+            predictor = Predictor(backend, geometry, ValOptions(task="speed").nms_config())
             list(predictor.predict([(None, predictor.prepare(pixels, record.size))]))
             milliseconds.append(sum(predictor.stopwatch.milliseconds_per_image().values()))
         return float(np.median(milliseconds))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ioulab.card import ExportCard
+from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.errors import IoULabError, first_line
 from ioulab.exporting.graph import Deployed
 from ioulab.models.network import Network
@@ -22,18 +22,18 @@ STDOUT = 1
 @dataclass(frozen=True)
 class Source:
     network: Network
-    card: ExportCard
+    meta: ExportMeta
     device: torch.device
 
     def module(self, half: bool) -> tuple[Deployed, Tensor]:
         """Gives the module to export, and an input to trace it on."""
-        card = self.card
-        module = Deployed(self.network, card.frame if card.is_fixed else None, half).to(self.device).eval()
-        width, height = card.frame
-        shape = (card.batch_size, 3, height, width)
-        if not card.is_fixed:
+        meta = self.meta
+        module = Deployed(self.network, meta.frame if meta.is_fixed else None, half).to(self.device).eval()
+        width, height = meta.frame
+        shape = (meta.batch_size, 3, height, width)
+        if not meta.is_fixed:
             # torch.export fixes any length that is 1 in the example, be it the batch or a side of the coarsest map.
-            shape = (2, 3, max(height, 2 * card.stride), max(width, 2 * card.stride))
+            shape = (2, 3, max(height, 2 * meta.stride), max(width, 2 * meta.stride))
         return module, torch.zeros(shape, dtype=torch.half if half else torch.float32, device=self.device)  # type: ignore[arg-type]
 
 

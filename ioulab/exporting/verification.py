@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ioulab.card import ExportCard
+from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.errors import IoULabError, first_line
-from ioulab.exporting.graph import yolov5_order
-from ioulab.framing import Framing
-from ioulab.images import Pixels, resize, size_of
-from ioulab.inference.backend import Backend, ExportBackend
-from ioulab.inference.torch_backend import TorchBackend
+from ioulab.imaging.images import Pixels, resize, size_of
+from ioulab.imaging.letterbox import InputGeometry
+from ioulab.inference.backends.base import ExportBackend
+from ioulab.inference.backends.torch_backend import TorchBackend
 from ioulab.utils.boxes import Floats
 
 log = logging.getLogger(__name__)
@@ -29,18 +28,18 @@ class MismatchError(IoULabError):
         super().__init__(f"{name} does not match the checkpoint: {problem}. Nothing was written.")
 
 
-def probes(card: ExportCard, pictures: Sequence[Pixels], batch_size: int) -> Iterator[Pixels]:
+def probes(meta: ExportMeta, pictures: Sequence[Pixels], batch_size: int) -> Iterator[Pixels]:
     """Batches of the pictures. A dynamic file also gets shapes and a batch size that it was not traced with."""
-    width, height = card.frame
-    cases = [(card.frame, batch_size)]
-    if not card.is_fixed:
+    width, height = meta.frame
+    cases = [(meta.frame, batch_size)]
+    if not meta.is_fixed:
         cases += [
-            ((width + card.stride, max(height - card.stride, card.stride)), 2),
-            ((2 * card.stride, 3 * card.stride), 1),
+            ((width + meta.stride, max(height - meta.stride, meta.stride)), 2),
+            ((2 * meta.stride, 3 * meta.stride), 1),
         ]
     for frame, count in cases:
-        framing = Framing(frame, fills_frame=True)
-        views = [framing.views(size_of(picture), card.stride)[0] for picture in pictures]
+        geometry = InputGeometry(frame, fills_frame=True)
+        views = [geometry.views(size_of(picture), meta.stride)[0] for picture in pictures]
         inputs = np.stack(
             [view.apply(resize(picture, view.resized)) for picture, view in zip(pictures, views, strict=True)]
         )
@@ -81,23 +80,18 @@ def check_ap(name: str, ap: float, checkpoints: float, precision: str) -> None:
         log.warning("%s loses %.3f AP.", name, lost)
 
 
-def _every_slot(backend: Backend, pixels: Pixels) -> list[Floats]:
-    """But for any that is NaN, which passes no threshold."""
-    return backend.candidates(backend.forward(pixels), size_of(pixels[0]), EVERY_SLOT)
-
-
 def _checkpoints_rows(checkpoint: TorchBackend, pixels: Pixels) -> Floats:
-    order, rows = yolov5_order(checkpoint.network, size_of(pixels[0])), _every_slot(checkpoint, pixels)
-    if not all(len(image) == len(order) and np.isfinite(image).all() for image in rows):
+    rows = checkpoint.network.head.export_output(checkpoint.forward(pixels), size_of(pixels[0]))
+    if not np.isfinite(rows).all():
         raise IoULabError(
             "the checkpoint's own outputs are not finite: its training diverged. Export an earlier epoch."
         )
-    return np.stack(rows)[:, order]
+    return rows
 
 
 def _exports_rows(name: str, export: ExportBackend, pixels: Pixels, shape: tuple[int, ...]) -> Floats:
     try:
-        return np.stack(_every_slot(export, pixels)).reshape(shape)
+        return np.stack(export.outputs(export.forward(pixels), EVERY_SLOT), dtype=np.float32).reshape(shape)
     except Exception as error:  # noqa: BLE001, each runtime has errors of its own
         size = " x ".join(map(str, pixels.shape[:3]))
         raise MismatchError(name, f"it fails on {size} pixels ({first_line(error)[:200]})") from None

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ioulab import runtimes
-from ioulab.card import ExportCard
+from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.errors import needs_extra
 from ioulab.exporting.graph import Deployed
 from ioulab.exporting.tracing import Source, quiet, tracing
-from ioulab.images import Pixels
-from ioulab.inference.openvino_backend import LOGITS, METADATA
-from ioulab.inference.torchscript_backend import CONFIG, require_torchscript
-from ioulab.yaml_files import yaml_text
+from ioulab.imaging.images import Pixels
+from ioulab.inference.backends import runtimes
+from ioulab.inference.backends.openvino_backend import LOGITS, METADATA
+from ioulab.inference.backends.torchscript_backend import CONFIG, require_torchscript
+from ioulab.system.yaml_files import yaml_text
 
 
 def import_libraries(formats: Sequence[str], simplify: bool) -> None:
@@ -55,7 +55,7 @@ def write_onnx(path: Path, model: Any, simplify: bool) -> None:
 
 
 def write_openvino(
-    folder: Path, stem: str, onnx_model: Any, card: ExportCard, half: bool, calibration: Sequence[Pixels] = ()
+    folder: Path, stem: str, onnx_model: Any, meta: ExportMeta, half: bool, calibration: Sequence[Pixels] = ()
 ) -> None:
     """Writes INT8 if there are (batch, height, width, 3) inputs to calibrate on."""
     runtime = runtimes.openvino()
@@ -63,8 +63,8 @@ def write_openvino(
         # Not Core.read_model: this also joins each SiLU into one operator, which INT8 convolutions then absorb.
         model = runtime.convert_model(io.BytesIO(onnx_model.SerializeToString()))
     if calibration:
-        model = _quantised(model, card, calibration)
-    for key, value in card.metadata().items():
+        model = _quantised(model, meta, calibration)
+    for key, value in meta.metadata().items():
         model.set_rt_info(value, [METADATA, key])
     folder.mkdir()
     try:
@@ -73,15 +73,15 @@ def write_openvino(
         runtime.Core().read_model(folder / f"{stem}.xml", config={"ENABLE_MMAP": False})
     except RuntimeError:  # its text is that of a C++ stream, without the system's reason
         raise OSError("OpenVINO could not save it, as when the disk is full") from None
-    for_yolov5 = {"stride": card.stride, "names": dict(enumerate(card.names))}
+    for_yolov5 = {"stride": meta.stride, "names": dict(enumerate(meta.names))}
     (folder / f"{stem}.yaml").write_text(yaml_text(for_yolov5), encoding="utf-8")
 
 
-def _quantised(model: Any, card: ExportCard, calibration: Sequence[Pixels]) -> Any:
+def _quantised(model: Any, meta: ExportMeta, calibration: Sequence[Pixels]) -> Any:
     nncf = runtimes.nncf()
     inputs = nncf.Dataset(calibration, lambda pixels: pixels.transpose(0, 3, 1, 2) / np.float32(255))
     # Pixels and probabilities share no 8-bit scale. Nodes that only compute shapes are unknown to NNCF.
-    decode = nncf.IgnoredScope(names=sorted(_decode_nodes(model, card)), validate=False)
+    decode = nncf.IgnoredScope(names=sorted(_decode_nodes(model, meta)), validate=False)
     with quiet():
         return nncf.quantize(
             model,
@@ -92,10 +92,10 @@ def _quantised(model: Any, card: ExportCard, calibration: Sequence[Pixels]) -> A
         )
 
 
-def _decode_nodes(model: Any, card: ExportCard) -> set[str]:
+def _decode_nodes(model: Any, meta: ExportMeta) -> set[str]:
     """Gives the names of the nodes that come after the head's convolutions."""
-    assert card.layout is not None
-    logits = {LOGITS.format(level) for level in range(len(card.layout.strides))}
+    assert meta.head_spec is not None
+    logits = {LOGITS.format(level) for level in range(len(meta.head_spec.strides))}
     names: set[str] = set()
     for node in model.get_ordered_ops():
         if any(source.names & logits or source.node.friendly_name in names for source in node.input_values()):
@@ -116,11 +116,11 @@ class _InTuple(torch.nn.Module):
 
 def write_torchscript(path: Path, source: Source, half: bool) -> None:
     module, example = source.module(half)
-    card = source.card
-    config = card.metadata() | {
-        "shape": [card.batch_size or 1, 3, *card.frame[::-1]],
-        "stride": card.stride,
-        "names": dict(enumerate(card.names)),
+    meta = source.meta
+    config = meta.metadata() | {
+        "shape": [meta.batch_size or 1, 3, *meta.frame[::-1]],
+        "stride": meta.stride,
+        "names": dict(enumerate(meta.names)),
     }
     buffer = io.BytesIO()
     with tracing("TorchScript"):

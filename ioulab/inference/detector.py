@@ -15,33 +15,33 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ioulab.concurrency import prefetch
-from ioulab.download import download
+from ioulab.config.options.inference import DetectOptions, DetectorOptions
 from ioulab.errors import IoULabError, reraise
-from ioulab.files import latest_weights
-from ioulab.images import Pixels, from_array, from_pil, read_image, size_of
+from ioulab.imaging.images import Pixels, from_array, from_pil, read_image, size_of
+from ioulab.inference.loading import open_model
 from ioulab.inference.names import class_names, class_number
 from ioulab.inference.predictor import Input
 from ioulab.inference.result import Result
 from ioulab.inference.sources import ADDRESS, Source, find_sources
-from ioulab.inference.weights import open_weights
-from ioulab.options.inference import DetectOptions, DetectorOptions
 from ioulab.plugins import load_plugins
 from ioulab.schema import from_keywords
+from ioulab.system.concurrency import prefetch
+from ioulab.system.download import download
+from ioulab.system.files import latest_weights
 from ioulab.utils.boxes import Detections
 
 if TYPE_CHECKING:
     from ioulab.inference.live import Connection
-    from ioulab.inference.video import Moment, VideoReader
+    from ioulab.inference.video import FrameInfo, VideoReader
 
 READERS = 2  # each holds full-size images, and the network is the slow step
 Place = str | int | os.PathLike[str]
 Picture = str | os.PathLike[str] | NDArray[Any] | Image.Image
 
 
-class Sighting(NamedTuple):
+class FrameResult(NamedTuple):
     source: Source
-    moment: Moment | None  # None for a still image
+    frame_info: FrameInfo | None  # None for a still image
     result: Result
     is_fresh: bool = True  # or else a frame between strides, with the boxes of the last one that was looked at
     is_live: bool = False
@@ -52,11 +52,11 @@ class Detector:
 
     def __init__(self, options: DetectorOptions) -> None:
         load_plugins(options.plugin)
-        self.weights = open_weights(options.weights or latest_weights(), options.device, options.half)
-        self.model, backend = self.weights.card, self.weights.backend
+        self.weights = open_model(options.weights or latest_weights(), options.device, options.half)
+        self.model, backend = self.weights.meta, self.weights.backend
         self.names = class_names(self.model, options.data)
         classes = tuple(class_number(written, self.names) for written in options.classes) or None
-        self.predictor = self.weights.predictor(options, options.imgsz, options.selection(classes))
+        self.predictor = self.weights.predictor(options, options.imgsz, options.nms_config(classes))
         # On a CPU batches gain little, and without them an image's boxes are the same to the bit from any interface.
         self._batch_size = 1 if backend.is_on_cpu and not backend.fixed_batch else None
 
@@ -73,12 +73,12 @@ class Detector:
     def stream(self, source: Place | Sequence[Place], vid_stride: int = 1) -> Generator[Result, None, None]:
         """A result per image and frame of anything that detect.py's --source takes. A live source never ends."""
         given = from_keywords(DetectOptions, {"source": source, "vid_stride": vid_stride})
-        with closing(self.watch(find_sources(given.source), given.vid_stride, reraise)) as sightings:
-            yield from (sighting.result for sighting in sightings)
+        with closing(self.watch(find_sources(given.source), given.vid_stride, reraise)) as frame_results:
+            yield from (frame_result.result for frame_result in frame_results)
 
     def watch(
         self, sources: Sequence[Source], stride: int, on_error: Callable[[IoULabError], None], every_frame: bool = False
-    ) -> Generator[Sighting, None, None]:
+    ) -> Generator[FrameResult, None, None]:
         """Files in their order, then all live sources together."""
         live: list[tuple[Source, Connection]] = []
         for is_still, group in groupby(sources, lambda source: source.kind == "image"):
@@ -103,7 +103,9 @@ class Detector:
         if live:
             yield from self._watch_live(live, stride)
 
-    def _watch_images(self, sources: Iterable[Source], on_error: Callable[[IoULabError], None]) -> Iterator[Sighting]:
+    def _watch_images(
+        self, sources: Iterable[Source], on_error: Callable[[IoULabError], None]
+    ) -> Iterator[FrameResult]:
         def read(source: Source) -> _Work | IoULabError:
             try:
                 return self._prepare(_read_still(source), source)
@@ -117,25 +119,31 @@ class Detector:
                 else:
                     yield work
 
-        return (Sighting(work.source, None, result) for work, result in self._detect(readable()) if work.source)
+        return (FrameResult(work.source, None, result) for work, result in self._detect(readable()) if work.source)
 
-    def _watch_video(self, source: Source, reader: VideoReader, stride: int, every_frame: bool) -> Iterator[Sighting]:
-        def is_looked_at(moment: Moment) -> bool:
-            return (moment.number - 1) % stride == 0
+    def _watch_video(
+        self, source: Source, reader: VideoReader, stride: int, every_frame: bool
+    ) -> Iterator[FrameResult]:
+        def is_looked_at(frame_info: FrameInfo) -> bool:
+            return (frame_info.number - 1) % stride == 0
 
         frames = (
-            (moment, reader.pixels(frame)) for moment, frame in reader.frames() if every_frame or is_looked_at(moment)
+            (frame_info, reader.pixels(frame))
+            for frame_info, frame in reader.frames()
+            if every_frame or is_looked_at(frame_info)
         )
         if stride == 1 or not every_frame:
-            works = (self._prepare(pixels, source, moment) for moment, pixels in frames)
-            yield from (Sighting(source, work.moment, result) for work, result in self._detect(works))
+            works = (self._prepare(pixels, source, frame_info) for frame_info, pixels in frames)
+            yield from (FrameResult(source, work.frame_info, result) for work, result in self._detect(works))
             return
-        for moment, pixels in frames:
-            if is_looked_at(moment):
-                _, latest = next(self._detect([self._prepare(pixels, source, moment)]))
-            yield Sighting(source, moment, self._result(latest, pixels, source, moment), is_looked_at(moment))
+        for frame_info, pixels in frames:
+            if is_looked_at(frame_info):
+                _, latest = next(self._detect([self._prepare(pixels, source, frame_info)]))
+            yield FrameResult(
+                source, frame_info, self._result(latest, pixels, source, frame_info), is_looked_at(frame_info)
+            )
 
-    def _watch_download(self, source: Source, is_still: bool, stride: int, every_frame: bool) -> Iterator[Sighting]:
+    def _watch_download(self, source: Source, is_still: bool, stride: int, every_frame: bool) -> Iterator[FrameResult]:
         from ioulab.inference.video import VideoReader
 
         if is_still:
@@ -146,11 +154,13 @@ class Detector:
                 source, VideoReader(dataclasses.replace(source, place=path)), stride, every_frame
             )
 
-    def _watch_live(self, connections: Sequence[tuple[Source, Connection]], stride: int) -> Iterator[Sighting]:
+    def _watch_live(self, connections: Sequence[tuple[Source, Connection]], stride: int) -> Iterator[FrameResult]:
         from ioulab.inference.live import newest_frames
 
-        for source, moment, pixels in newest_frames(connections, stride):
-            yield Sighting(source, moment, next(self._detect([self._prepare(pixels, source, moment)]))[1], is_live=True)
+        for source, frame_info, pixels in newest_frames(connections, stride):
+            yield FrameResult(
+                source, frame_info, next(self._detect([self._prepare(pixels, source, frame_info)]))[1], is_live=True
+            )
 
     def _take(self, picture: object) -> _Work:
         if isinstance(picture, Image.Image):
@@ -168,22 +178,22 @@ class Detector:
             raise IoULabError(f"{source.shown} is not one image. For a folder, a video or a stream, use stream().")
         return self._prepare(_read_still(source), source)
 
-    def _prepare(self, pixels: Pixels, source: Source | None = None, moment: Moment | None = None) -> _Work:
-        return _Work(pixels, source, moment, self.predictor.prepare(pixels, size_of(pixels)))
+    def _prepare(self, pixels: Pixels, source: Source | None = None, frame_info: FrameInfo | None = None) -> _Work:
+        return _Work(pixels, source, frame_info, self.predictor.prepare(pixels, size_of(pixels)))
 
     def _detect(self, works: Iterable[_Work]) -> Iterator[tuple[_Work, Result]]:
         for work, found in self.predictor.predict(((work, work.input) for work in works), self._batch_size):
-            yield work, self._result(found, work.pixels, work.source, work.moment)
+            yield work, self._result(found, work.pixels, work.source, work.frame_info)
 
-    def _result(self, found: Detections, pixels: Pixels, source: Source | None, moment: Moment | None) -> Result:
-        origin = source.shown if source else None, moment.number if moment else None
+    def _result(self, found: Detections, pixels: Pixels, source: Source | None, frame_info: FrameInfo | None) -> Result:
+        origin = source.shown if source else None, frame_info.number if frame_info else None
         return Result(found.boxes, found.scores, found.classes, pixels, self.names, *origin)
 
 
 class _Work(NamedTuple):
     pixels: Pixels
     source: Source | None
-    moment: Moment | None
+    frame_info: FrameInfo | None
     input: Input
 
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from ioulab.concurrency import prefetch
+from ioulab.config.options.inference import DetectOptions
 from ioulab.datasets.loading import load_dataset
 from ioulab.errors import IoULabError
-from ioulab.images import Pixels
-from ioulab.inference.detector import Detector, Sighting
+from ioulab.imaging.images import Pixels
+from ioulab.inference.detector import Detector, FrameResult
 from ioulab.inference.outputs import Outputs
 from ioulab.inference.sources import Source, find_sources
 from ioulab.inference.viewer import Viewer
-from ioulab.options.inference import DetectOptions
-from ioulab.run_folders import Ledger, make_run_folder
-from ioulab.tables import counted, printable
+from ioulab.system.concurrency import prefetch
+from ioulab.system.run_folders import Ledger, make_run_folder
+from ioulab.system.tables import counted, printable
 
 log = logging.getLogger(__name__)
 WRITERS = 2
@@ -43,23 +43,23 @@ def run_detection(options: DetectOptions) -> None:
         outputs = stack.enter_context(Outputs(Ledger(folder), sources, detector.names, options))
         # A saved video keeps the source's rate, so the frames between strides are needed too.
         watch = detector.watch(sources, options.vid_stride, on_error, every_frame=not options.nosave)
-        for sighting, drawing in _written(stack.enter_context(contextlib.closing(watch)), outputs):
-            outputs.append(sighting, drawing)
-            if sighting.is_fresh:
-                frame = f" frame {sighting.moment.number}" if sighting.moment else ""
-                place = f"{sighting.source.kind} {numbers[sighting.source]}/{len(sources)} {sighting.source.shown}"
-                log.info("%s", printable(f"{place}{frame}: {sighting.result.summary()}"))
+        for frame_result, drawing in _written(stack.enter_context(contextlib.closing(watch)), outputs):
+            outputs.append(frame_result, drawing)
+            if frame_result.is_fresh:
+                frame = f" frame {frame_result.frame_info.number}" if frame_result.frame_info else ""
+                place = f"{frame_result.source.kind} {numbers[frame_result.source]}/{len(sources)} {frame_result.source.shown}"
+                log.info("%s", printable(f"{place}{frame}: {frame_result.result.summary()}"))
             if viewer and drawing is not None:
-                viewer.show(drawing, sighting.source.shown, is_still=not sighting.moment)
+                viewer.show(drawing, frame_result.source.shown, is_still=not frame_result.frame_info)
                 if viewer.dismissed:
                     break
     if failures:
         raise IoULabError(f"{len(failures)} of {counted(len(sources), 'file')} could not be read; see above.")
 
 
-def _written(sightings: Iterator[Sighting], outputs: Outputs) -> Iterator[tuple[Sighting, Pixels | None]]:
+def _written(frame_results: Iterator[FrameResult], outputs: Outputs) -> Iterator[tuple[FrameResult, Pixels | None]]:
     """Files are written while the network runs on. A live frame must not wait in that queue."""
-    for is_live, group in groupby(sightings, lambda sighting: sighting.is_live):
+    for is_live, group in groupby(frame_results, lambda frame_result: frame_result.is_live):
         yield from prefetch(lambda seen: (seen, outputs.write_own_files(seen)), group, 0 if is_live else WRITERS)
 
 

@@ -14,9 +14,9 @@ from typing import cast
 import cv2
 
 from ioulab.errors import IoULabError
-from ioulab.images import Pixels
+from ioulab.imaging.images import Pixels
 from ioulab.inference.sources import Source
-from ioulab.inference.video import USUAL_RATE, Moment, VideoReader
+from ioulab.inference.video import USUAL_RATE, FrameInfo, VideoReader
 
 log = logging.getLogger(__name__)
 RETRY_SECONDS = 1.0
@@ -25,8 +25,8 @@ Connection = Generator[tuple[Fraction, Callable[[], Pixels]], None, None]  # a f
 
 def stream_frames(reader: VideoReader) -> Connection:
     with closing(reader.frames()) as frames:
-        for moment, frame in frames:
-            yield moment.rate, partial(reader.pixels, frame)
+        for frame_info, frame in frames:
+            yield frame_info.rate, partial(reader.pixels, frame)
 
 
 def connect(source: Source) -> Connection:
@@ -50,9 +50,9 @@ def _camera_frames(capture: cv2.VideoCapture) -> Connection:
 
 def newest_frames(
     connections: Sequence[tuple[Source, Connection]], stride: int
-) -> Iterator[tuple[Source, Moment, Pixels]]:
+) -> Iterator[tuple[Source, FrameInfo, Pixels]]:
     """Without end, from each source in turn that has a new frame."""
-    newest: dict[Source, tuple[Moment, Callable[[], Pixels]]] = {}
+    newest: dict[Source, tuple[FrameInfo, Callable[[], Pixels]]] = {}
     arrival, stop = threading.Condition(), threading.Event()
 
     def follow(source: Source, connection: Connection) -> None:
@@ -60,7 +60,7 @@ def newest_frames(
         for number, (rate, convert) in enumerate(_reconnecting(source, connection, stop), 1):
             if (number - 1) % stride == 0:
                 with arrival:
-                    newest[source] = Moment(number, time.monotonic() - start, rate), convert
+                    newest[source] = FrameInfo(number, time.monotonic() - start, rate), convert
                     arrival.notify()
 
     for pair in connections:
@@ -70,8 +70,8 @@ def newest_frames(
             with arrival:
                 while not newest:
                     arrival.wait(0.2)  # an endless wait would not feel Ctrl-C on Windows
-                moment, convert = newest.pop(source := next(iter(newest)))
-            yield source, moment, convert()
+                frame_info, convert = newest.pop(source := next(iter(newest)))
+            yield source, frame_info, convert()
     finally:
         stop.set()
 

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from ioulab.card import Card
+from ioulab.checkpoints.metadata import ModelMeta
 from ioulab.datasets.classes import is_numbered
 from ioulab.datasets.loading import describe, load_dataset
 from ioulab.errors import IoULabError, suggestion
-from ioulab.files import locate
+from ioulab.system.files import locate
 
 log = logging.getLogger(__name__)
 
 
-def class_names(model: Card, data: Path | None) -> tuple[str, ...]:
+def class_names(model: ModelMeta, data: Path | None) -> tuple[str, ...]:
     if data is None:
         return model.names
     if not is_numbered(model.names):

@@ -7,16 +7,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ioulab.config.options.inference import DetectOptions
 from ioulab.datasets.yolo import yolo_text
-from ioulab.files import safe_name, unique_names
-from ioulab.images import Pixels, size_of, write_image
-from ioulab.options.inference import DetectOptions
-from ioulab.run_folders import Ledger, naming
-from ioulab.tables import csv_text, spreadsheet_text
+from ioulab.imaging.images import Pixels, size_of, write_image
+from ioulab.system.files import safe_name, unique_names
+from ioulab.system.run_folders import Ledger, naming
+from ioulab.system.tables import csv_text, spreadsheet_text
 from ioulab.utils.boxes import Detections, Size, whole_pixels
 
 if TYPE_CHECKING:
-    from ioulab.inference.detector import Sighting
+    from ioulab.inference.detector import FrameResult
     from ioulab.inference.result import Result
     from ioulab.inference.sources import Source
     from ioulab.inference.video import VideoWriter
@@ -76,20 +76,20 @@ class Outputs:
                 if name.rpartition("/")[0] in folders and is_picture_stem(_before_number(Path(name).stem)):
                     yield name
 
-    def write_own_files(self, sighting: Sighting) -> Pixels | None:
+    def write_own_files(self, frame_result: FrameResult) -> Pixels | None:
         """Writes the files that are this picture's alone, from any thread. Returns the drawing, if one is wanted."""
-        options, result, source = self.options, sighting.result, sighting.source
+        options, result, source = self.options, frame_result.result, frame_result.source
         stem = f"{source.stem}_{result.frame}" if result.frame else source.stem
-        if sighting.is_fresh and self.saves_labels:
+        if frame_result.is_fresh and self.saves_labels:
             write_labels(self.ledger, f"labels/{stem}.txt", result, size_of(result.image), options.save_conf)
-        if sighting.is_fresh and options.save_crop:
+        if frame_result.is_fresh and options.save_crop:
             self._write_crops(stem, result)
         if options.nosave and not options.view_img:
             return None
         drawing = result.plot(
             line_thickness=options.line_thickness, hide_labels=options.hide_labels, hide_conf=options.hide_conf
         )
-        if not options.nosave and not sighting.moment:
+        if not options.nosave and not frame_result.frame_info:
             with self.ledger.writing(_picture_name(source)) as path:
                 write_image(path, drawing)
         return drawing
@@ -100,24 +100,24 @@ class Outputs:
             with self.ledger.writing(f"{self.crop_folders[kind]}/{stem}_{number}.jpg") as path:
                 write_image(path, result.image[top:bottom, left:right])
 
-    def append(self, sighting: Sighting, drawing: Pixels | None) -> None:
+    def append(self, frame_result: FrameResult, drawing: Pixels | None) -> None:
         """Adds to the table and the video, which must be done in order."""
-        source, moment = sighting.source, sighting.moment
-        if sighting.is_fresh and self.options.save_csv:
+        source, frame_info = frame_result.source, frame_result.frame_info
+        if frame_result.is_fresh and self.options.save_csv:
             table = self.ledger.folder / TABLE
             with naming(table), table.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(_csv_rows(source, sighting.result))
-        if moment and drawing is not None and not self.options.nosave:
+                file.write(_csv_rows(source, frame_result.result))
+        if frame_info and drawing is not None and not self.options.nosave:
             if source not in self.videos:
                 from ioulab.inference.video import VideoWriter
 
-                if not sighting.is_live:  # the videos before this one have ended
+                if not frame_result.is_live:  # the videos before this one have ended
                     self.open_videos.close()
                     self.videos.clear()
                 path = self.open_videos.enter_context(self.ledger.writing(f"{source.stem}.mp4"))
-                self.videos[source] = VideoWriter(path, size_of(drawing), moment.rate)
+                self.videos[source] = VideoWriter(path, size_of(drawing), frame_info.rate)
                 self.open_videos.callback(self.videos[source].close)
-            self.videos[source].write(drawing, moment.seconds)
+            self.videos[source].write(drawing, frame_info.seconds)
 
 
 def write_labels(ledger: Ledger, name: str, found: Detections, size: Size, with_scores: bool) -> None:

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ioulab.framing import Framing, Letterbox
-from ioulab.images import Pixels, resize
-from ioulab.inference.augmented import other_views
-from ioulab.utils.boxes import Detections, Floats, Size, areas
-from ioulab.utils.nms import Selection, select, suppress
-from ioulab.utils.seams import join_tiles
+from ioulab.imaging.images import Pixels, resize
+from ioulab.imaging.letterbox import InputGeometry, Letterbox
+from ioulab.inference.tta import other_views
+from ioulab.utils.boxes import Candidates, Detections, Size, areas
+from ioulab.utils.nms import NmsConfig, select, suppress
+from ioulab.utils.tile_merge import join_tiles
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ioulab.inference.backend import Backend
+    from ioulab.inference.backends.base import Backend
 
 Tag = TypeVar("Tag")
 Observer = Callable[[Sequence[Tag], Sequence[Letterbox], "Tensor"], None]  # of a batch and its raw output
@@ -67,8 +67,8 @@ class Stopwatch:
 @dataclass
 class Predictor:
     backend: Backend
-    framing: Framing
-    selection: Selection  # of each tile
+    geometry: InputGeometry
+    nms_config: NmsConfig  # of each tile
     augment: bool = False
     image_limit: int | None = None  # on the detections of all of an image's tiles together
 
@@ -76,7 +76,7 @@ class Predictor:
         self.stopwatch, self.most_tiles = Stopwatch(), 1
 
     def views(self, source: Size) -> list[Letterbox]:
-        return self.framing.views(source, self.backend.stride)
+        return self.geometry.views(source, self.backend.stride)
 
     def prepare(self, pixels: Pixels, source: Size) -> Input:
         """`pixels` may be resized already; boxes come back in the pixels of `source`."""
@@ -89,7 +89,7 @@ class Predictor:
     ) -> Iterator[tuple[Tag, Detections]]:
         """In order. Neighbours of one padded shape share a batch."""
         pieces = (_Piece(tag, one, view) for tag, one in inputs for view in one.views)
-        usual = self.backend.batch_size(self.framing.frame)
+        usual = self.backend.batch_size(self.geometry.frame)
         batches = _batches(pieces, min(batch_size or usual, self.backend.fixed_batch or sys.maxsize))
         tiles = []
         for done in self.backend.map(lambda batch: zip(batch, self._run(batch, observe), strict=True), batches):
@@ -104,24 +104,24 @@ class Predictor:
         with self.stopwatch.timing("inference"):
             pixels = np.stack([piece.view.apply(piece.input.resized) for piece in batch])
             raw = self.backend.forward(pixels)
-            candidates = self.backend.candidates(raw, views[0].padded, self.selection.confidence)
+            candidates = self.backend.candidates(raw, views[0].padded, self.nms_config.confidence)
             if self.augment:
                 more = other_views(pixels, self.backend.stride, self._candidates)
-                candidates = [np.concatenate(rows) for rows in zip(candidates, *more, strict=True)]
+                candidates = [Candidates.join(views) for views in zip(candidates, *more, strict=True)]
         if observe:
             observe([piece.tag for piece in batch], views, raw)
         with self.stopwatch.timing("NMS"):
             return [
-                _in_source(select(rows, self.selection), view) for rows, view in zip(candidates, views, strict=True)
+                _in_source(select(rows, self.nms_config), view) for rows, view in zip(candidates, views, strict=True)
             ]
 
     def warm_up(self) -> None:
         """So that a runtime's compiling is not timed as its inference."""
-        self._candidates(np.zeros((1, *self.framing.frame[::-1], 3), np.uint8))
+        self._candidates(np.zeros((1, *self.geometry.frame[::-1], 3), np.uint8))
 
-    def _candidates(self, pixels: Pixels) -> list[Floats]:
+    def _candidates(self, pixels: Pixels) -> list[Candidates]:
         size = pixels.shape[2], pixels.shape[1]
-        return self.backend.candidates(self.backend.forward(pixels), size, self.selection.confidence)
+        return self.backend.candidates(self.backend.forward(pixels), size, self.nms_config.confidence)
 
     def _whole_image(self, found: list[Detections], views: list[Letterbox]) -> Detections:
         self.stopwatch.images += 1
@@ -131,12 +131,12 @@ class Predictor:
         with self.stopwatch.timing("NMS"):
             joined = join_tiles(found, np.array([view.window() for view in views]))
             # Soft-NMS has had its say within each tile, and would only fade the twins that tiles share.
-            method = "standard" if self.selection.method == "soft" else self.selection.method
+            method = "standard" if self.nms_config.method == "soft" else self.nms_config.method
             limit = self.image_limit or max(len(joined), 1)
-            return suppress(joined, dataclasses.replace(self.selection, max_detections=limit, method=method))
+            return suppress(joined, dataclasses.replace(self.nms_config, max_detections=limit, method=method))
 
     def speed_line(self) -> str:
-        return f"Speed: {self.stopwatch} per image, {self.framing}"
+        return f"Speed: {self.stopwatch} per image, {self.geometry}"
 
 
 def _batches(pieces: Iterable[_Piece[Tag]], limit: int) -> Iterator[list[_Piece[Tag]]]:

@@ -10,8 +10,8 @@ from typing import TypedDict
 
 from PIL import Image
 
-from ioulab.drawing import Marks, annotate
-from ioulab.images import Pixels, fitted_size, resize, size_of, write_image
+from ioulab.imaging.drawing import Marks, annotate
+from ioulab.imaging.images import Pixels, fitted_size, resize, size_of, write_image
 from ioulab.utils.boxes import Detections
 
 NOTEBOOK_SIDE = 1280

@@ -11,8 +11,8 @@ from typing import Literal
 
 from ioulab.datasets.paths import numbered_lines, walk, written_path
 from ioulab.errors import IoULabError, without_secrets
-from ioulab.files import safe_name, unique_names
-from ioulab.images import PICTURE_SUFFIXES, SUFFIXES, is_picture
+from ioulab.imaging.images import PICTURE_SUFFIXES, SUFFIXES, is_picture
+from ioulab.system.files import safe_name, unique_names
 
 # These are taken at their word, so that a damaged one is reported. FFmpeg is asked about any other suffix.
 VIDEO_SUFFIXES = (

@@ -16,7 +16,7 @@ from av.stream import Disposition
 from av.video.reformatter import Colorspace, VideoReformatter
 
 from ioulab.errors import IoULabError
-from ioulab.images import Pixels, resize
+from ioulab.imaging.images import Pixels, resize
 from ioulab.inference.sources import Source
 from ioulab.utils.boxes import Size
 
@@ -32,7 +32,7 @@ PROBED_BYTES = 1 << 16
 MP4_OPTIONS = {"movflags": "hybrid_fragmented", "frag_duration": "1000000", "flush_packets": "1"}
 
 
-class Moment(NamedTuple):
+class FrameInfo(NamedTuple):
     """A frame's place in its video."""
 
     number: int  # from 1
@@ -88,7 +88,7 @@ class VideoReader:
     def _unreadable(self, reason: str | None) -> IoULabError:
         return IoULabError(f"cannot read {self.shown}: {(reason or 'it is damaged').lower()}.")
 
-    def frames(self) -> Generator[tuple[Moment, av.VideoFrame], None, None]:
+    def frames(self) -> Generator[tuple[FrameInfo, av.VideoFrame], None, None]:
         """Closes the video at its end, and then raises if any of it was lost."""
         number, start, end, stated = 0, None, 0.0, self._stated_seconds()
         with self.container:
@@ -96,7 +96,7 @@ class VideoReader:
                 seconds = float((number - 1) / self.rate) if frame.pts is None else frame.time
                 start = seconds if start is None else start
                 end = seconds - start + max(float(frame.duration * (frame.time_base or 0)), float(1 / self.rate))
-                yield Moment(number, seconds - start, self.rate), frame
+                yield FrameInfo(number, seconds - start, self.rate), frame
         if not number:
             raise self._unreadable("it has no frames")
         if self.damaged or end < CUT_SHORT * stated:

@@ -5,7 +5,7 @@ import time
 from PIL import Image
 
 from ioulab.errors import IoULabError, first_line
-from ioulab.images import Pixels, fitted_size, resize, size_of
+from ioulab.imaging.images import Pixels, fitted_size, resize, size_of
 
 STILL_SECONDS = 1.0
 SCREEN_SHARE = 0.85

@@ -4,16 +4,16 @@ import logging
 
 import torch
 
-from ioulab.concurrency import progress
-from ioulab.files import write_atomically
-from ioulab.options.common import CLASSIC_FIVE
-from ioulab.options.training import SimulateOptions
+from ioulab.config.options.common import CLASSIC_FIVE
+from ioulab.config.options.training import SimulateOptions
 from ioulab.plugins import load_plugins
-from ioulab.run_folders import make_run_folder
 from ioulab.simulation import pictures
 from ioulab.simulation.regression import CENTRE, descend, errors, start_points
-from ioulab.tables import csv_text, format_table
-from ioulab.utils.box_loss import parse_box_losses
+from ioulab.system.concurrency import progress
+from ioulab.system.files import write_atomically
+from ioulab.system.run_folders import make_run_folder
+from ioulab.system.tables import csv_text, format_table
+from ioulab.utils.box_loss_names import parse_box_losses
 
 log = logging.getLogger(__name__)
 OUTPUTS = ("errors.csv", "error_curves.png", "error_maps.png", "regression.gif")

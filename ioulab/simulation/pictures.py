@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from PIL import Image
 
-from ioulab.charts import INK, as_text, chart_colour, new_figure, save_figure
-from ioulab.drawing import BLACK, WHITE, Marks, Panel, class_colour, contact_sheet
+from ioulab.imaging.charts import INK, as_text, chart_colour, new_figure, save_figure
+from ioulab.imaging.drawing import BLACK, WHITE, Marks, Panel, class_colour, contact_sheet
 from ioulab.simulation.regression import CENTRE
 from ioulab.utils.boxes import Floats, from_cxcywh
 

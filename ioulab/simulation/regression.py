@@ -51,7 +51,6 @@ def descend(name: str, starts: Tensor, targets: Tensor, steps: int) -> Iterator[
         with torch.enable_grad():
             pairs = loss(_corners(boxes.requires_grad_()), goal, INPUT_SIZE)
             (gradient,) = torch.autograd.grad(pairs.loss.sum(), boxes)
-        loss.remember(pairs.iou)
         boxes = boxes.detach() - rate * (2 - pairs.iou.detach()) * gradient
         yield boxes.detach().T
 

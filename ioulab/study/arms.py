@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ioulab.config.hyp import Hyp, build_hyp, read_hyp
+from ioulab.config.options.common import CLASSIC_FIVE
+from ioulab.config.options.training import CompareOptions
 from ioulab.errors import IoULabError, SettingError
-from ioulab.files import locate, unique_names
-from ioulab.hyp import Hyp, build_hyp, read_hyp
-from ioulab.options.common import CLASSIC_FIVE
-from ioulab.options.training import CompareOptions
 from ioulab.schema import entries
-from ioulab.utils.box_loss import parse_box_losses
+from ioulab.system.files import locate, unique_names
+from ioulab.utils.box_loss_names import parse_box_losses
+from ioulab.utils.families import FAMILIES, FAMILY_KEYS, differ_in_box_term_alone
 from ioulab.utils.iou import Constants
-from ioulab.utils.loss_settings import FAMILIES_READING
 
 ARM_LIMIT = 100
 BOX_TERM = ("box_loss", "xy_loss", *(entry.key for entry in entries(Constants)))
@@ -39,7 +39,7 @@ def read_arms(options: CompareOptions) -> list[Arm]:
                 "--box-loss and --loss vary one hyp file. Give one, or leave them out to compare the files."
             )
         hyps = _variations(read_hyp(next(iter(options.hyp), None), options.hyp_flags()), options)
-        names = ["v3" if hyp.loss.loss == "v3" else hyp.loss.box_loss for hyp in hyps]
+        names = [hyp.loss.box_loss if hyp.loss.family.has_box_loss else hyp.loss.loss for hyp in hyps]
     return [Arm(name, hyp) for name, hyp in zip(unique_names(names), hyps, strict=True)]
 
 
@@ -56,22 +56,24 @@ def _file_names(paths: Sequence[Path]) -> list[str]:
 
 def _variations(base: Hyp, options: CompareOptions) -> list[Hyp]:
     family = options.loss or base.loss.loss
-    if family == "v3":
-        raise IoULabError("--box-loss: the hyp file has loss v3, which has no box loss. Add --loss v4.")
+    if not FAMILIES[family].has_box_loss:
+        raise IoULabError(f"--box-loss: the hyp file has loss {family}, which has no box loss. Add --loss v4.")
     changes = [{"loss": family, "box_loss": name} for name in parse_box_losses(options.box_loss or CLASSIC_FIVE)]
-    gains = sorted(base.written.keys() & {"box", "obj", "cls"})
-    if gains and (base.loss.loss == "v5") != (family == "v5"):
+    gains = sorted(base.written.keys() & set(base.loss.family.terms))
+    if gains and not differ_in_box_term_alone(base.loss.loss, family):
         raise IoULabError(
             f"--loss {family}: the hyp file's {', '.join(gains)} are gains of loss {base.loss.loss}, and do not "
             f"carry over. Remove them, or write 'loss: {family}' in the file."
         )
-    return [varied(base, change) for change in [{"loss": "v3"}] * (options.loss == "v4") + changes]
+    if options.loss and (baseline := FAMILIES[options.loss].baseline):
+        changes.insert(0, {"loss": baseline})
+    return [varied(base, change) for change in changes]
 
 
 def varied(base: Hyp, change: Mapping[str, Any]) -> Hyp:
     """Without those of the base's keys that the changed loss does not read."""
     loss = {key: value for key, value in {**base.written, **change}.items() if key in ("loss", "box_loss")}
-    if loss.get("loss") == "v3":
+    if not build_hyp({"loss": loss.get("loss", base.loss.loss)}).loss.family.has_box_loss:
         loss.pop("box_loss", None)
     unread = build_hyp(loss).loss.unread_keys()
     try:
@@ -81,13 +83,13 @@ def varied(base: Hyp, change: Mapping[str, Any]) -> Hyp:
 
 
 @dataclass(frozen=True)
-class Contrast:
+class HypDiff:
     """How an arm's hyp differs from the baseline's."""
 
     keys: dict[str, tuple[Any, Any]]  # the baseline's value and the arm's; None where one does not read the key
 
     @classmethod
-    def between(cls, baseline: Mapping[str, Any], arm: Mapping[str, Any]) -> Contrast:
+    def between(cls, baseline: Mapping[str, Any], arm: Mapping[str, Any]) -> HypDiff:
         pairs = {key: (baseline.get(key), arm.get(key)) for key in {**baseline, **arm}}
         return cls({key: pair for key, pair in pairs.items() if pair[0] != pair[1]})
 
@@ -104,17 +106,15 @@ class Contrast:
         keys = set(self.keys)
         if "recipe" in keys:
             return "another recipe changes the optimiser, the schedule and more at once"
-        if "v5" in self.keys.get("loss", ()):
+        if "loss" in keys and not differ_in_box_term_alone(*self.keys["loss"]):
             return "another loss family changes the assignment, the decode and the gains at once"
         if "optimizer" in keys:
-            keys -= {
-                key for key, pair in self.keys.items() if None in pair and key not in (*BOX_TERM, *FAMILIES_READING)
-            }
+            keys -= {key for key, pair in self.keys.items() if None in pair and key not in (*BOX_TERM, *FAMILY_KEYS)}
         things = {"the box term" if key in (*BOX_TERM, "loss") else key for key in keys}  # v3 and v4 differ in no more
         return f"{', '.join(sorted(things))} change at once" if len(things) > 1 else ""
 
 
-def arms_table(arms: Sequence[Arm], contrasts: Sequence[Contrast]) -> list[list[str]]:
+def arms_table(arms: Sequence[Arm], contrasts: Sequence[HypDiff]) -> list[list[str]]:
     """`contrasts` are of the arms after the baseline."""
     hyp = arms[0].hyp
     baseline = [arms[0].name, f"the baseline: loss {hyp.loss.description}, recipe {hyp.recipe.recipe}"]

@@ -1,4 +1,4 @@
-"""What a study was asked to be: from the command, or with --resume from its folder."""
+"""What a study was asked to be: from the command, or with --resume from its record. Nothing here needs torch."""
 
 from __future__ import annotations
 
@@ -8,28 +8,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ioulab.config.hyp import build_hyp
+from ioulab.config.options.training import HYP_FLAGS, LAST_SEED, CompareOptions, RunOptions
 from ioulab.errors import IoULabError
-from ioulab.files import safe_name, unique_names, write_atomically
-from ioulab.hyp import build_hyp
-from ioulab.options.training import HYP_FLAGS, LAST_SEED, CompareOptions, RunOptions
 from ioulab.plugins import load_plugins
-from ioulab.run_folders import Ledger
+from ioulab.schema import entries
 from ioulab.study.arms import Arm, read_arms
-from ioulab.study.shelf import Shelf
-from ioulab.yaml_files import yaml_text
+from ioulab.study.store import StudyRecord, StudyStore
+from ioulab.system.files import safe_name, unique_names, write_atomically
+from ioulab.system.run_folders import Ledger
+from ioulab.system.yaml_files import yaml_text
 
-R = TypeVar("R", bound=RunOptions)
+Options = TypeVar("Options", bound=RunOptions)
 SEEDS = 5
 ARM_OPTIONS = ("hyp", "box_loss", "loss", *HYP_FLAGS)
-# What belongs to one command or one machine. A plugin runs only when its user names it.
-NOT_SAVED = ("resume", "project", "name", "exist_ok", "plugin", "jobs", "noplots")
+PATH_OPTIONS = ("data", "cfg", "weights", "hyp")
 
 
 @dataclass(frozen=True)
-class Definition:
+class StudyDefinition:
+    """A study's options and arms, and the store that it goes into."""
+
     options: CompareOptions
     arms: list[Arm]
-    shelf: Shelf
+    store: StudyStore
 
     def __post_init__(self) -> None:
         if self.seeds[-1] > LAST_SEED:
@@ -37,79 +39,86 @@ class Definition:
 
     @property
     def seeds(self) -> range:
+        """Return the seeds with which each arm is trained."""
         first = self.options.seed or 0
         return range(first, first + (self.options.seeds or SEEDS))
 
     @property
     def split(self) -> str:
+        """Return the split that scores the arms."""
         return self.options.task or "val"
 
-    def repeating_options(self, folder: Path, automatic: dict[str, Any]) -> CompareOptions:
-        """If the hyp files have changed since the study began, its own copies are written to the folder."""
-        place: dict[str, Any] = {
-            "project": self.shelf.project,
-            "name": self.shelf.name,
-            "resume": None,
-            "exist_ok": False,
-            "jobs": None,
-        }
-        settled = {key: automatic[key] for key in ("batch_size", "precision", "threads")}
-        options = CompareOptions(**self.options.plain() | place | settled)
+    def repeating_options(self, folder: Path, machine_settings: dict[str, Any]) -> CompareOptions:
+        """Return the options that repeat the study on any machine.
+
+        If the hyp files have changed since the study began, its own copies are written to the folder and named.
+        """
+        place: dict[str, Any] = {"project": self.store.project, "name": self.store.name, "exist_ok": False}
+        fixed = {key: machine_settings[key] for key in ("batch_size", "precision", "threads")}
+        place |= {"resume": None, "jobs": None}
+        options = CompareOptions(**self.options.to_dict() | place | fixed)
         with contextlib.suppress(IoULabError, OSError):
-            if _plain(read_arms(options)) == _plain(self.arms):
+            if _stored_arms(read_arms(options)) == _stored_arms(self.arms):
                 return options
-        files = [folder / f"hyp.{name}.yaml" for name in unique_names([safe_name(arm.name) for arm in self.arms])]
+        names = [f"hyp.{name}.yaml" for name in unique_names([safe_name(arm.name) for arm in self.arms])]
         ledger = Ledger(folder)
-        for file, arm in zip(files, self.arms, strict=True):
-            with ledger.writing(file.name):
-                write_atomically(file, yaml_text(arm.hyp.written_values()))
-        return dataclasses.replace(options, hyp=tuple(files), box_loss=(), loss=None)
+        for name, arm in zip(names, self.arms, strict=True):
+            with ledger.writing(name) as path:
+                write_atomically(path, yaml_text(arm.hyp.written_values()))
+        return dataclasses.replace(options, hyp=tuple(folder / name for name in names), box_loss=(), loss=None)
 
-    def plain(self) -> dict[str, Any]:
-        return saved_options(self.options) | {"arms": _plain(self.arms)}
-
-
-def _plain(arms: list[Arm]) -> list[dict[str, Any]]:
-    return [{"name": arm.name, "hyp": arm.hyp.written_values()} for arm in arms]
+    def to_dict(self) -> StudyRecord:
+        """Return the definition as the study's record holds it."""
+        return stored_command(self.store, self.options) | {"arms": _stored_arms(self.arms)}
 
 
-def define(options: CompareOptions) -> Definition:
+def define_study(options: CompareOptions) -> StudyDefinition:
+    """Read the arms that the command names, or those of the study that it resumes."""
     load_plugins(options.plugin)
-    shelf, given = Shelf.of("study", options, options.project, options.resume), options.given()
-    if not shelf.resumed:
-        return Definition(options, read_arms(options), shelf)
-    saved = shelf.resumed.read("study")
-    options = resumed_options(options, saved)
+    store = StudyStore.open("study", options, options.project, options.resume)
+    if not store.resumed:
+        return StudyDefinition(options, read_arms(options), store)
+    given = options.given()
+    record = store.resumed.read("study")
+    options = resumed_options(options, record)
     if not given.keys() & set(ARM_OPTIONS):
-        return Definition(options, [Arm(arm["name"], build_hyp(arm["hyp"])) for arm in saved["arms"]], shelf)
+        return StudyDefinition(options, [Arm(arm["name"], build_hyp(arm["hyp"])) for arm in record["arms"]], store)
     # Arms that are given in one way replace those that were saved in the other.
     if "hyp" in given and "box_loss" not in given:
         options = dataclasses.replace(options, box_loss=(), loss=given.get("loss"))
     elif "hyp" not in given and len(options.hyp) > 1 and given.keys() & {"box_loss", "loss"}:
         options = dataclasses.replace(options, hyp=options.hyp[:1])
-    return Definition(options, read_arms(options), shelf)
+    return StudyDefinition(options, read_arms(options), store)
 
 
-def saved_options(options: RunOptions) -> dict[str, Any]:
+def stored_command(store: StudyStore, options: RunOptions) -> StudyRecord:
+    """Return what --resume needs of a study's or a search's command."""
+    lasting = {entry.key for entry in entries(type(options)) if not entry.rule.per_command}
     return {
-        "options": {key: value for key, value in options.plain().items() if key not in NOT_SAVED},
+        "kind": store.kind,
+        "name": store.name,
+        "options": {key: value for key, value in options.to_dict().items() if key in lasting},
         "working_folder": str(Path.cwd()),
         "plugins": [path.name for path in options.plugin],
     }
 
 
-def resumed_options(options: R, saved: dict[str, Any]) -> R:
-    """The saved options, under those that this command gives."""
-    if saved["plugins"] and not options.plugin:
-        raise IoULabError(f"its runs use plugins. If you trust them, add --plugin {' '.join(saved['plugins'])}.")
-    began_in = Path(saved["working_folder"])
+def resumed_options(options: Options, record: StudyRecord) -> Options:
+    """Return the saved options, with those that this command gives in their place."""
+    if record["plugins"] and not options.plugin:
+        raise IoULabError(f"its runs use plugins. If you trust them, add --plugin {' '.join(record['plugins'])}.")
+    paths = {key: _from_here(record["options"][key], Path(record["working_folder"])) for key in PATH_OPTIONS}
+    return type(options)(**record["options"] | paths | options.given())
 
-    def from_here(path: Any) -> Any:
-        if isinstance(path, list):
-            return [from_here(one) for one in path]
-        return (
-            began_in / path if isinstance(path, str) and began_in != Path.cwd() and (began_in / path).exists() else path
-        )
 
-    paths = {key: from_here(saved["options"][key]) for key in ("data", "cfg", "weights", "hyp")}
-    return type(options)(**saved["options"] | paths | options.given())
+def _from_here(saved: Any, began_in: Path) -> Any:
+    """Return a saved path, or a list of them, so that it leads to the same file from today's working folder."""
+    if isinstance(saved, list):
+        return [_from_here(path, began_in) for path in saved]
+    if isinstance(saved, str) and began_in != Path.cwd() and (began_in / saved).exists():
+        return began_in / saved
+    return saved
+
+
+def _stored_arms(arms: list[Arm]) -> list[dict[str, Any]]:
+    return [{"name": arm.name, "hyp": arm.hyp.written_values()} for arm in arms]

@@ -1,4 +1,4 @@
-"""A study's progress, read from its runs' folders: the same wherever the runs are."""
+"""A study's progress. It is read from the runs' folders, so it works wherever the runs are trained."""
 
 import contextlib
 import threading
@@ -6,50 +6,56 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ioulab.concurrency import progress
+from ioulab.system.concurrency import progress
+from ioulab.training.run_folder import RunFolder
 
 POLL_SECONDS = 2
 
 
 def duration(seconds: float) -> str:
+    """Spell a time in seconds, minutes or hours."""
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def epochs_done(run: Path) -> int:
-    try:
-        return max((run / "results.csv").read_bytes().count(b"\n") - 1, 0)
-    except OSError:
-        return 0
-
-
 class Progress:
-    def __init__(self, runs: Iterable[Path], epochs: int) -> None:
-        self.open_runs, self.epochs = set(runs), epochs
-        self.total, self.start = self.epochs_left(), time.monotonic()
+    """Counts the epochs that some runs have left."""
+
+    def __init__(self, folders: Iterable[Path], epochs_per_run: int) -> None:
+        self.unfinished = set(folders)
+        self.epochs_per_run = epochs_per_run
+        self.total = self.epochs_left()
+        self.start = time.monotonic()
+
+    def finish(self, folder: Path) -> None:
+        """Stop counting a run, which may have ended before its last epoch."""
+        self.unfinished.remove(folder)
 
     def epochs_left(self) -> int:
-        return sum(self.epochs - epochs_done(run) for run in list(self.open_runs))
+        """Return the epochs that the unfinished runs have yet to train."""
+        return sum(self.epochs_per_run - RunFolder(folder).epochs_done() for folder in list(self.unfinished))
 
     def time_left(self) -> str:
+        """Return the end of a log line that estimates the time left, or nothing when all is done."""
         left = self.epochs_left()
-        pace = (time.monotonic() - self.start) / max(self.total - left, 1)
-        return f", about {duration(left * pace)} left" if left else ""
+        seconds_per_epoch = (time.monotonic() - self.start) / max(self.total - left, 1)
+        return f", about {duration(left * seconds_per_epoch)} left" if left else ""
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
-        """As a bar, on a terminal."""
-        over = threading.Event()
+        """Show a progress bar during the block, on a terminal or in a notebook."""
+        is_over = threading.Event()
 
         def follow() -> None:
-            while not bar.disable and not over.wait(POLL_SECONDS):
+            while not bar.disable and not is_over.wait(POLL_SECONDS):
                 bar.update(self.total - self.epochs_left() - bar.n)
 
         with progress(range(0), "Training", self.total, "epoch", smoothing=0) as bar:
-            (thread := threading.Thread(target=follow, daemon=True)).start()
+            thread = threading.Thread(target=follow, daemon=True)
+            thread.start()
             try:
                 yield
             finally:
-                over.set()
+                is_over.set()
                 thread.join()

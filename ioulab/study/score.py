@@ -13,8 +13,8 @@ from ioulab.errors import IoULabError
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics
 from ioulab.evaluation.resampling import image_f1, resampled_ap
-from ioulab.files import write_json
-from ioulab.training.history import Row
+from ioulab.system.files import write_json
+from ioulab.training.history import EpochRow
 from ioulab.utils.boxes import Detections
 
 SHOWN_PER_IMAGE = 100
@@ -24,7 +24,7 @@ SHOWN_PER_IMAGE = 100
 class Score:
     """A run that diverged has its history alone."""
 
-    history: list[Row]
+    history: list[EpochRow]
     coco: dict[str, float] = field(default_factory=dict)  # the twelve figures
     by_iou: list[float] = field(default_factory=list)
     by_class: list[float | None] = field(default_factory=list)
@@ -34,7 +34,7 @@ class Score:
     shown: list[list[list[float]]] = field(default_factory=list)  # per image, rows of xyxy, score and class
 
     @classmethod
-    def of(cls, history: list[Row], matching: Matching, metrics: Metrics) -> Score:
+    def of(cls, history: list[EpochRow], matching: Matching, metrics: Metrics) -> Score:
         """F1 and the boxes to show are taken at the run's own best threshold."""
         rankings, confidence = list(matching.rankings()), metrics.overall.best_f1_threshold or 0.0
         sure = [one[one.scores > confidence][:SHOWN_PER_IMAGE] for one in matching.found]

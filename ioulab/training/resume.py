@@ -1,4 +1,4 @@
-"""Setting a run up again from its last.pt."""
+"""--resume: finding the run, and the spec with which it goes on."""
 
 import dataclasses
 import logging
@@ -7,161 +7,135 @@ from typing import Any
 
 import torch
 
-from ioulab.checkpoint import Model, model_of, read_checkpoint
-from ioulab.datasets.records import Dataset, fingerprint, images_digest
-from ioulab.devices import choose_device, has_bfloat16, training_precision, why_unusable
-from ioulab.errors import IoULabError, SettingError
-from ioulab.framing import round_up
-from ioulab.hyp import Hyp, build_hyp, read_hyp
-from ioulab.machine import cores
-from ioulab.models.spec import ModelSpec, read_spec
-from ioulab.options.training import LATEST, TrainOptions
-from ioulab.training.automatic import (
-    cached_bytes,
-    check_ranks,
-    fits_device_cache,
-    frozen_rows,
-    threads_of,
-    wants_compiling,
-)
-from ioulab.training.ranks import Ranks
-from ioulab.training.run_folder import latest_run
-from ioulab.training.settings import RunSettings
-from ioulab.training.setup import Loaded, Setup, announce, training_dataset
+from ioulab.config.hyp import read_hyp
+from ioulab.config.options.training import LATEST, TrainOptions
+from ioulab.datasets.records import Dataset, fingerprint
+from ioulab.errors import IoULabError
+from ioulab.imaging.letterbox import round_up
+from ioulab.models.spec import read_model_spec
+from ioulab.system.concurrency import default_workers
+from ioulab.system.devices import choose_device, has_bfloat16, training_precision, why_unusable
+from ioulab.system.machine import cores
+from ioulab.training import auto_settings
+from ioulab.training.checkpointer import SavedRun
+from ioulab.training.ddp import DistContext
+from ioulab.training.inputs import RunInputs, dataset_digest, read_inputs
+from ioulab.training.resolve import frozen_layers
+from ioulab.training.run_folder import RunFolder, latest_run
+from ioulab.training.spec import ROLES, RunSettings, RunSpec
 
 log = logging.getLogger(__name__)
-MAY_CHANGE = (
-    "data",
-    "device",
-    "precision",
-    "workers",
-    "cache",
-    "noplots",
-    "nosave",
-    "save_period",
-    "patience",
-    "threads",
-    "val_period",
-    "sync_bn",
-    "compile",
-)
 
 
-def last_checkpoint(options: TrainOptions) -> Path:
+def find_last_checkpoint(options: TrainOptions) -> Path:
+    """Return the last.pt that --resume stands for."""
     if options.resume == LATEST:
         return latest_run(options.project, options.given().get("name")).last
     path = Path(options.resume or "").expanduser()
     if (path / "study.json").exists():
-        raise IoULabError(f"{path} is a study's or a search's. Resume it with compare, or with --evolve.")
-    return path / "weights" / "last.pt" if path.is_dir() else path
+        raise IoULabError(f"{path} holds a study or a search. Resume it with compare, or with --evolve.")
+    return RunFolder(path).last if path.is_dir() else path
 
 
-def resume(options: TrainOptions, last: Path, loaded: Loaded | None, ranks: Ranks) -> tuple[Setup, dict[str, Any]]:
-    """The setup, and the run's saved record. The first command's options may be given again, but not changed."""
-    content = ranks.from_first(lambda: read_checkpoint(last))
-    record = content.get("run", {})
-    if "history" not in record or last.parent.name != "weights":
-        raise IoULabError(f"{last} is not the weights/last.pt of an IoULab run. To start a run from it, use --weights.")
-    hyp, model, saved = _saved_hyp(record, last), model_of(content, last), RunSettings(**record["settings"])
-    given = options.given()
-    for key in _changed(options, given, hyp, model, saved):
+def resumed_settings(options: TrainOptions, saved: SavedRun, dist: DistContext) -> RunSettings:
+    """Return the saved settings as they suit this machine. The first command may be given again, but not changed."""
+    if changed := _changed_keys(options, saved):
         raise IoULabError(
-            f"--resume keeps the run's settings, and this command changes '{key}'. "
-            f"Leave that out, or start a new run with --weights {last}."
+            f"--resume keeps the run's settings, and this command changes '{changed[0]}'. "
+            f"Leave that out, or start a new run with --weights {saved.folder.last}."
         )
-    run = _on_this_machine(saved, options, ranks)
-    announce(hyp, torch.device(run.device), run.threads)
-    if not options.data and not Path(run.data).exists():
-        raise IoULabError(f"the run's dataset is no longer at {run.data}. Give its new place with --data.")
-    with ranks.one_per_machine_first():
-        dataset, decoded = loaded or Loaded(training_dataset(Path(run.data), run.skip_bad, run.single_cls))
-    saved_digest = record.get("images_digest")
-    if fingerprint(dataset) != record["fingerprint"] or (saved_digest and saved_digest != images_digest(dataset)):
+    settings = on_this_machine(saved.settings, options, dist)
+    if not options.data and not Path(settings.data).exists():
+        raise IoULabError(f"the run's dataset is no longer at {settings.data}. Give its new place with --data.")
+    return settings
+
+
+def read_dataset_again(settings: RunSettings, saved: SavedRun) -> RunInputs:
+    """Read the run's dataset, and refuse it if a label or an image has changed."""
+    inputs = read_inputs(Path(settings.data), None, settings.skip_bad, settings.single_cls)
+    is_same = fingerprint(inputs.dataset) == saved.digests.labels
+    if is_same and saved.digests.dataset:
+        is_same = dataset_digest(inputs.dataset) == saved.digests.dataset
+    if not is_same:
         raise IoULabError(
-            f"{run.data} has other images or labels than the run began with. "
-            f"Restore them, or start a new run with --weights {last}."
+            f"{settings.data} has other images or labels than the run began with. "
+            f"Restore them, or start a new run with --weights {saved.folder.last}."
         )
-    run = dataclasses.replace(run, data=str(dataset.source))
-    if not options.cache:
-        run = _with_cache_that_fits(run, dataset)
-    setup = Setup(hyp, run, dataclasses.replace(model, data=dataset.source), dataset, bool(run.weights), decoded, ranks)
-    setup.describe()
-    return setup, record
+    return inputs
 
 
-def _on_this_machine(saved: RunSettings, options: TrainOptions, ranks: Ranks) -> RunSettings:
-    """Return the saved settings, with those chosen again that do not suit this machine and that the user left open."""
-    given = {key: value for key, value in options.given().items() if key in MAY_CHANGE}
-    run = dataclasses.replace(saved, **given)
-    saved_device = None if why_unusable(torch.device(saved.device)) else saved.device
-    device = choose_device(ranks.device or options.device or saved_device)
-    check_ranks(run.batch_size, options.sync_bn, device, ranks)
-    is_other_type = device.type != torch.device(saved.device).type
-    changes: dict[str, Any] = {
-        "device": str(device),
-        "ranks": ranks.count,
-        "sync_bn": run.sync_bn and device.type == "cuda",
-        "compile": saved.compile and not is_other_type,
-    }
-    if options.compile:
-        changes["compile"] = wants_compiling(options.compile, saved.rect or saved.multi_scale)
-    if is_other_type and run.cache == "device" and not options.cache:
+def resumed_spec(options: TrainOptions, saved: SavedRun, settings: RunSettings, dataset: Dataset) -> RunSpec:
+    """Return the spec with which the run goes on. Its images leave a device that cannot hold them."""
+    settings = dataclasses.replace(settings, data=str(dataset.source))
+    device = torch.device(settings.device)
+    if settings.cache == "device" and not options.cache and settings.device.startswith("cuda"):
+        image_bytes = auto_settings.cached_bytes(dataset, settings.geometry)
+        settings = dataclasses.replace(settings, cache=auto_settings.choose_cache(image_bytes, device))
+    network = saved.network
+    return RunSpec(saved.hyp, settings, network.spec, network.stride, network.head.spec.strides, saved.digests)
+
+
+def on_this_machine(saved: RunSettings, options: TrainOptions, dist: DistContext) -> RunSettings:
+    """Apply the options that may change, and choose again what the user left open and this machine cannot keep."""
+    changes = {key: value for key, value in options.given().items() if key in ROLES and ROLES[key].may_change}
+    saved_device = torch.device(saved.device)
+    keeps_device = saved.device_was_given and not why_unusable(saved_device)
+    asked_device = options.device or (saved.device if keeps_device else None)
+    device = choose_device(dist.device or asked_device)
+    auto_settings.check_ranks(saved.batch_size, options.sync_bn, device, dist.world_size)
+    is_other_type = device.type != saved_device.type
+
+    changes["device"] = str(device)
+    changes["device_was_given"] = asked_device is not None
+    changes["world_size"] = dist.world_size
+    changes["sync_bn"] = (options.sync_bn or saved.sync_bn) and device.type == "cuda"
+    shapes_vary = saved.rect or saved.multi_scale
+    changes["compile"] = auto_settings.choose_compile(options.compile, shapes_vary, saved.compile and not is_other_type)
+    if is_other_type and saved.cache == "device" and not options.cache:
         changes["cache"] = "ram"
-    would_emulate = run.precision == "bfloat16" and not has_bfloat16(device)
+    if is_other_type and saved.workers == 0 and options.workers is None:  # a GPU must not wait for its batches
+        changes["workers"] = default_workers()
+    would_emulate = saved.precision == "bfloat16" and not has_bfloat16(device)
     if (is_other_type or would_emulate) and not options.precision:
         changes["precision"] = training_precision(device)
         log.info("The run began on another device. On %s it goes on in %s.", device, changes["precision"])
     # Sums differ in their last bits with the threads, so a run keeps its number where the machine has as many.
-    if saved.ranks != ranks.count or saved.threads * ranks.count_here > max(cores(), torch.get_num_threads()):
-        changes["threads"] = threads_of(options, ranks)
-    return dataclasses.replace(run, **changes)
+    has_too_few_cores = saved.threads * dist.local_world_size > max(cores(), torch.get_num_threads())
+    if saved.world_size != dist.world_size or has_too_few_cores:
+        changes["threads"] = auto_settings.choose_threads(options, dist)
+    return dataclasses.replace(saved, **changes)
 
 
-def _with_cache_that_fits(run: RunSettings, dataset: Dataset) -> RunSettings:
-    """Move the images back to main memory if this GPU is too small to keep them."""
-    device = torch.device(run.device)
-    if (
-        run.cache == "device"
-        and device.type == "cuda"
-        and not fits_device_cache(cached_bytes(dataset, run.framing), device)
-    ):
-        return dataclasses.replace(run, cache="ram")
-    return run
+def _changed_keys(options: TrainOptions, saved: SavedRun) -> list[str]:
+    """Return the keys that may not change, to which the command gives other values than the run has."""
+    current = dataclasses.asdict(saved.settings) | saved.hyp.to_dict()
+    changed = [key for key, value in _asked_values(options, saved).items() if value != current.get(key)]
+    if options.cfg:
+        asked_model = read_model_spec(options.cfg)
+        model = saved.network.spec
+        if (asked_model.layers, asked_model.header) != (model.layers, model.header):
+            changed.append("cfg")
+    if options.weights and options.weights.name not in (Path(saved.settings.weights).name, "last.pt"):
+        changed.append("weights")
+    return changed
 
 
-def _saved_hyp(record: dict[str, Any], last: Path) -> Hyp:
-    try:
-        return build_hyp(record["hyp"])
-    except SettingError:
-        if not record["loss_plugins"]:
-            raise
-        files = " ".join(record["loss_plugins"])
-        raise IoULabError(f"{last} trains with a loss from {files}. If you trust it, add --plugin {files}.") from None
-
-
-def _changed(options: TrainOptions, given: dict[str, Any], hyp: Hyp, model: Model, run: RunSettings) -> list[str]:
-    """The keys to which the command gives other values than the run has."""
-    has = dataclasses.asdict(run) | hyp.plain()
-    wants = {
-        key: value for key, value in given.items() if key in has and key not in (*MAY_CHANGE, "cfg", "weights", "name")
-    }
-    asked = read_hyp(options.hyp, options.hyp_flags())
-    implied = () if options.hyp is None else ("loss", "box_loss", "recipe")
-    wants |= {key: value for key, value in asked.plain().items() if key in (*asked.written, *implied)}
+def _asked_values(options: TrainOptions, saved: SavedRun) -> dict[str, Any]:
+    """Return what the command says of the fixed settings and of the hyp, in the form that they resolve to."""
+    asked = {key: value for key, value in options.given().items() if key in ROLES and not ROLES[key].may_change}
+    for key in ("cfg", "weights", "name"):  # paths, which may be spelt otherwise
+        asked.pop(key, None)
     if options.imgsz:
-        wants["imgsz"] = round_up(options.imgsz, model.network.stride)
-    if options.tile and not options.imgsz:
-        wants["tile"] = round_up(options.tile, model.network.stride)
+        asked["imgsz"] = round_up(options.imgsz, saved.network.stride)
+    elif options.tile:
+        asked["tile"] = round_up(options.tile, saved.network.stride)
     if options.freeze:
-        wants["frozen_rows"] = frozen_rows(options.freeze, model.network)
+        asked["frozen_layers"] = frozen_layers(options.freeze, saved.network)
     if options.batch_size == -1:
-        del wants["batch_size"]
-    if options.cfg and _shape(read_spec(options.cfg)) != _shape(model.network.spec):
-        wants["cfg"] = None
-    if options.weights and options.weights.name not in (Path(run.weights).name, "last.pt"):
-        wants["weights"] = None
-    return [key for key, value in wants.items() if value != has.get(key)]
+        del asked["batch_size"]
 
-
-def _shape(spec: ModelSpec) -> object:
-    return spec.rows, spec.header
+    hyp = read_hyp(options.hyp, options.hyp_flags())
+    hyp_keys = set(hyp.written)
+    if options.hyp is not None:  # a hyp file also says these by leaving them out
+        hyp_keys |= {"loss", "box_loss", "recipe"}
+    return asked | {key: value for key, value in hyp.to_dict().items() if key in hyp_keys}

@@ -1,26 +1,26 @@
 """The training step and the epoch."""
 
-from typing import Any
+import logging
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ioulab.concurrency import progress
-from ioulab.devices import memory_format, network_input
-from ioulab.errors import IoULabError
-from ioulab.hyp import Hyp
+from ioulab.checkpoints.checkpoint import load_stored_state_dict, stored_state_dict
+from ioulab.config.hyp import Hyp
+from ioulab.errors import IoULabError, first_line
 from ioulab.models.network import Network
-from ioulab.training.average import MovingAverage
-from ioulab.training.batches import Batch, Batches
-from ioulab.training.compiling import compiled
-from ioulab.training.device_render import tint, warp
-from ioulab.training.optimiser import Optimiser
-from ioulab.training.parallel import distributed, synchronise_norms
-from ioulab.training.ranks import ALONE, Ranks
+from ioulab.system.concurrency import progress
+from ioulab.system.devices import memory_format, network_input
+from ioulab.training.ddp import SINGLE_PROCESS, DistContext, convert_to_sync_batchnorm, wrap_in_ddp
+from ioulab.training.ema import ModelEMA
+from ioulab.training.loader import Batch, TrainLoader
+from ioulab.training.optimizer import Optimizer
 from ioulab.training.schedule import Schedule
-from ioulab.training.settings import RunSettings
-from ioulab.utils.loss import build_loss
+from ioulab.training.spec import RunSettings
+from ioulab.utils.loss import Loss, build_loss
 
+log = logging.getLogger(__name__)
 STEPS_PER_READING = 16  # reading the loss makes a GPU wait
 
 
@@ -29,105 +29,134 @@ class DivergedError(IoULabError):
 
 
 class Trainer:
-    def __init__(self, network: Network, batches: Batches, hyp: Hyp, run: RunSettings, ranks: Ranks = ALONE) -> None:
-        self.batches, self.hyp, self.run, self.ranks = batches, hyp, run, ranks
-        self.device, self.dtype = torch.device(run.device), getattr(torch, run.precision)
-        self.network = _ready(network, hyp, run)
-        self.loss = build_loss(hyp.loss, network.head.layout, run.imgsz)
-        # The ranks' gradients are averaged. With this weight they add up to those of the whole batch.
-        self.loss_weight = ranks.count * self.loss.weight_of_part(len(ranks.share(run.batch_size)) / run.batch_size)
-        self.schedule = Schedule(hyp.recipe, run.epochs, len(batches), run.batch_size)
-        # Decay acts once per optimiser step, so it follows the images that a step really holds.
-        images_per_step = run.batch_size * round(self.schedule.full_accumulation)
-        decay_scale = images_per_step / (hyp.recipe.nominal_batch or images_per_step)
-        self.optimiser = Optimiser(network, hyp.recipe, decay_scale, self.dtype, run.new_rows, run.pretrained_lr)
-        self.accumulated = 0
-        self.forward: nn.Module = network
-        # A graph's gradients are overwritten at its next run, so they can be neither accumulated nor exchanged.
-        self.uses_graphs = (
-            run.compile and self.device.type == "cuda" and self.schedule.full_accumulation == ranks.count == 1
+    """Trains a network on a loader's batches. It holds the criterion, the optimizer, the schedule and the EMA."""
+
+    def __init__(
+        self, network: Network, loader: TrainLoader, hyp: Hyp, settings: RunSettings, dist: DistContext = SINGLE_PROCESS
+    ) -> None:
+        self.loader = loader
+        self.hyp = hyp
+        self.settings = settings
+        self.dist = dist
+        self.device = torch.device(settings.device)
+        self.dtype = getattr(torch, settings.precision)
+        self.network = _prepare(network, hyp, settings)
+        self.criterion = build_loss(hyp.loss, settings.imgsz).to(self.device)
+        # DDP averages the ranks' gradients. With this weight they add up to those of the whole batch.
+        share = len(dist.shard(settings.batch_size)) / settings.batch_size
+        self.loss_weight = dist.world_size * self.criterion.weight_of_shard(share)
+
+        self.schedule = Schedule(hyp.recipe, settings.epochs, len(loader), settings.batch_size)
+        self.optimizer = Optimizer(
+            network,
+            hyp.recipe,
+            self.schedule.weight_decay_scale,
+            self.dtype,
+            settings.new_layers,
+            settings.spares_pretrained,
         )
-        if run.compile:
-            self._compile()
-        if ranks.count > 1:
-            self.forward = distributed(self.forward, network, self.device)
-        self.average = MovingAverage(network, hyp.recipe.ema_decay)
+        self.accumulated = 0  # batches since the last optimizer step
 
-    def _compile(self) -> None:
-        def try_out(forward: nn.Module) -> Tensor:
-            if self.run.cache == "device":
-                renderer = self.batches.device_renderer
-                renderer.warp, renderer.tint = torch.compile(warp, dynamic=False), torch.compile(tint, dynamic=False)
-            return self._predict(forward, next(self.batches.of_epoch(0, self.ranks)))
+        # A CUDA graph's gradients are overwritten at its next replay, so they can be neither accumulated nor exchanged.
+        steps_alone = self.schedule.full_accumulation == 1 and dist.world_size == 1
+        self.uses_cuda_graphs = settings.compile and self.device.type == "cuda" and steps_alone
+        self.forward = self._compile() if settings.compile else network
+        if dist.world_size > 1:
+            self.forward = wrap_in_ddp(self.forward, network, self.device)
+        self.ema = ModelEMA(network, hyp.recipe.ema_decay)
 
-        forward = compiled(self.network, self.uses_graphs, try_out)
-        if forward is not None:
-            self.forward = forward
-        elif self.run.cache == "device":
-            self.batches.device_renderer.warp, self.batches.device_renderer.tint = warp, tint
+    def train_step(self, batch: Batch, step: int) -> Tensor:
+        """Train on one batch, and return the loss's terms."""
+        raw = self._predict(self.forward, batch)
+        loss: Loss = self.criterion(self.network.head.read(raw, batch.size), batch.targets)
+        self.optimizer.backward(loss.total * self.loss_weight)
+        self.accumulated += 1
+        scheduled = self.schedule.at(step)
+        if self.accumulated >= scheduled.accumulate:
+            self.optimizer.step(scheduled)
+            self.ema.update()
+            self.accumulated = 0
+        return loss.terms
+
+    def train_epoch(self, epoch: int) -> list[float]:
+        """Train on all the batches of one epoch, and return the mean of each of the loss's terms."""
+        # Blocks with dropout draw from this, so that resuming needs no random state.
+        torch.manual_seed(self.settings.seed * 2**20 + epoch + self.dist.rank * 1_000_003)
+        steps = len(self.loader)
+        names = self.hyp.loss.family.terms
+        totals = torch.zeros(len(names), device=self.device)
+        title = f"Epoch {epoch + 1}/{self.settings.epochs}"
+        with progress(self.loader.batches(epoch, self.dist), title, steps, "batch") as bar:
+            for index, batch in enumerate(bar):
+                totals += self.train_step(batch, epoch * steps + index)
+                if (index + 1) % STEPS_PER_READING == 0:
+                    self.dist.all_reduce_mean([totals])  # so that all ranks stop together
+                    self._check_finite([totals], epoch)
+                    means = zip(names, (totals / (index + 1)).tolist(), strict=True)
+                    bar.set_postfix_str(", ".join(f"{name} {mean:.4g}" for name, mean in means), refresh=False)
+        self.dist.all_reduce_mean([totals, *self._running_statistics()])
+        # No sane weight overflows even float16.
+        weights = [parameter.detach().half() for parameter in self.network.parameters()]
+        self._check_finite([totals, *self.network.buffers(), *weights], epoch)
+        return [total / steps for total in totals.tolist()]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what resuming needs beside the EMA's weights, which are the checkpoint's own."""
+        return {
+            "tensors": stored_state_dict(self.network) if self.ema.decay else None,
+            "optimiser": self.optimizer.state_dict(),
+            "average_updates": self.ema.updates,
+            "accumulated": self.accumulated,
+            "criterion": self.criterion.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` returned."""
+        if state["tensors"]:
+            load_stored_state_dict(self.network, state["tensors"])
+        self.optimizer.load_state_dict(state["optimiser"])
+        self.ema.updates = state["average_updates"]
+        self.accumulated = state["accumulated"]
+        if "criterion" in state:
+            self.criterion.load_state_dict(state["criterion"])
+        else:  # up to 0.2.0, a checkpoint holds this one value of it
+            self.criterion.box_loss.mean_iou_loss.fill_(state["mean_iou_loss"])
 
     def _predict(self, forward: nn.Module, batch: Batch) -> Tensor:
-        if self.uses_graphs:
+        if self.uses_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not torch.float32):
             raw: Tensor = forward(network_input(batch.pixels, self.device, self.dtype))
         return raw
 
-    def state(self) -> dict[str, Any]:
-        """What resuming needs beside the averaged weights, which are the checkpoint's own."""
-        return {
-            "tensors": self.network.state_dict() if self.average.decay else None,
-            "optimiser": self.optimiser.state(),
-            "average_updates": self.average.updates,
-            "accumulated": self.accumulated,
-            "mean_iou_loss": self.loss.box_loss.context.mean_iou_loss,
-        }
+    def _compile(self) -> nn.Module:
+        """Return the compiled network, or the plain one if compiling fails. The weights are left as they were."""
+        log.info("Compiling the network, which takes a minute or two.")
+        before = {key: tensor.clone() for key, tensor in self.network.state_dict().items()}
+        mode = "reduce-overhead" if self.uses_cuda_graphs else None
+        # Compiling happens in the first forward and backward pass. A graph is recorded in the second, and then replayed.
+        passes = 3 if self.uses_cuda_graphs else 1
+        try:
+            self.loader.compile_renderer(True)
+            forward = cast(nn.Module, torch.compile(self.network, mode=mode, dynamic=False))
+            for _ in range(passes):
+                self.network.zero_grad()
+                batch = next(self.loader.batches(0, self.dist))
+                self._predict(forward, batch).float().sum().backward()
+        except Exception as error:  # noqa: BLE001, a missing compiler or an odd block can raise anything
+            log.warning("Compiling failed, so training runs without it: %s", first_line(error))
+            self.loader.compile_renderer(False)
+            return self.network
+        finally:
+            self.network.load_state_dict(before)
+            self.network.zero_grad()
+        return forward
 
-    def restore(self, state: dict[str, Any]) -> None:
-        if state["tensors"]:
-            self.network.load_state_dict(state["tensors"])
-        self.optimiser.restore(state["optimiser"])
-        self.average.updates, self.accumulated = state["average_updates"], state["accumulated"]
-        self.loss.box_loss.context.mean_iou_loss = state["mean_iou_loss"]
-
-    def train_step(self, batch: Batch, step: int) -> Tensor:
-        """Returns the box, objectness and class terms."""
-        loss = self.loss(self._predict(self.forward, batch), batch.targets, batch.size)
-        self.optimiser.backward(loss.total * self.loss_weight)
-        self.accumulated += 1
-        pace = self.schedule.at(step)
-        if self.accumulated >= pace.accumulate:
-            self.optimiser.step(pace)
-            self.average.update()
-            self.accumulated = 0
-        return loss.terms
-
-    def train_epoch(self, epoch: int) -> list[float]:
-        """Returns the epoch's mean box, objectness and class terms."""
-        # For blocks with dropout, so that resuming needs no state.
-        torch.manual_seed(self.run.seed * 2**20 + epoch + self.ranks.own * 1_000_003)
-        steps, total = len(self.batches), torch.zeros(3, device=self.device)
-        with progress(
-            self.batches.of_epoch(epoch, self.ranks), f"Epoch {epoch + 1}/{self.run.epochs}", steps, "batch"
-        ) as bar:
-            for done, batch in enumerate(bar, 1):
-                total += self.train_step(batch, epoch * steps + done - 1)
-                if done % STEPS_PER_READING == 0:
-                    self.ranks.average([total])  # so that all stop together
-                    self._check_finite([total], epoch)
-                    bar.set_postfix_str("box {:.4g}, obj {:.4g}, cls {:.4g}".format(*(total / done).tolist()), False)
-        self._agree(total)
-        weights = [one.detach().half() for one in self.network.parameters()]  # no sane weight overflows even that
-        self._check_finite([total, *self.network.buffers(), *weights], epoch)
-        return [term / steps for term in total.tolist()]
-
-    def _agree(self, total: Tensor) -> None:
-        """Running statistics end an epoch a little apart on each rank. All go on from their mean, which is saved."""
-        if self.ranks.count > 1:
-            context, networks = self.loss.box_loss.context, dict.fromkeys((self.network, self.average.network))
-            context.mean_iou_loss = torch.as_tensor(context.mean_iou_loss, device=self.device).clone()
-            buffers = [one for network in networks for name, one in network.named_buffers() if "running_" in name]
-            self.ranks.average([total, context.mean_iou_loss, *buffers])
+    def _running_statistics(self) -> list[Tensor]:
+        """Return the buffers that end an epoch a little apart on each rank. All ranks go on from their mean."""
+        networks = dict.fromkeys((self.network, self.ema.network))
+        norms = [buffer for network in networks for name, buffer in network.named_buffers() if "running_" in name]
+        return [*self.criterion.buffers(), *norms]
 
     def _check_finite(self, tensors: list[Tensor], epoch: int) -> None:
         if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
@@ -137,14 +166,15 @@ class Trainer:
             )
 
 
-def _ready(network: Network, hyp: Hyp, run: RunSettings) -> Network:
-    device = torch.device(run.device)
+def _prepare(network: Network, hyp: Hyp, settings: RunSettings) -> Network:
+    """Move the network to its device, set its BatchNorm up, and freeze the layers that the run holds still."""
+    device = torch.device(settings.device)
     network.to(device, memory_format=memory_format(device)).train()  # type: ignore[call-overload]
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = hyp.recipe.bn_momentum
-    if run.sync_bn and run.ranks > 1:
-        synchronise_norms(network)
-    for row in run.frozen_rows:
-        network.rows[row].eval().requires_grad_(False)
+    if settings.sync_bn and settings.world_size > 1:
+        convert_to_sync_batchnorm(network)
+    for index in settings.frozen_layers:
+        network.layers[index].eval().requires_grad_(False)
     return network

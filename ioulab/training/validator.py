@@ -1,4 +1,4 @@
-"""Validation between epochs: val.py's own path, and the loss on the same outputs."""
+"""Validation between epochs: val.py's own path from image to boxes, and the loss on the same outputs."""
 
 import statistics
 from collections.abc import Sequence
@@ -8,25 +8,27 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from ioulab.config.options.inference import ValOptions
+from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.records import Record
-from ioulab.datasets.store import ImageStore
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import predict_split
-from ioulab.framing import Letterbox
+from ioulab.imaging.letterbox import Letterbox
+from ioulab.inference.backends.torch_backend import TorchBackend
 from ioulab.inference.predictor import Predictor
-from ioulab.inference.torch_backend import TorchBackend
 from ioulab.models.network import Network
-from ioulab.options.inference import ValOptions
-from ioulab.training.ranks import Ranks
-from ioulab.training.settings import RunSettings
+from ioulab.training.ddp import DistContext
+from ioulab.training.spec import RunSettings
 from ioulab.utils.assign import Targets
-from ioulab.utils.boxes import Floats, Ints, areas, clip
+from ioulab.utils.boxes import Detections, areas, clip
 from ioulab.utils.loss import DetectionLoss
 
 
 @dataclass(frozen=True)
-class Validated:
+class EpochValidation:
+    """How one epoch's network did on the val split."""
+
     matching: Matching
     metrics: Metrics
     loss_terms: list[float]
@@ -34,34 +36,56 @@ class Validated:
 
 @dataclass(frozen=True)
 class Validator:
-    images: ImageStore
+    """Scores a network on the val split. Each rank takes its shard of the images, and all get the whole result."""
+
+    images: ImageCache
     names: tuple[str, ...]
-    loss: DetectionLoss
-    run: RunSettings
-    ranks: Ranks
+    criterion: DetectionLoss
+    settings: RunSettings
+    dist: DistContext
 
     def predictor(self, network: Network, classes: tuple[int, ...] | None = None) -> Predictor:
-        backend = TorchBackend(network, torch.device(self.run.device))
-        return Predictor(backend, self.run.framing, ValOptions().selection(classes))
+        """Return a predictor for a copy of the network, with val.py's thresholds."""
+        backend = TorchBackend(network, torch.device(self.settings.device))
+        return Predictor(backend, self.settings.geometry, ValOptions().nms_config(classes))
 
-    def __call__(self, network: Network) -> Validated:
-        predictor, terms = self.predictor(network), []
-
-        def observe(records: Sequence[Record], views: Sequence[Letterbox], raw: Tensor) -> None:
-            targets = [_targets_in(view, record) for view, record in zip(views, records, strict=True)]
-            loss = self.loss(raw, Targets.stack(*zip(*targets, strict=True)), views[0].padded)
-            terms.extend([loss.terms.tolist()] * len(views))
-
-        own = predict_split(predictor, self.images, self.ranks.share(len(self.images)), None, self.run.workers, observe)
-        founds, all_terms, tiles = zip(*self.ranks.gather((own, terms, predictor.most_tiles)), strict=True)
-        found = [founds[index % len(founds)][index // len(founds)] for index in range(len(self.images))]
+    def validate(self, network: Network) -> EpochValidation:
+        """Return the network's metrics and its mean loss terms."""
+        predictor = self.predictor(network)
+        detections, terms = self._predict_shard(predictor, network)
+        shards, shard_terms, tiles = zip(*self.dist.all_gather((detections, terms, predictor.most_tiles)), strict=True)
+        found = [shards[index % len(shards)][index // len(shards)] for index in range(len(self.images))]
         matching = Matching(self.images.records, found, len(self.names), max(tiles))
         # fmean is exact, so the order of batches and ranks makes no difference.
-        means = [statistics.fmean(term) for term in zip(*chain(*all_terms), strict=True)]
-        return Validated(matching, measure(matching, self.names), means)
+        means = [statistics.fmean(values) for values in zip(*chain(*shard_terms), strict=True)]
+        return EpochValidation(matching, measure(matching, self.names), means)
+
+    def _predict_shard(self, predictor: Predictor, network: Network) -> tuple[list[Detections], list[list[float]]]:
+        """Return the detections of this rank's images, and the loss terms of each network input."""
+        terms: list[list[float]] = []
+
+        def add_loss(records: Sequence[Record], letterboxes: Sequence[Letterbox], raw: Tensor) -> None:
+            output = network.head.read(raw, letterboxes[0].padded)
+            loss = self.criterion(output, _targets_in(letterboxes, records))
+            terms.extend([loss.terms.tolist()] * len(letterboxes))
+
+        indices = self.dist.shard(len(self.images))
+        self.criterion.eval()
+        try:
+            detections = predict_split(predictor, self.images, indices, None, self.settings.workers, add_loss)
+        finally:
+            self.criterion.train()
+        return detections, terms
 
 
-def _targets_in(view: Letterbox, record: Record) -> tuple[Ints, Floats]:
-    boxes, classes = record.objects()
-    boxes = clip(view.to_input(boxes), view.padded)
-    return classes[areas(boxes) > 0], boxes[areas(boxes) > 0]
+def _targets_in(letterboxes: Sequence[Letterbox], records: Sequence[Record]) -> Targets:
+    """Return the objects that a batch of network inputs shows."""
+    all_classes = []
+    all_boxes = []
+    for letterbox, record in zip(letterboxes, records, strict=True):
+        boxes, classes = record.objects()
+        boxes = clip(letterbox.to_input(boxes), letterbox.padded)
+        is_visible = areas(boxes) > 0
+        all_classes.append(classes[is_visible])
+        all_boxes.append(boxes[is_visible])
+    return Targets.stack(all_classes, all_boxes)

@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints, and the metadata that a model carries."""

@@ -1,0 +1,1 @@
+"""What users set: hyp files, and the options of each command."""

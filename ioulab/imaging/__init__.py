@@ -1,0 +1,1 @@
+"""Reading, letterboxing and drawing images."""

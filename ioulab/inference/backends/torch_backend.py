@@ -1,0 +1,53 @@
+"""Running a torch network for inference."""
+
+import logging
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ioulab.imaging.images import Pixels
+from ioulab.inference.backends.base import Backend
+from ioulab.inference.backends.cpu_kernels import pack_convolutions
+from ioulab.inference.backends.torch_threads import device_lock, most_lanes, take_share_of_threads
+from ioulab.models.network import Network
+from ioulab.system.devices import describe_device, half_type, memory_format, network_input
+from ioulab.utils.boxes import Candidates, Size
+
+log = logging.getLogger(__name__)
+
+
+class TorchBackend(Backend):
+    def __init__(self, network: Network, device: torch.device, half: bool = False) -> None:
+        self.device = device
+        self.dtype = half_type(device) if half else torch.float32
+        if half and self.dtype is torch.float32:
+            log.warning("--half: this CPU has no fast 16-bit type, so the network runs in float32.")
+        with device_lock(device):
+            self.network: Network = network.fused().to(device, self.dtype, memory_format=memory_format(device))  # type: ignore[call-overload]
+        if device.type == "cpu":
+            pack_convolutions(self.network)
+        self.stride = network.stride
+        self.threads = torch.get_num_threads()
+        self.most_lanes = most_lanes()
+        self.is_on_cpu = device.type == "cpu"
+        self.description = describe_device(device)
+
+    def enter_lane(self, lanes: int) -> None:
+        take_share_of_threads(self.threads, lanes)
+
+    @torch.inference_mode()
+    def forward(self, pixels: Pixels) -> Tensor:
+        """(batch, height, width, 3) uint8 to the head's raw predictions."""
+        with device_lock(self.device):
+            raw: Tensor = self.network(network_input(torch.from_numpy(pixels), self.device, self.dtype))
+        return raw
+
+    @torch.inference_mode()
+    def candidates(self, raw: Tensor, input_size: Size, confidence: float) -> list[Candidates]:
+        with device_lock(self.device):
+            found = self.network.head.candidates(raw, input_size, confidence)
+            images, boxes, scores = (tensor.cpu().numpy() for tensor in found)
+        starts = np.searchsorted(images, range(len(raw) + 1))
+        return [Candidates(boxes[start:end], scores[start:end]) for start, end in pairwise(starts)]

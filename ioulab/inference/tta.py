@@ -1,0 +1,27 @@
+"""Test-time augmentation: more candidates, from the same inputs flipped and at other scales."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ioulab.imaging.images import Pixels, resize
+from ioulab.imaging.letterbox import InputGeometry
+from ioulab.utils.boxes import Candidates
+
+VIEWS = ((1.25, True), (0.8, False))  # zoom, and whether mirrored
+
+
+def other_views(pixels: Pixels, stride: int, run: Callable[[Pixels], list[Candidates]]) -> Iterator[list[Candidates]]:
+    """For each view, each image's candidates in the coordinates of `pixels`, which is (batch, height, width, 3)."""
+    height, width = pixels.shape[1:3]
+    for zoom, mirrored in VIEWS:
+        (view,) = InputGeometry((round(width * zoom), round(height * zoom))).views((width, height), stride)
+        images = (np.ascontiguousarray(image[:, ::-1]) if mirrored else image for image in pixels)
+        candidates = run(np.stack([view.apply(resize(image, view.resized)) for image in images]))
+        restored = []
+        for found in candidates:
+            boxes = view.to_source(found.boxes).astype(np.float32)
+            if mirrored:
+                boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+            restored.append(Candidates(boxes, found.scores))
+        yield restored

@@ -1,0 +1,1 @@
+"""train.py --evolve: a search for hyperparameters."""

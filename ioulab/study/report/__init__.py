@@ -1,0 +1,1 @@
+"""What a study found, and the tables, charts and page that show it."""

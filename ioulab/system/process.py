@@ -1,0 +1,60 @@
+"""Process-wide settings, made only in processes that are our own: a command's, and a study's workers."""
+
+import atexit
+import ctypes
+import gc
+import os
+import platform
+import threading
+import time
+import warnings
+from collections.abc import Callable
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def tune_process() -> None:
+    warnings.filterwarnings("ignore", module="PIL")  # odd EXIF tags, and sizes that are within our own limit
+    # Importing torch makes a million objects that are never garbage, and the collector keeps walking through them.
+    gc.set_threshold(100_000)
+    atexit.register(_skip_last_collections)
+    # Left alone, glibc hands each step's tensors back to the system, which then has to fault them in again.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _skip_last_collections() -> None:
+    """Spare the interpreter's exit its garbage collections, which take half a second once torch is imported.
+
+    An extension built with nanobind needs them: it prints each of its types that was not collected as a leak. Triton
+    is such an extension, and torch's optimisers import it.
+    """
+    has_nanobind = any(getattr(kind, "__module__", None) == "nanobind" for kind in object.__subclasses__())
+    if not has_nanobind:
+        gc.freeze()
+
+
+def exit_after(wait: Callable[[], object]) -> None:
+    """End this process at once when `wait` returns, which it waits for on a thread of its own."""
+
+    def watch() -> None:
+        wait()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def exit_with_parent() -> None:
+    """End this process with its parent. A rank whose launcher was killed would train on, and keep its folder locked."""
+    import psutil
+
+    parent = psutil.Process(os.getppid())
+
+    def wait_for_parent() -> None:
+        # Linux gives an orphan another parent at once. Windows does not, but its parent stops running.
+        while os.getppid() == parent.pid and parent.is_running():
+            time.sleep(0.5)
+
+    exit_after(wait_for_parent)

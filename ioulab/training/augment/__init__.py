@@ -1,0 +1,1 @@
+"""Augmentation: a plan for each sample, and two renderers that paint it."""

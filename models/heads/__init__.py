@@ -1,0 +1,1 @@
+"""Detection heads. Each owns the layout of its outputs."""
