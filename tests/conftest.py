@@ -26,6 +26,7 @@ NO_NETWORK = (  # as a sitecustomize.py, it ends a process that reaches for the 
     "import os, sys\n"
     "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(99))"
 )
+SLOW_FIXTURES = {"demo_run", "shared", "wheel"}
 DEVICES = []
 if HAS_TORCH:
     import torch
@@ -50,6 +51,12 @@ class SkipAtTorch:
 
 if not HAS_TORCH:
     sys.meta_path.append(SkipAtTorch)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 class Outcome(NamedTuple):
