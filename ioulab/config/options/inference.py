@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 CONFIDENCE = {"least": 0, "most": 1, "aliases": ("--conf",)}
 NMS_IOU = {"least": 0, "most": 1, "aliases": ("--iou",)}
-TO_DETECT, TO_SCORE = (0.25, 0.45, 1000), (0.001, 0.6, 300)  # confidence, NMS threshold and most detections
+DETECT_CONFIDENCE = 0.25
+TO_DETECT = (DETECT_CONFIDENCE, 0.45, 1000)
+TO_SCORE = (0.001, 0.6, 300)
 
 
 @dataclass(frozen=True)
