@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from ioulab.utils.loss_settings import LossSettings
 
 log = logging.getLogger(__name__)
-PLUGIN_PREFIX = "ioulab_plugin_"  # of their modules' names
+PLUGIN_PREFIX = "ioulab_plugin_"  # starts the name of each plugin's module
+MAIN_MODULES = ("__main__", "__mp_main__")  # the caller's program, in its own process and in a worker
+# Each new box loss is tried on these pairs of a prediction and a target.
 SAMPLE_PAIRS = {
     "overlapping": ([100, 100, 210, 210], [150, 150, 230, 220]),
     "disjoint": ([0, 0, 40, 20], [60, 30, 80, 90]),
@@ -38,42 +40,49 @@ SAMPLE_PAIRS = {
 
 
 def register_box_loss(loss: Any = None, *, name: str | None = None) -> Any:
-    """Decorates a function, or a class whose instances are one, from two (n, 4) pixel xyxy tensors to (n,) losses.
+    """Register a box loss, as a decorator. Its name, in lower case, becomes a `box_loss` of hyp files.
 
-    Its name, in lower case, becomes a `box_loss` of hyp files.
+    The loss is a function from two (n, 4) pixel xyxy tensors to (n,) losses, or a class whose instances are called so.
     """
     if loss is None:
         return partial(register_box_loss, name=name)
     name = (name or loss.__name__).lower()
     if not name.isidentifier() or (name in BOX_LOSSES and not BOX_LOSSES[name].plugin):
-        raise IoULabError(f"a box loss cannot be called '{name}': choose one word that no built-in loss has.")
-    _check_on_samples(loss() if inspect.isclass(loss) else loss, name)
-    function: Any = loss() if inspect.isclass(loss) else loss  # a new one, in which the samples have left no state
+        raise IoULabError(f"a box loss cannot be called '{name}'. Choose one word that no built-in loss has.")
+    _check_on_samples(_as_function(loss), name)
+    function = _as_function(loss)  # a new instance, in which the samples have left no state
     BOX_LOSSES[name] = BoxLossSpec(partial(_apply, function), plugin=_defining_file(loss))
     return loss
 
 
 def register_block(block: Any = None, *, has_width: bool = False, repeats_inside: bool = False) -> Any:
-    """Decorates an nn.Module class, whose name becomes a module of model yamls.
+    """Register an nn.Module class, as a decorator. Its name becomes a module of model yamls.
 
-    It is built with its input's channel count and the layer's arguments. With `has_width`, the first of those is scaled
-    by width_multiple. With `repeats_inside`, the layer's number follows it, and the block is built once.
+    The block is built with its input's channel count and then the layer's arguments. With `has_width`, the first of
+    the layer's arguments is scaled by width_multiple. With `repeats_inside`, the block is built once, and is given the
+    layer's number of repeats after that first argument.
     """
     if block is None:
         return partial(register_block, has_width=has_width, repeats_inside=repeats_inside)
-    from ioulab.models.registry import BLOCKS, Block
+    from ioulab.models.registry import BLOCKS, BlockSpec
+    from ioulab.models.spec import HEAD
 
     name = block.__name__
-    if name == "Detect" or (name in BLOCKS and not BLOCKS[name].plugin):
+    if name == HEAD or (name in BLOCKS and not BLOCKS[name].plugin):
         raise IoULabError(f"a block cannot be called {name}, as a built-in one is. Rename the class.")
-    BLOCKS[name] = Block(block, has_width=has_width, repeats_inside=repeats_inside, plugin=_defining_file(block))
+    BLOCKS[name] = BlockSpec(block, has_width=has_width, repeats_inside=repeats_inside, plugin=_defining_file(block))
     return block
+
+
+def _as_function(loss: Any) -> Any:
+    return loss() if inspect.isclass(loss) else loss
 
 
 def _apply(function: Any, pairs: Pairs) -> Tensor:
     if not pairs.iou.numel():  # a batch with no objects, which a plugin need not think of
         return pairs.iou
-    function = function.to(pairs.pred.device) if hasattr(function, "to") else function
+    if hasattr(function, "to"):
+        function = function.to(pairs.pred.device)
     loss: Tensor = function(pairs.pred, pairs.target)
     return loss
 
@@ -83,6 +92,7 @@ def _defining_file(definition: Any) -> str:
 
 
 def _check_on_samples(function: Any, name: str) -> None:
+    """Refuse a loss whose shape, values or gradients could not train a network."""
     import torch
 
     pred, target = torch.tensor(list(SAMPLE_PAIRS.values()), dtype=torch.float32).unbind(1)
@@ -93,9 +103,9 @@ def _check_on_samples(function: Any, name: str) -> None:
             raise IoULabError(f"'{name}' must return one loss per pair, of shape ({len(pred)},) here, not {given}.")
         if not loss.requires_grad:
             raise IoULabError(f"'{name}' has no gradient. Compute it from the prediction with torch operations.")
-        (gradient,) = torch.autograd.grad(loss.sum(), pred)
-    for case, value, slopes in zip(SAMPLE_PAIRS, loss, gradient, strict=True):
-        if not (value.isfinite() and slopes.isfinite().all()):
+        (gradients,) = torch.autograd.grad(loss.sum(), pred)
+    for case, value, gradient in zip(SAMPLE_PAIRS, loss, gradients, strict=True):
+        if not (value.isfinite() and gradient.isfinite().all()):
             part = "gradient" if value.isfinite() else "value"
             raise IoULabError(f"the {part} of '{name}' is not finite for {case} boxes. Guard its divisions and roots.")
     _check_direction(dict(zip(SAMPLE_PAIRS, loss.tolist(), strict=True)), name)
@@ -119,48 +129,68 @@ def _check_direction(losses: dict[str, float], name: str) -> None:
 
 
 def load_plugins(paths: Iterable[Path], afresh: bool = False) -> None:
-    """`afresh` runs them again, so that nothing is left of what a loss kept from an earlier run."""
+    """Run each plugin file once. `afresh` runs it again, so that a loss keeps no state from an earlier run."""
     for path in paths:
         spec = importlib.util.spec_from_file_location(PLUGIN_PREFIX + path.stem, path)
         if spec is None or spec.loader is None or not path.is_file():
             raise IoULabError(f"--plugin {path}: no such Python file.")
-        if not afresh and getattr(sys.modules.get(spec.name), "__file__", None) == spec.origin:
+        is_loaded = getattr(sys.modules.get(spec.name), "__file__", None) == spec.origin
+        if is_loaded and not afresh:
             continue
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        if (folder := str(path.absolute().parent)) not in sys.path:
-            sys.path.append(folder)  # for the modules beside it; last, so that they hide no others
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = module
+        folder = str(path.absolute().parent)
+        if folder not in sys.path:
+            sys.path.append(folder)  # for the modules beside the plugin; last, so that they hide no others
         try:
             spec.loader.exec_module(module)
         except Exception as error:  # noqa: BLE001, a plugin can raise anything
             del sys.modules[spec.name]
-            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
-            line = frames[-1].lineno if frames else getattr(error, "lineno", 1)
-            kind = "" if isinstance(error, IoULabError) else f"{type(error).__name__}: "
-            raise IoULabError(f"{path}, line {line}: {kind}{first_line(error)}") from None
+            raise IoULabError(f"{path}, {_describe_failure(error, spec.origin)}") from None
+
+
+def _describe_failure(error: Exception, file: str | None) -> str:
+    """Return the line of the plugin's file that failed, and the error."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    line = frames[-1].lineno if frames else getattr(error, "lineno", 1)  # a SyntaxError has no frame in the file
+    error_type = "" if isinstance(error, IoULabError) else f"{type(error).__name__}: "
+    return f"line {line}: {error_type}{first_line(error)}"
 
 
 def loss_plugins(settings: LossSettings) -> list[str]:
     """Return the names of the files that define the box losses which those settings use."""
-    names = parse_mix(settings.box_loss) if settings.family.has_box_loss else {}
-    return [file for name in names if (file := BOX_LOSSES[name].plugin)]
+    if not settings.family.has_box_loss:
+        return []
+    files = [BOX_LOSSES[name].plugin for name in parse_mix(settings.box_loss)]
+    return [file for file in files if file]
 
 
 def block_plugins(model: ModelSpec) -> list[str]:
     """Return the names of the files that define the blocks which that model uses."""
-    from ioulab.models.registry import BLOCKS
+    from ioulab.models.registry import plugin_blocks
 
-    return [file for layer in model.layers[:-1] if (file := BLOCKS[layer.module].plugin)]
+    return [file for _, file in plugin_blocks(model)]
 
 
 def plugins_digest(plugins: Sequence[Path], used: Sequence[str]) -> str:
     """Return a digest of the plugins with the `used` names, and of any module beside them that has been imported."""
     if not used:
         return ""
-    modules = [module for name, module in list(sys.modules.items()) if not name.startswith(("__m", PLUGIN_PREFIX))]
-    files = {Path(file).resolve() for module in modules if isinstance(file := getattr(module, "__file__", None), str)}
     folders = {path.resolve().parent for path in plugins}
-    helpers = [path for path in files if path.parent in folders and path.is_file()]
+    helpers = [path for path in _imported_files() if path.parent in folders and path.is_file()]
     return files_digest([path for path in plugins if path.name in used] + sorted(helpers))
+
+
+def _imported_files() -> set[Path]:
+    """Return the files of all imported modules, except the plugins and the caller's own program."""
+    files = set()
+    for name, module in list(sys.modules.items()):
+        if name in MAIN_MODULES or name.startswith(PLUGIN_PREFIX):
+            continue
+        file = getattr(module, "__file__", None)
+        if isinstance(file, str):
+            files.add(Path(file).resolve())
+    return files
 
 
 def check_defined_in_files(used: Sequence[str], plugins: Sequence[Path]) -> None:

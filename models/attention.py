@@ -5,53 +5,62 @@ from torch import Tensor, nn
 
 from ioulab.models.blocks import C3
 
-HEADS = 4
+ATTENTION_HEADS = 4
 
 
 class SE(nn.Module):
-    """Squeeze-and-excitation (arXiv 1709.01507): a gate per channel, from its mean."""
+    """Squeeze-and-excitation (arXiv 1709.01507) scales each channel by a gate that is computed from the means."""
 
     def __init__(self, channels_in: int, channels: int | None = None, reduction: int = 16) -> None:
         super().__init__()
         if channels not in (None, channels_in):
-            raise ValueError(f"it keeps its input's {channels_in} channels, and is given {channels}. Write [] as args.")
+            raise ValueError(
+                f"this block keeps its input's {channels_in} channels, but is given {channels}. Write [] as its args."
+            )
         hidden = max(channels_in // reduction, 4)
         self.excite = nn.Sequential(nn.Linear(channels_in, hidden), nn.ReLU(), nn.Linear(hidden, channels_in))
 
     def forward(self, features: Tensor) -> Tensor:
-        return features * torch.sigmoid(self.excite(features.mean((2, 3))))[..., None, None]
+        channel_logits = self.excite(features.mean((2, 3)))
+        return features * torch.sigmoid(channel_logits)[..., None, None]
 
 
 class CBAM(SE):
-    """Convolutional block attention (arXiv 1807.06521): a gate per channel, then one per position."""
+    """Convolutional block attention (arXiv 1807.06521) gates each channel, and then each position."""
 
     def __init__(self, channels_in: int, channels: int | None = None, reduction: int = 16, kernel: int = 7) -> None:
         super().__init__(channels_in, channels, reduction)
         self.locate = nn.Conv2d(2, 1, kernel, padding=kernel // 2)
 
     def forward(self, features: Tensor) -> Tensor:
-        excitement = self.excite(features.mean((2, 3))) + self.excite(features.amax((2, 3)))
-        features = features * torch.sigmoid(excitement)[..., None, None]
-        return features * torch.sigmoid(self.locate(torch.stack((features.mean(1), features.amax(1)), dim=1)))
+        channel_logits = self.excite(features.mean((2, 3))) + self.excite(features.amax((2, 3)))
+        features = features * torch.sigmoid(channel_logits)[..., None, None]
+        spatial_logits = self.locate(torch.stack((features.mean(1), features.amax(1)), dim=1))
+        return features * torch.sigmoid(spatial_logits)
 
 
 class AttentionLayer(nn.Module):
-    """Self-attention and a linear pair, each residual, with no normalisation."""
+    """Applies self-attention and then two linear layers, each with a residual connection and no normalisation."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.query, self.key, self.value, self.mix_in, self.mix_out = (
-            nn.Linear(channels, channels, bias=False) for _ in range(5)
-        )
-        self.attend = nn.MultiheadAttention(channels, HEADS, batch_first=True)
+        self.query = nn.Linear(channels, channels, bias=False)
+        self.key = nn.Linear(channels, channels, bias=False)
+        self.value = nn.Linear(channels, channels, bias=False)
+        self.mix_in = nn.Linear(channels, channels, bias=False)
+        self.mix_out = nn.Linear(channels, channels, bias=False)
+        self.attend = nn.MultiheadAttention(channels, ATTENTION_HEADS, batch_first=True)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        tokens = tokens + self.attend(self.query(tokens), self.key(tokens), self.value(tokens), need_weights=False)[0]
+        attended, _ = self.attend(self.query(tokens), self.key(tokens), self.value(tokens), need_weights=False)
+        tokens = tokens + attended
         result: Tensor = tokens + self.mix_out(self.mix_in(tokens))
         return result
 
 
 class Transformer(nn.Module):
+    """Runs attention layers over a feature map, with one token per position."""
+
     def __init__(self, channels: int, repeats: int) -> None:
         super().__init__()
         self.embed = nn.Linear(channels, channels)
@@ -64,5 +73,7 @@ class Transformer(nn.Module):
 
 
 class C3TR(C3):
+    """A C3 block that has a transformer in place of its bottlenecks."""
+
     def make_chain(self, channels: int, repeats: int, shortcut: bool, groups: int) -> nn.Module:
         return Transformer(channels, repeats)

@@ -1,4 +1,7 @@
-"""The blocks that a model yaml can name. Each takes its input's channel count, then the layer's arguments."""
+"""The blocks that a model yaml can name. Most take their input's channel count, then the layer's arguments.
+
+The names of a block's attributes are keys in checkpoints, so they cannot change.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +15,7 @@ NORM_EPSILON = 1e-3  # as in YOLOv5's checkpoints
 
 
 class Conv(nn.Module):
-    """Convolution, BatchNorm and activation. With `activation=True` it is the one that the model's yaml names."""
+    """Applies a convolution, BatchNorm and an activation. `Network` sets the activation that the yaml names."""
 
     def __init__(
         self,
@@ -27,10 +30,11 @@ class Conv(nn.Module):
     ) -> None:
         super().__init__()
         if not isinstance(activation, bool):
-            raise ValueError("a layer's activation is True or False; the file's 'activation:' key says which one.")
+            raise ValueError("a layer's activation is True or False. The file's 'activation:' key says which one.")
         kernel = _pair(kernel)
-        padding = _pair([dilation * (side - 1) // 2 for side in kernel] if padding is None else padding)
-        self.conv = nn.Conv2d(channels_in, channels, kernel, stride, padding, dilation, groups, bias=False)
+        if padding is None:
+            padding = [dilation * (side - 1) // 2 for side in kernel]
+        self.conv = nn.Conv2d(channels_in, channels, kernel, stride, _pair(padding), dilation, groups, bias=False)
         self.norm: nn.Module = nn.BatchNorm2d(channels, eps=NORM_EPSILON)
         self.activation: nn.Module = nn.SiLU() if activation else nn.Identity()
 
@@ -41,7 +45,8 @@ class Conv(nn.Module):
     def fuse(self) -> None:
         """Fold the BatchNorm into the convolution, for inference."""
         if isinstance(self.norm, nn.BatchNorm2d | nn.SyncBatchNorm):
-            self.conv, self.norm = fuse_conv_bn_eval(self.conv, self.norm), nn.Identity()
+            self.conv = fuse_conv_bn_eval(self.conv, self.norm)
+            self.norm = nn.Identity()
         if hasattr(self.activation, "inplace"):  # in training this would cost a copy for the backward pass
             self.activation.inplace = True  # type: ignore[assignment]
 
@@ -52,7 +57,7 @@ def _pair(kernel: Kernel) -> tuple[int, int]:
 
 
 def join(features: Sequence[Tensor]) -> Tensor:
-    """Side by side along the channels."""
+    """Concatenate feature maps along the channels."""
     for part in features:
         if part.requires_grad and part.is_cpu and not torch.compiler.is_compiling():
             # Its gradient arrives as a slice, on which the activation's backward pass is not vectorised.
@@ -61,6 +66,8 @@ def join(features: Sequence[Tensor]) -> Tensor:
 
 
 class Bottleneck(nn.Module):
+    """Applies a 1 x 1 and a 3 x 3 Conv. With `shortcut`, it adds its input if the channel counts are equal."""
+
     def __init__(
         self, channels_in: int, channels: int, shortcut: bool = True, groups: int = 1, expansion: float = 0.5
     ) -> None:
@@ -95,7 +102,8 @@ class C3(nn.Module):
         self.leave = Conv(2 * hidden, channels)
 
     def make_chain(self, channels: int, repeats: int, shortcut: bool, groups: int) -> nn.Module:
-        return nn.Sequential(*(Bottleneck(channels, channels, shortcut, groups, 1.0) for _ in range(repeats)))
+        """Build the path that the channels which do not bypass the block go through."""
+        return nn.Sequential(*(Bottleneck(channels, channels, shortcut, groups, expansion=1.0) for _ in range(repeats)))
 
     def forward(self, features: Tensor) -> Tensor:
         result: Tensor = self.leave(join((self.chain(self.enter(features)), self.bypass(features))))
@@ -103,7 +111,7 @@ class C3(nn.Module):
 
 
 class SPP(nn.Module):
-    """Spatial pyramid pooling: the features beside their maxima over windows of several sizes."""
+    """Spatial pyramid pooling concatenates the features with their maxima over windows of several sizes."""
 
     def __init__(self, channels_in: int, channels: int, windows: Sequence[int] = (5, 9, 13)) -> None:
         super().__init__()
@@ -112,6 +120,7 @@ class SPP(nn.Module):
         self.leave = Conv(channels_in // 2 * (len(windows) + 1), channels)
 
     def pyramid(self, features: Tensor) -> list[Tensor]:
+        """Return the features, and then each of their pooled forms."""
         return [features, *(pool(features) for pool in self.pools)]
 
     def forward(self, features: Tensor) -> Tensor:
@@ -120,51 +129,54 @@ class SPP(nn.Module):
 
 
 class SPPF(SPP):
-    """The same pyramid from one small window, applied three times over."""
+    """Computes SPP's pyramid faster, by pooling three times in a row with one small window."""
 
     def __init__(self, channels_in: int, channels: int, window: int = 5) -> None:
         super().__init__(channels_in, channels, (window,) * 3)
 
     def pyramid(self, features: Tensor) -> list[Tensor]:
-        levels = [features]
+        pooled = [features]
         for pool in self.pools:
-            levels.append(pool(levels[-1]))
-        return levels
+            pooled.append(pool(pooled[-1]))
+        return pooled
 
 
 class Concat(nn.Module):
+    """Concatenates the outputs of several layers along the channels."""
+
     def __init__(self, dimension: int = 1) -> None:
         super().__init__()
         if dimension != 1:
-            raise ValueError("only channels can be joined: write Concat, [1].")
+            raise ValueError("only channels can be joined. Write Concat, [1].")
 
     def forward(self, features: list[Tensor]) -> Tensor:
         return join(features)
 
 
 class Chunk(nn.Module):
-    """One of several equal parts of the channels, as darknet's grouped route."""
+    """Takes one of several equal parts of the channels, as darknet's grouped route does."""
 
     def __init__(self, parts: int, index: int) -> None:
         super().__init__()
-        self.parts, self.index = parts, index
+        self.parts = parts
+        self.index = index
 
     def forward(self, features: Tensor) -> Tensor:
         return features.chunk(self.parts, dim=1)[self.index]
 
 
 class CSPStage(C3):
-    """A stage of YOLOv4's CSPDarknet53. With an expansion of 1 it is the first, whose bottlenecks narrow."""
+    """A stage of YOLOv4's CSPDarknet53. Only the first stage has an expansion of 1, and narrower bottlenecks."""
 
     def __init__(self, channels_in: int, channels: int, repeats: int = 1, expansion: float = 0.5) -> None:
-        super().__init__(channels_in, channels, 0, expansion=expansion)
+        super().__init__(channels_in, channels, repeats=0, expansion=expansion)
         hidden = int(channels * expansion)
         residuals = (Bottleneck(hidden, hidden, expansion=channels / 2 / hidden) for _ in range(repeats))
         self.chain = nn.Sequential(*residuals, Conv(hidden, hidden))
 
 
 class BottleneckCSP(C3):
-    """C3's forerunner: both paths end in a bare convolution, and share one BatchNorm."""
+    """The block that C3 replaced. Both paths end in a bare convolution, and share one BatchNorm."""
 
     def __init__(
         self,
@@ -179,27 +191,32 @@ class BottleneckCSP(C3):
         hidden = int(channels * expansion)
         self.bypass = nn.Conv2d(channels_in, hidden, 1, bias=False)
         self.project = nn.Conv2d(hidden, hidden, 1, bias=False)
-        self.norm, self.activation = nn.BatchNorm2d(2 * hidden, eps=NORM_EPSILON), nn.SiLU()
+        self.norm = nn.BatchNorm2d(2 * hidden, eps=NORM_EPSILON)
+        self.activation = nn.SiLU()
 
     def forward(self, features: Tensor) -> Tensor:
-        paths = self.project(self.chain(self.enter(features))), self.bypass(features)
-        result: Tensor = self.leave(self.activation(self.norm(join(paths))))
+        main_path = self.project(self.chain(self.enter(features)))
+        joined = join((main_path, self.bypass(features)))
+        result: Tensor = self.leave(self.activation(self.norm(joined)))
         return result
 
 
 class Focus(nn.Module):
-    """Each 2 x 2 patch becomes one position with four times the channels, then a Conv."""
+    """Turns each 2 x 2 patch into one position with four times the channels, and then applies a Conv."""
 
     def __init__(self, channels_in: int, channels: int, kernel: int = 1, stride: int = 1) -> None:
         super().__init__()
         self.conv = Conv(4 * channels_in, channels, kernel, stride)
 
     def forward(self, features: Tensor) -> Tensor:
-        result: Tensor = self.conv(join([features[..., row::2, column::2] for column in (0, 1) for row in (0, 1)]))
+        quarters = [features[..., row::2, column::2] for column in (0, 1) for row in (0, 1)]
+        result: Tensor = self.conv(join(quarters))
         return result
 
 
 class DWConv(Conv):
+    """A depthwise Conv: it has as many groups as both channel counts allow."""
+
     def __init__(
         self,
         channels_in: int,
@@ -210,4 +227,4 @@ class DWConv(Conv):
         activation: bool = True,
     ) -> None:
         groups = math.gcd(channels_in, channels)
-        super().__init__(channels_in, channels, kernel, stride, None, groups, dilation, activation)
+        super().__init__(channels_in, channels, kernel, stride, groups=groups, dilation=dilation, activation=activation)

@@ -13,16 +13,21 @@ from ioulab.errors import IoULabError, first_line, suggestion
 from ioulab.models.blocks import Conv
 from ioulab.models.heads.base import Head
 from ioulab.models.heads.registry import head_kind
-from ioulab.models.registry import BLOCKS
+from ioulab.models.registry import BLOCKS, BlockSpec, plugin_blocks
 from ioulab.models.spec import IMAGE, LayerSpec, ModelSpec, parse_activation
 from ioulab.utils.head_spec import Anchors, HeadSpec
 
 PROBE_SIZE = 128  # also the largest stride that a model can have
 CHANNEL_LIMIT = 16_384
+CHANNEL_MULTIPLE = 8  # scaled channel counts are rounded up to a multiple of this, as in YOLOv5
 
 
 class Network(nn.Module):
-    """Each layer is run on a blank image as it is built, which gives its channels and stride and finds miswiring."""
+    """The layers of a model yaml, and a detection head.
+
+    A blank image is passed through each layer as it is built. The layer's output, its probe, gives the channel count
+    and the stride for the next layers, and a layer that is wired wrongly fails at once.
+    """
 
     def __init__(self, spec: ModelSpec, classes: int, head: str, anchors: Anchors | None = None) -> None:
         """`head` is a name in the registry of heads. `anchors` replace the yaml's, level by level."""
@@ -36,15 +41,16 @@ class Network(nn.Module):
                     features = [probes[source] for source in layer.sources]
                     self.head = _build_head(spec, features, classes, head, anchors)
                 else:
-                    module, probes[layer.number] = _build_layer(spec, layer, _input_of(layer, probes))
+                    module, probe = _build_layer(spec, layer, _input_of(layer, probes))
                     self.layers.append(module)
+                    probes[layer.index] = probe
             except Exception as error:  # noqa: BLE001, a layer's arguments and a plugin's block can raise anything
+                problem = first_line(error).rstrip(".")
                 inputs = ", ".join(_describe(spec, source, probes[source]) for source in layer.sources)
-                raise IoULabError(
-                    f"{spec.origin}: {layer}: {first_line(error).rstrip('.')}. It takes {inputs}."
-                ) from None
+                raise IoULabError(f"{spec.origin}: {layer}: {problem}. It takes {inputs}.") from None
         self.stride = max(_stride(probe) for probe in probes.values() if isinstance(probe, Tensor))
-        self.last_reader = {source: layer.number for layer in spec.layers for source in layer.sources}
+        # The last layer that takes each output. After that layer, the output's memory is freed.
+        self.last_reader = {source: layer.index for layer in spec.layers for source in layer.sources}
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -53,17 +59,17 @@ class Network(nn.Module):
         return raw
 
     def features(self, images: Tensor) -> list[Tensor]:
-        """What the head takes, level by level."""
+        """Run the layers before the head, and return the feature map of each level."""
         outputs = {IMAGE: images}
         for layer, module in zip(self.spec.layers, self.layers, strict=False):
-            outputs[layer.number] = module(_input_of(layer, outputs))
+            outputs[layer.index] = module(_input_of(layer, outputs))
             for source in layer.sources:
-                if self.last_reader[source] == layer.number:
+                if self.last_reader[source] == layer.index:
                     outputs.pop(source, None)
         return [outputs[source] for source in self.spec.layers[-1].sources]
 
     def fused(self) -> Network:
-        """A copy for inference only."""
+        """Return a copy for inference only, with each Conv's BatchNorm folded into its convolution."""
         network = copy.deepcopy(self).eval().requires_grad_(False)
         for module in list(network.modules()):
             if isinstance(module, Conv):
@@ -71,20 +77,16 @@ class Network(nn.Module):
         return network
 
     def plugin_blocks(self) -> dict[str, str]:
-        """Those that it uses, each with the name of the file that defines it."""
-        return {layer.module: file for layer in self.spec.layers[:-1] if (file := BLOCKS[layer.module].plugin)}
+        """Return the plugin blocks that the network uses, each with the name of the file that defines it."""
+        return dict(plugin_blocks(self.spec))
 
     def parameter_count(self) -> int:
+        """Return the number of parameters, frozen ones included."""
         return sum(parameter.numel() for parameter in self.parameters())
 
 
-def _check_join(layer: LayerSpec, probe: Any) -> None:
-    if layer.module == "Concat" and (not layer.joins or len({one.shape[2:] for one in probe}) > 1):
-        raise IoULabError("it needs a list of layers with one stride. Check the layer's 'from'.")
-
-
 def _input_of(layer: LayerSpec, outputs: dict[int, Any]) -> Any:
-    return [outputs[source] for source in layer.sources] if layer.joins else outputs[layer.sources[0]]
+    return [outputs[source] for source in layer.sources] if layer.takes_list else outputs[layer.sources[0]]
 
 
 def _stride(probe: Tensor) -> int:
@@ -100,35 +102,52 @@ def _describe(spec: ModelSpec, source: int, probe: Any) -> str:
 
 @torch.no_grad()
 def _build_layer(spec: ModelSpec, layer: LayerSpec, probe: Any) -> tuple[nn.Module, Any]:
+    """Return the layer's module, and its output for that input."""
     if layer.module not in BLOCKS:
-        raise IoULabError(
-            f"unknown module.{suggestion(layer.module, BLOCKS)} Known: {', '.join(BLOCKS)}; or use --plugin."
-        )
-    _check_join(layer, probe)
-    block, args = BLOCKS[layer.module], list(layer.args)
+        nearest = suggestion(layer.module, BLOCKS)
+        raise IoULabError(f"unknown module.{nearest} Known: {', '.join(BLOCKS)}; or use --plugin.")
+    if layer.module == "Concat":
+        _check_concat(layer, probe)
+    block = BLOCKS[layer.module]
+    args = _block_arguments(block, layer, spec.header.width_multiple)
+    copies = 1 if block.repeats_inside else layer.repeats
+    modules = []
+    for _ in range(copies):
+        module = block.build(_channels(probe), *args) if block.takes_channels else block.build(*args)
+        _set_activation(module, spec.activation_of(layer))
+        probe = module.eval()(probe)
+        modules.append(module)
+    return modules[0] if copies == 1 else nn.Sequential(*modules), probe
+
+
+def _check_concat(layer: LayerSpec, probes: Any) -> None:
+    if not layer.takes_list or len({probe.shape[2:] for probe in probes}) > 1:
+        raise IoULabError("Concat needs a list of layers with one stride. Check this layer's 'from'.")
+
+
+def _block_arguments(block: BlockSpec, layer: LayerSpec, width_multiple: float) -> list[Any]:
+    """Return the layer's arguments, with the channel count scaled and the repeats put in where the block takes them."""
+    args = list(layer.args)
     if block.has_width and args:
         if not block.plugin and any(isinstance(arg, str) for arg in args[1:]):
             raise IoULabError(f"its arguments are numbers, True, False or None, not {layer.args[1:]}.")
         if not isinstance(args[0], int | float) or not 0 < args[0] <= CHANNEL_LIMIT:
             raise IoULabError(f"the first argument is the channel count, from 1 to {CHANNEL_LIMIT:,}.")
-        args[0] = math.ceil(args[0] * spec.header.width_multiple / 8) * 8
+        args[0] = math.ceil(args[0] * width_multiple / CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
     if block.repeats_inside:
         args.insert(1, layer.repeats)
-    copies = []
-    for _ in range(1 if block.repeats_inside else layer.repeats):
-        module = block.build(_channels(probe), *args) if block.takes_channels else block.build(*args)
-        _set_activation(module, (layer.in_head and spec.header.head_activation) or spec.header.activation)
-        probe = module.eval()(probe)
-        copies.append(module)
-    return copies[0] if len(copies) == 1 else nn.Sequential(*copies), probe
+    return args
 
 
 def _channels(probe: Any) -> Any:
+    """Return the channel count of a feature map, or the counts of a list of them."""
     if isinstance(probe, dict):
         raise IoULabError(
-            "a Timm layer gives several maps: pick one with a Feature layer, as in [-1, 1, Feature, [32]]."
+            "a Timm layer gives several feature maps. Pick one with a Feature layer, as in [-1, 1, Feature, [32]]."
         )
-    return [_channels(one) for one in probe] if isinstance(probe, list) else probe.shape[1]
+    if isinstance(probe, list):
+        return [_channels(features) for features in probe]
+    return probe.shape[1]
 
 
 def _set_activation(block: nn.Module, written: str) -> None:
@@ -143,10 +162,13 @@ def _build_head(spec: ModelSpec, probes: list[Tensor], classes: int, name: str, 
         raise IoULabError("each level's map must be the image's size divided by a power of two. Check the paddings.")
     strides = tuple(_stride(probe) for probe in probes)
     if len(set(strides)) < len(strides):
-        raise IoULabError("two levels have the same stride. Check the layer's 'from'.")
-    channels = [probe.shape[1] for probe in probes]
-    head = head_kind(name).module_class()(
-        channels, classes, HeadSpec(strides, anchors or spec.anchors_for(strides), name)
-    )
-    _set_activation(head, spec.header.head_activation or spec.header.activation)
+        raise IoULabError("two levels have the same stride. Check this layer's 'from'.")
+    kind = head_kind(name)
+    if not kind.has_anchors:
+        anchors = ()
+    elif not anchors:
+        anchors = spec.anchors_for(strides)
+    head_class = kind.module_class()
+    head = head_class(_channels(probes), classes, HeadSpec(strides, anchors, name))
+    _set_activation(head, spec.activation_of(spec.layers[-1]))
     return head

@@ -8,44 +8,54 @@ from torch import nn
 
 from ioulab.models import attention, blocks, ghost
 from ioulab.models.backbone import Feature, Timm
+from ioulab.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockSpec:
+    """How a block is built from a layer of a model yaml."""
+
     build: Callable[..., nn.Module]
-    takes_channels: bool = True  # is given its input's channel count before the layer's arguments
+    takes_channels: bool = True  # the block is given its input's channel count before the layer's arguments
     has_width: bool = True  # the layer's first argument is a channel count, scaled by width_multiple
-    repeats_inside: bool = False  # is given the layer's number after that, and is not itself repeated
-    plugin: str | None = None  # the name of the file that defines it
+    repeats_inside: bool = False  # the block is given the number of repeats after that count, and is built once
+    plugin: str | None = None  # the name of the file that defines the block
 
 
-def _as_written(build: Callable[..., nn.Module]) -> Block:
-    return Block(build, takes_channels=False, has_width=False)
+def _as_written(build: Callable[..., nn.Module]) -> BlockSpec:
+    """Describe a block that takes the layer's arguments unchanged, and nothing else."""
+    return BlockSpec(build, takes_channels=False, has_width=False)
 
 
-BLOCKS: dict[str, Block] = {
-    "Conv": Block(blocks.Conv),
-    "Bottleneck": Block(blocks.Bottleneck),
-    "C3": Block(blocks.C3, repeats_inside=True),
-    "C3Ghost": Block(ghost.C3Ghost, repeats_inside=True),
-    "C3TR": Block(attention.C3TR, repeats_inside=True),
-    "BottleneckCSP": Block(blocks.BottleneckCSP, repeats_inside=True),
-    "CSPStage": Block(blocks.CSPStage, repeats_inside=True),
-    "Focus": Block(blocks.Focus),
-    "DWConv": Block(blocks.DWConv),
-    "GhostConv": Block(ghost.GhostConv),
-    "GhostBottleneck": Block(ghost.GhostBottleneck),
-    "SE": Block(attention.SE),
-    "CBAM": Block(attention.CBAM),
-    "SPP": Block(blocks.SPP),
-    "SPPF": Block(blocks.SPPF),
+BLOCKS: dict[str, BlockSpec] = {
+    "Conv": BlockSpec(blocks.Conv),
+    "Bottleneck": BlockSpec(blocks.Bottleneck),
+    "C3": BlockSpec(blocks.C3, repeats_inside=True),
+    "C3Ghost": BlockSpec(ghost.C3Ghost, repeats_inside=True),
+    "C3TR": BlockSpec(attention.C3TR, repeats_inside=True),
+    "BottleneckCSP": BlockSpec(blocks.BottleneckCSP, repeats_inside=True),
+    "CSPStage": BlockSpec(blocks.CSPStage, repeats_inside=True),
+    "Focus": BlockSpec(blocks.Focus),
+    "DWConv": BlockSpec(blocks.DWConv),
+    "GhostConv": BlockSpec(ghost.GhostConv),
+    "GhostBottleneck": BlockSpec(ghost.GhostBottleneck),
+    "SE": BlockSpec(attention.SE),
+    "CBAM": BlockSpec(attention.CBAM),
+    "SPP": BlockSpec(blocks.SPP),
+    "SPPF": BlockSpec(blocks.SPPF),
     "Concat": _as_written(blocks.Concat),
     "Chunk": _as_written(blocks.Chunk),
     "Timm": _as_written(Timm),
     "Feature": _as_written(Feature),
-    "nn.BatchNorm2d": Block(partial(nn.BatchNorm2d, eps=blocks.NORM_EPSILON), has_width=False),
+    "nn.BatchNorm2d": BlockSpec(partial(nn.BatchNorm2d, eps=blocks.NORM_EPSILON), has_width=False),
     "nn.Identity": _as_written(nn.Identity),
     "nn.Upsample": _as_written(nn.Upsample),
     "nn.MaxPool2d": _as_written(nn.MaxPool2d),
     "nn.ZeroPad2d": _as_written(nn.ZeroPad2d),
 }
+
+
+def plugin_blocks(model: ModelSpec) -> list[tuple[str, str]]:
+    """Return the module name and the plugin's file name for each layer that a plugin defines."""
+    files = [(layer.module, BLOCKS[layer.module].plugin) for layer in model.layers[:-1]]
+    return [(module, file) for module, file in files if file]

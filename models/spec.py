@@ -18,16 +18,19 @@ from ioulab.system.yaml_files import read_yaml
 from ioulab.utils.anchors import by_stride, square_anchors
 from ioulab.utils.head_spec import Anchors
 
-HEAD = "Detect"
-IMAGE = -1  # the first layer's source
+HEAD = "Detect"  # the module name of the last layer. The loss family chooses which head that is
+IMAGE = -1  # the index that stands for the input image, which the first layer takes
 LAYER_LIMIT = 1000
 LEVEL_LIMIT = 5
+LITERAL_LENGTH_LIMIT = 200
 ACTIVATIONS = ("SiLU", "ReLU", "ReLU6", "LeakyReLU", "Mish", "Hardswish", "GELU", "ELU")
-WORDS = dict.fromkeys(("none", "null", "~")) | {word: truth for word, truth in TRUTH.items() if word.isalpha()}
+ACTIVATIONS_WITH_ARGUMENT = ("LeakyReLU", "ELU")
+ACTIVATION_CALL = re.compile(r"(?:nn\.)?(?P<name>\w+)(?:\((?:\w+=)?(?P<argument>\d*\.?\d+)?\))?")
+NONE_WORDS = ("none", "null", "~")
 
 
 def parse_anchors(written: Any) -> Anchors | int:
-    """A count per level, or each level's flat list of widths and heights."""
+    """Read a count of anchors per level, or each level's flat list of widths and heights."""
     if not isinstance(written, list | tuple):
         return round(float(convert(written, float, Rule("", least=1, most=32))))
     levels = [convert(level, tuple[float, ...], Rule("", above=0)) for level in written]
@@ -37,11 +40,12 @@ def parse_anchors(written: Any) -> Anchors | int:
 
 
 def parse_activation(written: str) -> tuple[str, tuple[float, ...]]:
-    """The name and arguments in text such as 'nn.LeakyReLU(0.1)'."""
-    match = re.fullmatch(r"(?:nn\.)?(\w+)(?:\((?:\w+=)?(\d*\.?\d+)?\))?", re.sub(r"\s|,?\s*inplace=\w+", "", written))
-    if not match or match[1] not in ACTIVATIONS or (match[2] and match[1] not in ("LeakyReLU", "ELU")):
+    """Return the name and the arguments in text such as 'nn.LeakyReLU(0.1)'."""
+    call = ACTIVATION_CALL.fullmatch(re.sub(r"\s|,?\s*inplace=\w+", "", written))
+    if not call or call["name"] not in (ACTIVATIONS_WITH_ARGUMENT if call["argument"] else ACTIVATIONS):
         raise IoULabError(f"{written!r} is not known. Write nn.LeakyReLU(0.1), or one of {', '.join(ACTIVATIONS)}.")
-    return match[1], (float(match[2]),) if match[2] else ()
+    arguments = (float(call["argument"]),) if call["argument"] else ()
+    return call["name"], arguments
 
 
 def _checked_activation(written: object) -> str:
@@ -50,82 +54,98 @@ def _checked_activation(written: object) -> str:
 
 
 @dataclass(frozen=True)
-class Header(Settings):
-    """The keys beside `backbone`, `head` and `anchors`."""
+class ModelSettings(Settings):
+    """The keys of a model yaml other than `backbone`, `head` and `anchors`.
 
-    nc: int = setting(80, "classes; training replaces it with the dataset's count", least=1)
-    depth_multiple: float = setting(1.0, "scales each layer's number", above=0, most=10)
+    Nothing reads `nc` and `ch`. They are accepted and checked so that YOLOv5's yamls load as they are.
+    """
+
+    nc: int = setting(80, "the number of classes; training uses the dataset's count instead", least=1)
+    depth_multiple: float = setting(1.0, "scales each layer's number of repeats", above=0, most=10)
     width_multiple: float = setting(1.0, "scales each layer's channels", above=0, most=10)
-    ch: int = setting(3, "input channels; every image is read as RGB", least=3, most=3)
-    activation: str = setting("nn.SiLU()", "of every Conv", parse=_checked_activation)
-    head_activation: str | None = setting(None, "of the head's layers, if another", parse=_checked_activation)
+    ch: int = setting(3, "the number of input channels; every image is read as RGB", least=3, most=3)
+    activation: str = setting("nn.SiLU()", "the activation of every Conv", parse=_checked_activation)
+    head_activation: str | None = setting(None, "the activation under 'head:', if another", parse=_checked_activation)
 
 
-SPEC_KEYS = ("backbone", "head", "anchors", *(entry.key for entry in entries(Header)))
+SPEC_KEYS = ("backbone", "head", "anchors", *(entry.key for entry in entries(ModelSettings)))
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    number: int
+    """One `[from, number, module, args]` line of a model yaml."""
+
+    index: int  # counted from 0 through the backbone and the head
     name: str | None
-    sources: tuple[int, ...]  # layer numbers
-    joins: bool  # `from` is a list, and so is the module's input
-    repeats: int
+    sources: tuple[int, ...]  # the indices of the layers in `from`
+    takes_list: bool  # `from` is a list, and so is the module's input
+    repeats: int  # `number`, scaled by depth_multiple
     module: str
     args: tuple[Any, ...]
-    in_head: bool
+    in_head: bool  # it is listed under `head:`, which holds the neck too
 
     def __str__(self) -> str:
-        return f"layer {self.number} ({self.module}" + (f", '{self.name}')" if self.name else ")")
+        if self.name:
+            return f"layer {self.index} ({self.module}, '{self.name}')"
+        return f"layer {self.index} ({self.module})"
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A checked model yaml, from which a `Network` is built."""
+
     origin: str  # names the yaml in messages
-    document: dict[str, Any]  # as written, for checkpoints
-    header: Header
-    anchors: Anchors | int
-    layers: tuple[LayerSpec, ...]
+    document: dict[str, Any]  # the yaml as written, for checkpoints
+    header: ModelSettings
+    anchors: Anchors | int  # a number is a count per level, to be fitted to the dataset
+    layers: tuple[LayerSpec, ...]  # the last is the detection head
 
     @property
     def has_pretrained_backbone(self) -> bool:
         """Tell whether a layer is a timm backbone that starts from timm's weights."""
         return any(layer.module == "Timm" and layer.args[1:2] != (False,) for layer in self.layers)
 
+    def activation_of(self, layer: LayerSpec) -> str:
+        """Return the activation of that layer's Conv blocks, as the yaml writes it."""
+        if layer.in_head and self.header.head_activation:
+            return self.header.head_activation
+        return self.header.activation
+
     def anchors_for(self, strides: Sequence[int]) -> Anchors:
         """Return the yaml's anchors for levels of those strides, or stand-ins if it gives only a count."""
         written = square_anchors(self.anchors, strides) if isinstance(self.anchors, int) else np.array(self.anchors)
         return by_stride(written, strides)
 
-    def is_named(self, layer: int, source: int) -> bool:
-        """Tell whether the layer's 'from' gives that input by its name, and not by a number."""
-        written = (self.document["backbone"] + self.document["head"])[layer][0]
-        return source < len(self.layers) and self.layers[source].name in (
-            written if isinstance(written, list) else [written]
-        )
+    def refers_by_name(self, index: int, source: int) -> bool:
+        """Tell whether the 'from' of layer `index` gives layer `source` by its name, and not by a number."""
+        written = _written_layers(self.document)[index][0]
+        return source < len(self.layers) and self.layers[source].name in _as_list(written)
 
 
 def read_model_spec(cfg: Path) -> ModelSpec:
+    """Read the model yaml at that path, or the bundled one of that name."""
     return parse_model_spec(read_yaml(locate(cfg, "model")).values, str(cfg))
 
 
 def with_anchors(spec: ModelSpec, anchors: object) -> ModelSpec:
     """Return the same model with other anchors, also where the yaml writes its anchors in the head's own layer."""
-    *layers, head = spec.document["head"]
-    head = [*head[:3], [head[3][0], "anchors"], *head[4:]]
-    return parse_model_spec(spec.document | {"anchors": anchors, "head": [*layers, head]}, spec.origin)
+    *neck, head = spec.document["head"]
+    sources, repeats, module, args, *name = head
+    head = [sources, repeats, module, [args[0], "anchors"], *name]
+    return parse_model_spec(spec.document | {"anchors": anchors, "head": [*neck, head]}, spec.origin)
 
 
 def parse_model_spec(document: Mapping[str, Any], origin: str) -> ModelSpec:
+    """Check the content of a model yaml. Each error starts with `origin`."""
     try:
         _check_keys(document)
-        header = pick(Header, document)
-        layers = _parse_layers(document, header)
+        settings = pick(ModelSettings, document)
+        layers = _parse_layers(document, settings.depth_multiple)
         _check_wiring(layers)
         anchors = _head_anchors(document, layers[-1])
     except IoULabError as error:
         raise IoULabError(f"{origin}: {error}") from None
-    return ModelSpec(origin, dict(document), header, anchors, layers)
+    return ModelSpec(origin, dict(document), settings, anchors, layers)
 
 
 def _check_keys(document: Mapping[str, Any]) -> None:
@@ -135,59 +155,86 @@ def _check_keys(document: Mapping[str, Any]) -> None:
     for key in document:
         if key not in SPEC_KEYS:
             raise IoULabError(f"unknown key '{key}'.{suggestion(key, SPEC_KEYS)} Known: {', '.join(SPEC_KEYS)}.")
-    if len(document["backbone"]) + len(document["head"]) > LAYER_LIMIT:
+    if len(_written_layers(document)) > LAYER_LIMIT:
         raise IoULabError(f"a model may have at most {LAYER_LIMIT} layers.")
 
 
-def _parse_layers(document: Mapping[str, Any], header: Header) -> tuple[LayerSpec, ...]:
+def _written_layers(document: Mapping[str, Any]) -> list[Any]:
+    return [*document["backbone"], *document["head"]]
+
+
+def _as_list(written: Any) -> list[Any]:
+    return written if isinstance(written, list) else [written]
+
+
+def _parse_layers(document: Mapping[str, Any], depth_multiple: float) -> tuple[LayerSpec, ...]:
     layers: list[LayerSpec] = []
-    for number, written in enumerate(document["backbone"] + document["head"]):
+    for index, written in enumerate(_written_layers(document)):
         try:
-            layers.append(_parse_layer(written, layers, header, in_head=number >= len(document["backbone"])))
+            layers.append(_parse_layer(written, layers, depth_multiple, in_head=index >= len(document["backbone"])))
         except IoULabError as error:
-            raise IoULabError(f"layer {number}, {_shown(written)}: {error}") from None
+            raise IoULabError(f"layer {index}, {_as_yaml(written)}: {error}") from None
     return tuple(layers)
 
 
-def _shown(written: Any) -> str:
-    return f"[{', '.join(map(_shown, written))}]" if isinstance(written, list) else str(written)
+def _as_yaml(written: Any) -> str:
+    return f"[{', '.join(map(_as_yaml, written))}]" if isinstance(written, list) else str(written)
 
 
-def _parse_layer(written: Any, earlier: list[LayerSpec], header: Header, in_head: bool) -> LayerSpec:
+def _parse_layer(written: Any, earlier: list[LayerSpec], depth_multiple: float, in_head: bool) -> LayerSpec:
     if not isinstance(written, list) or len(written) not in (4, 5) or not isinstance(written[3], list):
         raise IoULabError("a layer is [from, number, module, [args]], and may end with a name.")
-    origin, count, module, args, *named = written
-    name = str(named[0]) if named else None
+    written_from, number, module, args = written[:4]
+    name = str(written[4]) if len(written) == 5 else None
     if name is not None and (not name.isidentifier() or any(layer.name == name for layer in earlier)):
         raise IoULabError(f"the name '{name}' must be one word that starts with a letter and names no other layer.")
-    joins = isinstance(origin, list)
-    sources = tuple(_source(str(one), earlier) for one in (origin if joins else [origin]))
+    sources = tuple(_parse_source(str(source), earlier) for source in _as_list(written_from))
     if not sources:
         raise IoULabError("'from' names no layer.")
-    repeats = convert(count, int, Rule("", least=1, most=100))
-    repeats = max(round(repeats * header.depth_multiple), 1) if repeats > 1 else 1
-    return LayerSpec(len(earlier), name, sources, joins, repeats, str(module), tuple(map(_argument, args)), in_head)
+    repeats = convert(number, int, Rule("", least=1, most=100))
+    if repeats > 1:
+        repeats = max(round(repeats * depth_multiple), 1)
+    return LayerSpec(
+        index=len(earlier),
+        name=name,
+        sources=sources,
+        takes_list=isinstance(written_from, list),
+        repeats=repeats,
+        module=str(module),
+        args=tuple(map(_parse_argument, args)),
+        in_head=in_head,
+    )
 
 
-def _source(written: str, earlier: list[LayerSpec]) -> int:
-    names = {layer.name: layer.number for layer in earlier if layer.name}
-    if written in names:
-        return names[written]
+def _parse_source(written: str, earlier: list[LayerSpec]) -> int:
+    """Return the index of the layer that a name, an index or a negative offset in 'from' means."""
+    index_by_name = {layer.name: layer.index for layer in earlier if layer.name}
+    if written in index_by_name:
+        return index_by_name[written]
     if not re.fullmatch(r"-?\d{1,9}", written):
-        raise IoULabError(f"no earlier layer is named '{written}'.{suggestion(written, names)}")
-    number = int(written) + (len(earlier) if int(written) < 0 else 0)
-    if not (0 <= number < len(earlier) or (number == IMAGE and not earlier)):
+        raise IoULabError(f"no earlier layer is named '{written}'.{suggestion(written, index_by_name)}")
+    index = int(written)
+    if index < 0:
+        index += len(earlier)
+    is_the_image = index == IMAGE and not earlier
+    if not (is_the_image or 0 <= index < len(earlier)):
         raise IoULabError(f"'from' is {written}, which is not an earlier layer.")
-    return number
+    return index
 
 
-def _argument(written: Any) -> Any:
+def _parse_argument(written: Any) -> Any:
+    """Turn text into None, a bool or a Python literal. Any other text, such as 'nearest', stays text."""
     if isinstance(written, list):
-        return [_argument(item) for item in written]
+        return [_parse_argument(item) for item in written]
     if not isinstance(written, str):
         return written
+    word = written.lower()
+    if word in NONE_WORDS:
+        return None
+    if word.isalpha() and word in TRUTH:
+        return TRUTH[word]
     try:
-        return WORDS[written.lower()] if written.lower() in WORDS else ast.literal_eval(written[:200])
+        return ast.literal_eval(written[:LITERAL_LENGTH_LIMIT])
     except (ValueError, SyntaxError, TypeError):
         return written
 
@@ -197,18 +244,19 @@ def _check_wiring(layers: tuple[LayerSpec, ...]) -> None:
         raise IoULabError(f"the last layer, and no other, must be {HEAD}.")
     used = {source for layer in layers for source in layer.sources}
     for layer in layers[:-1]:
-        if layer.number not in used:
+        if layer.index not in used:
             raise IoULabError(
-                f"no layer takes the output of {layer}. After inserting or removing a layer, renumber each later 'from', "
-                "or name the layers and refer to them by name."
+                f"no layer takes the output of {layer}. After inserting or removing a layer, renumber each later "
+                "'from'. Or name the layers, and refer to them by name."
             )
 
 
 def _head_anchors(document: Mapping[str, Any], head: LayerSpec) -> Anchors | int:
     written = head.args[1] if len(head.args) == 2 else None
-    written = document.get("anchors") if written == "anchors" else written
+    if written == "anchors":
+        written = document.get("anchors")
     if written is None:
-        raise IoULabError(f"{head} needs the arguments [nc, anchors], and the file an 'anchors:' key.")
+        raise IoULabError(f"{head} needs the arguments [nc, anchors], and the file needs an 'anchors:' key.")
     try:
         anchors = parse_anchors(written)
     except IoULabError as error:

@@ -1,6 +1,9 @@
-"""Carrying trained weights over to a network with other classes or an edited yaml."""
+"""Carrying trained weights over to a network with other classes or an edited yaml.
 
-from collections.abc import Mapping
+The trained network is the source, and the new one is the target.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import pairwise
@@ -8,9 +11,12 @@ from typing import NamedTuple
 
 from ioulab.models.network import Network
 
+# How much of `_signature` must agree: first all of it, then the module and the shapes, and last the module alone.
+SIGNATURE_LENGTHS = (3, 2, 1)
+
 
 class StaleInput(NamedTuple):
-    """A 'from' that kept its number although the layer that it named has moved. All three are the target's layers."""
+    """A 'from' that kept its number although the layer that it meant has moved. All three index the target's layers."""
 
     layer: int
     written: int
@@ -19,11 +25,14 @@ class StaleInput(NamedTuple):
 
 @dataclass(frozen=True)
 class Transfer:
-    """Which tensors before the head a network can take from a trained one. It follows from their shapes alone."""
+    """Which tensors before the head a network can take from a trained one. It follows from their shapes alone.
 
-    origins: dict[int, int]  # the source's layer, by the target's
-    keys: dict[int, list[str]]  # of the tensors that fit, for each of the target's layers
-    totals: dict[int, int]  # how many tensors each of those layers has
+    Each dict is keyed by the index of the target's layer.
+    """
+
+    origins: dict[int, int]  # the index of the source's layer that it is paired with
+    keys: dict[int, list[str]]  # the state dict keys of the tensors that fit
+    totals: dict[int, int]  # how many tensors the layer has
     stale_inputs: list[StaleInput]
 
     @property
@@ -40,7 +49,7 @@ def plan_transfer(source: Network, target: Network) -> Transfer:
         wanted = target.layers[index].state_dict()
         offered = source.layers[origin].state_dict()
         fitting = [key for key, tensor in offered.items() if key in wanted and wanted[key].shape == tensor.shape]
-        if any(offered[key].ndim > 1 for key in fitting):  # norms mean nothing without their kernels
+        if any(offered[key].ndim > 1 for key in fitting):  # BatchNorm's values mean nothing without their kernels
             keys[index] = fitting
     totals = {index: len(layer.state_dict()) for index, layer in enumerate(target.layers)}
     return Transfer(origins, keys, totals, _stale_inputs(source, target, origins))
@@ -56,50 +65,57 @@ def transfer_layers(source: Network, target: Network) -> Transfer:
     return transfer
 
 
-def _stale_inputs(source: Network, target: Network, pairs: Mapping[int, int]) -> list[StaleInput]:
+def _stale_inputs(source: Network, target: Network, origins: Mapping[int, int]) -> list[StaleInput]:
     """Find the inputs that the target's yaml still numbers as the source's did, though layers have moved since."""
     if source.spec.header.width_multiple != target.spec.header.width_multiple:
         return []  # layers of one shape are then at different depths, so their pairs say nothing of the wiring
-    moved_to = {origin: number for number, origin in pairs.items()}
+    moved_to = {origin: index for index, origin in origins.items()}
     heads = {len(target.layers): len(source.layers)}
     stale = []
-    for number, origin in sorted({**pairs, **heads}.items()):
-        inputs = target.spec.layers[number].sources
+    for index, origin in sorted({**origins, **heads}.items()):
+        inputs = target.spec.layers[index].sources
         for written in source.spec.layers[origin].sources:
             expected = moved_to.get(written, written)
-            is_own_choice = written == number - 1 or written == origin - 1 or target.spec.is_named(number, written)
-            if written in inputs and expected not in inputs and not is_own_choice:
-                stale.append(StaleInput(number, written, expected))
+            is_previous_layer = written in (index - 1, origin - 1)  # -1 needs no renumbering, nor does a name
+            if is_previous_layer or target.spec.refers_by_name(index, written):
+                continue
+            if written in inputs and expected not in inputs:
+                stale.append(StaleInput(index, written, expected))
     return stale
 
 
 def _pair_layers(source: Network, target: Network) -> dict[int, int]:
-    """The source layer of each target layer: the one of its name, or else its match in a diff of the two networks."""
-    by_name: dict[object, int] = {
-        (layer.name, layer.module): layer.number for layer in source.spec.layers[:-1] if layer.name
-    }
-    pairs = {
-        layer.number: by_name[layer.name, layer.module]
-        for layer in target.spec.layers
-        if (layer.name, layer.module) in by_name
-    }
-    for strictness in (3, 2, 1):  # layers alike in everything, then ever looser matches in the gaps between them
-        left = [number for number in range(len(source.layers)) if number not in pairs.values()]
-        for start, end, layers in _gaps(pairs, len(source.layers), len(target.layers)):
-            origins = [number for number in left if start < number < end]
-            offered = [_signature(source, number)[:strictness] for number in origins]
-            wanted = [_signature(target, number)[:strictness] for number in layers]
-            for first, second, length in SequenceMatcher(None, offered, wanted, autojunk=False).get_matching_blocks():
-                pairs.update(zip(layers[second : second + length], origins[first : first + length], strict=True))
-    return pairs
+    """Return the source layer of each target layer: the one of its name, or else its match in a diff of the two."""
+    origins = _pair_by_name(source, target)
+    for length in SIGNATURE_LENGTHS:
+        for source_gap, target_gap in list(_gaps(origins, len(source.layers), len(target.layers))):
+            offered = [_signature(source, index)[:length] for index in source_gap]
+            wanted = [_signature(target, index)[:length] for index in target_gap]
+            for match in SequenceMatcher(None, offered, wanted, autojunk=False).get_matching_blocks():
+                for offset in range(match.size):
+                    origins[target_gap[match.b + offset]] = source_gap[match.a + offset]
+    return origins
 
 
-def _gaps(pairs: dict[int, int], source_count: int, target_count: int) -> list[tuple[int, int, list[int]]]:
-    """Each run of unpaired target layers, with the source layers that its paired neighbours have."""
-    posts = [(-1, -1), *sorted(pairs.items()), (target_count, source_count)]
-    return [(start, end, list(range(before + 1, after))) for (before, start), (after, end) in pairwise(posts)]
+def _pair_by_name(source: Network, target: Network) -> dict[int, int]:
+    named = {layer.name: layer for layer in source.spec.layers[:-1] if layer.name}
+    origins = {}
+    for layer in target.spec.layers:
+        if layer.name in named and named[layer.name].module == layer.module:
+            origins[layer.index] = named[layer.name].index
+    return origins
 
 
-def _signature(network: Network, number: int) -> tuple[object, ...]:
-    shapes = tuple(tensor.shape for tensor in network.layers[number].state_dict().values())
-    return network.spec.layers[number].module, shapes, repr(network.spec.layers[number].args)
+def _gaps(origins: dict[int, int], source_count: int, target_count: int) -> Iterator[tuple[list[int], list[int]]]:
+    """Yield the unpaired layers of the source and of the target that lie between each two neighbouring pairs."""
+    pairs = [(-1, -1), *sorted(origins.items()), (target_count, source_count)]
+    for (target_before, source_before), (target_after, source_after) in pairwise(pairs):
+        source_gap = [index for index in range(source_before + 1, source_after) if index not in origins.values()]
+        yield source_gap, list(range(target_before + 1, target_after))
+
+
+def _signature(network: Network, index: int) -> tuple[object, ...]:
+    """Return a layer's module name, the shapes of its tensors and its arguments."""
+    layer = network.spec.layers[index]
+    shapes = tuple(tensor.shape for tensor in network.layers[index].state_dict().values())
+    return layer.module, shapes, repr(layer.args)

@@ -1,14 +1,14 @@
 # YOLOv3 (arXiv 1804.02767): Darknet-53 and a feature pyramid.
-nc: 80  # training uses the dataset's count
+nc: 80  # the number of classes; training uses the dataset's count instead
 depth_multiple: 1.0
 width_multiple: 1.0
-activation: nn.SiLU()  # darknet's is nn.LeakyReLU(0.1)
+activation: nn.SiLU()  # darknet uses nn.LeakyReLU(0.1)
 anchors:  # width, height in pixels
   - [10,13, 16,30, 33,23]  # stride 8
   - [30,61, 62,45, 59,119]  # stride 16
   - [116,90, 156,198, 373,326]  # stride 32
 
-# [from, number, module, args], then a name if a later row refers to it
+# [from, number, module, args], then a name if a later layer refers to this one
 backbone:
   - [-1, 1, Conv, [32, 3, 1]]
   - [-1, 1, Conv, [64, 3, 2]]

@@ -1,5 +1,5 @@
 # YOLOv4-tiny: three small cross-stage blocks, with two levels.
-nc: 80  # training uses the dataset's count
+nc: 80  # the number of classes; training uses the dataset's count instead
 depth_multiple: 1.0
 width_multiple: 1.0
 activation: nn.LeakyReLU(0.1)
@@ -7,7 +7,7 @@ anchors:  # width, height in pixels
   - [10,14, 23,27, 37,58]  # stride 16
   - [81,82, 135,169, 344,319]  # stride 32
 
-# [from, number, module, args], then a name if a later row refers to it
+# [from, number, module, args], then a name if a later layer refers to this one
 backbone:
   - [-1, 1, Conv, [32, 3, 2]]
   - [-1, 1, Conv, [64, 3, 2]]

@@ -1,5 +1,5 @@
 # YOLOv4 (arXiv 2004.10934): CSPDarknet53 with Mish, SPP and a path aggregation neck.
-nc: 80  # training uses the dataset's count
+nc: 80  # the number of classes; training uses the dataset's count instead
 depth_multiple: 1.0
 width_multiple: 1.0
 activation: nn.Mish()
@@ -9,7 +9,7 @@ anchors:  # width, height in pixels
   - [36,75, 76,55, 72,146]  # stride 16
   - [142,110, 192,243, 459,401]  # stride 32
 
-# [from, number, module, args], then a name if a later row refers to it
+# [from, number, module, args], then a name if a later layer refers to this one
 backbone:
   - [-1, 1, Conv, [32, 3, 1]]
   - [-1, 1, Conv, [64, 3, 2]]

@@ -1,5 +1,5 @@
-# With a fourth level at stride 64, for large images and large objects.
-nc: 80  # training uses the dataset's count
+# YOLOv5 with a fourth level at stride 64, for large images and large objects.
+nc: 80  # the number of classes; training uses the dataset's count instead
 depth_multiple: 0.67
 width_multiple: 0.75
 anchors:  # width, height in pixels
@@ -8,7 +8,7 @@ anchors:  # width, height in pixels
   - [140,301, 303,264, 238,542]  # stride 32
   - [436,615, 739,380, 925,792]  # stride 64
 
-# [from, number, module, args], then a name if a later row refers to it
+# [from, number, module, args], then a name if a later layer refers to this one
 backbone:
   - [-1, 1, Conv, [64, 6, 2, 2]]
   - [-1, 1, Conv, [128, 3, 2]]

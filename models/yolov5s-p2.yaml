@@ -1,10 +1,10 @@
-# With a fourth level at stride 4, for small objects.
-nc: 80  # training uses the dataset's count
+# YOLOv5 with a fourth level at stride 4, for small objects.
+nc: 80  # the number of classes; training uses the dataset's count instead
 depth_multiple: 0.33
 width_multiple: 0.5
-anchors: 3  # per level, fitted to the dataset
+anchors: 3  # a count per level; training fits the anchors to the dataset
 
-# [from, number, module, args], then a name if a later row refers to it
+# [from, number, module, args], then a name if a later layer refers to this one
 backbone:
   - [-1, 1, Conv, [64, 6, 2, 2]]
   - [-1, 1, Conv, [128, 3, 2]]

@@ -1,4 +1,4 @@
-nc: 80  # training uses the dataset's count
+nc: 80  # the number of classes; training uses the dataset's count instead
 depth_multiple: 0.33
 width_multiple: 0.5
 anchors:  # width, height in pixels
@@ -6,7 +6,7 @@ anchors:  # width, height in pixels
   - [30,61, 62,45, 59,119]  # stride 16
   - [116,90, 156,198, 373,326]  # stride 32
 
-# [from, number, module, args], then a name if a later row refers to it
+# [from, number, module, args], then a name if a later layer refers to this one
 backbone:
   - [-1, 1, Conv, [64, 6, 2, 2]]
   - [-1, 1, Conv, [128, 3, 2]]

@@ -15,44 +15,48 @@ FITTING_STARTS = 8
 
 
 def size_iou(sizes: Floats, anchors: Floats) -> Floats:
-    """(sizes, anchors) IoU when both share a centre."""
+    """Return the (sizes, anchors) IoU of boxes that share a centre."""
     overlap = np.minimum(sizes[:, None], anchors).prod(axis=2)
     return np.asarray(overlap / (sizes.prod(axis=1)[:, None] + anchors.prod(axis=1) - overlap))
 
 
 def side_ratio(sizes: Floats, anchors: Floats) -> Floats:
-    """(sizes, anchors) factor, 1 or more, by which the worse-matched side differs."""
+    """Return the (sizes, anchors) factor, 1 or more, by which the worse-matched side differs."""
     with np.errstate(divide="ignore"):
         ratio = np.maximum(sizes[:, None] / anchors, anchors / sizes[:, None])
     return np.maximum(ratio[..., 0], ratio[..., 1])
 
 
 def best_possible_recall(sizes: Floats, anchors: Floats, anchor_t: float) -> float:
-    """The share of boxes that some anchor fits."""
+    """Return the share of boxes that some anchor fits."""
     return float((side_ratio(sizes, anchors).min(axis=1) < anchor_t).mean())
 
 
 def fit_anchors(sizes: Floats, count: int, anchor_t: float) -> Floats:
-    """`count` anchors by rising area: the best of several k-means runs on log sizes. The same for every seed."""
-    random = np.random.default_rng(0)
-    # Spread as scale augmentation spreads them, which also parts the centres when all boxes are alike.
-    sample = random.choice(sizes, min(SAMPLE_LIMIT, 20 * len(sizes) + count))
-    points = np.log(sample * random.uniform(0.75, 1.25, (len(sample), 1)))
+    """Return `count` anchors by rising area: the best of several k-means runs on log sizes. No seed changes them."""
+    rng = np.random.default_rng(0)
+    # The sizes are jittered as scale augmentation would. That also keeps the anchors apart when all boxes are alike.
+    sample = rng.choice(sizes, min(SAMPLE_LIMIT, 20 * len(sizes) + count))
+    points = np.log(sample * rng.uniform(0.75, 1.25, (len(sample), 1)))
 
     def merit(anchors: Floats) -> tuple[float, float]:
+        """Rank by recall until that is safely enough, and then by the mean IoU."""
         recall = min(best_possible_recall(sample, anchors, anchor_t), (1 + ENOUGH_RECALL) / 2)
         return recall, float(size_iou(sample, anchors).max(axis=1).mean())
 
-    best = max((np.exp(_k_means(points, count, random)) for _ in range(FITTING_STARTS)), key=merit)
+    fits = [np.exp(_k_means(points, count, rng)) for _ in range(FITTING_STARTS)]
+    best = max(fits, key=merit)
     return np.asarray(best[best.prod(axis=1).argsort()].round(2))
 
 
-def _k_means(points: Floats, count: int, random: np.random.Generator) -> Floats:
-    centres = points[random.integers(len(points), size=1)]
+def _k_means(points: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """Return `count` cluster centres. SciPy's k-means draws other starts, so it would change every run's anchors."""
+    centres = points[rng.integers(len(points), size=1)]
     while len(centres) < count:  # k-means++: far points are likelier starts, so that rare shapes get an anchor
-        distance2 = np.square(points[:, None] - centres).sum(axis=2).min(axis=1)
-        centres = np.vstack((centres, random.choice(points, p=distance2 / distance2.sum())))
+        squared_distance = np.square(points[:, None] - centres).sum(axis=2).min(axis=1)
+        centres = np.vstack((centres, rng.choice(points, p=squared_distance / squared_distance.sum())))
     for _ in range(FITTING_ROUNDS):
+        # A point's own squared length is the same for every centre, so it is left out of the distance.
         nearest = (np.square(centres).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
         members = np.bincount(nearest, minlength=count)[:, None]
         sums = np.column_stack([np.bincount(nearest, side, count) for side in points.T])
@@ -63,7 +67,8 @@ def _k_means(points: Floats, count: int, random: np.random.Generator) -> Floats:
 def by_stride(anchors: Floats, strides: Sequence[int]) -> Anchors:
     """Give the levels of (levels, count, 2) anchors to the strides, so that the smallest goes with the finest."""
     rising = anchors[anchors.prod(axis=2).mean(axis=1).argsort(kind="stable")]
-    return as_anchors(rising[np.argsort(strides, kind="stable").argsort()].tolist())
+    stride_ranks = np.argsort(strides, kind="stable").argsort()
+    return as_anchors(rising[stride_ranks].tolist())
 
 
 def square_anchors(count: int, strides: Sequence[int]) -> Floats:

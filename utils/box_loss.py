@@ -23,7 +23,7 @@ class PairLosses(NamedTuple):
 
 
 class BoxLoss(nn.Module):
-    """A box loss or a weighted mix of them. In training mode it keeps the running mean that WIoU's weight goes by."""
+    """A box loss or a weighted mix of them. In training mode it keeps the running mean for WIoU's weight."""
 
     mean_iou_loss: Tensor
 
@@ -50,17 +50,20 @@ def _mix(written: object) -> Mix:
 
 
 def _evaluate(mix: Mix, pairs: Pairs, levels: Tensor | None) -> PairLosses:
+    # A weight of 1 and a sum's start of 0 are left out, as each would cost an operation in every step.
     unfocused = [spec.formula(pairs) if weight == 1 else weight * spec.formula(pairs) for spec, weight in mix]
     focused = [_focus(spec, part, pairs, levels) for (spec, _), part in zip(mix, unfocused, strict=True)]
     return PairLosses(sum(focused[1:], focused[0]), sum(unfocused[1:], unfocused[0]), pairs.iou)
 
 
 def _focus(spec: BoxLossSpec, loss: Tensor, pairs: Pairs, levels: Tensor | None) -> Tensor:
+    """Multiply the loss by its focusing weight, if it has one."""
     if spec.focus is None:
         return loss
     weight = spec.focus(pairs)
     if spec.focus_averages_one and levels is not None:
-        weight = ratio(weight, levels @ ratio(weight @ levels, levels.sum(0)))
+        level_means = ratio(weight @ levels, levels.sum(0))
+        weight = ratio(weight, levels @ level_means)
     return weight * loss
 
 
@@ -73,19 +76,25 @@ def box_loss(
     mean_iou_loss: float = 1.0,
     **constants: float,
 ) -> Tensor:
-    """One loss per pair of (..., 4) pixel xyxy boxes, in float32 (float64 for float64 boxes).
+    """Return one loss per pair of (..., 4) pixel xyxy boxes, in float32 (float64 for float64 boxes).
 
     `kind` is any `box_loss` of a hyp file, and `constants` are that loss's hyp keys. `input_size` is the width and
-    height that mpdiou divides by; `mean_iou_loss` is the running mean of 1 - IoU that wiou2 and wiou3 go by.
+    height that mpdiou divides by; `mean_iou_loss` is the running mean of 1 - IoU that wiou2 and wiou3 use.
     """
     if pred.shape[-1:] != (4,) or target.shape[-1:] != (4,):
         raise IoULabError(f"boxes must have shape (..., 4), not {tuple(pred.shape)} and {tuple(target.shape)}.")
-    for key in constants.keys() - constants_of(parse_box_loss(kind)) if constants else ():
-        raise SettingError(key, f"is not a constant of the {parse_box_loss(kind)} loss.")
+    if constants:
+        _check_constants(parse_box_loss(kind), constants)
     context = Context(Constants(**constants), input_size, mean_iou_loss)
     return _evaluate(_mix(kind), Pairs(_upcast(pred), _upcast(target), context), None).loss
 
 
+def _check_constants(name: str, constants: Mapping[str, float]) -> None:
+    unread = sorted(constants.keys() - constants_of(name))
+    if unread:
+        raise SettingError(unread[0], f"is not a constant of the {name} loss.")
+
+
 def _upcast(boxes: Tensor) -> Tensor:
-    """A 256-pixel square's area already overflows float16."""
+    """Return the boxes in float32 at least. The area of a 256-pixel square already overflows float16."""
     return boxes if boxes.is_floating_point() and boxes.element_size() >= 4 else boxes.float()

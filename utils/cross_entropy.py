@@ -7,13 +7,13 @@ from torch import Tensor
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    """Binary, per element, with no gradient for the target."""
+    """Return the binary cross-entropy of each element. The target gets no gradient."""
     loss: Tensor = _CrossEntropy.apply(logits, target)
     return loss
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Torch's own goes through log1p, which on a CPU costs several times all the passes here."""
+    """Avoids the log1p in torch's own version, which on a CPU costs several times as much as all the steps here."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, target: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ class LossFamily:
     """A head, a criterion and their settings, which are chosen together."""
 
     head: str  # its name in `models.heads.registry`
-    criterion: str  # the class in `utils/loss.py`
+    criterion: str  # a subclass of `DetectionLoss`, as "package.module:Class"
     terms: tuple[str, ...]  # the names of the criterion's terms, in its order. Each has a gain of that name
     keys: tuple[str, ...]  # the hyp keys that it reads, of those that some family does not
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where they are not those of `LossSettings`
@@ -34,14 +34,14 @@ _SUMMED_DEFAULTS = {"box": 1.0, "obj": 1.0, "cls": 1.0, "obj_target": "one"}
 FAMILIES = {
     "v3": LossFamily(
         head="v3",
-        criterion="V3Loss",
+        criterion="ioulab.utils.loss:V3Loss",
         terms=_ANCHOR_TERMS,
         keys=(*_SUMMED_KEYS, "xy_loss"),
         defaults=_SUMMED_DEFAULTS,
     ),
     "v4": LossFamily(
         head="v3",
-        criterion="V4Loss",
+        criterion="ioulab.utils.loss:V4Loss",
         terms=_ANCHOR_TERMS,
         keys=(*_SUMMED_KEYS, "box_loss"),
         defaults=_SUMMED_DEFAULTS,
@@ -49,7 +49,7 @@ FAMILIES = {
     ),
     "v5": LossFamily(
         head="v5",
-        criterion="V5Loss",
+        criterion="ioulab.utils.loss:V5Loss",
         terms=_ANCHOR_TERMS,
         keys=(*_ANCHOR_KEYS, "box_loss"),
         has_class_term_for_one_class=False,

@@ -1,6 +1,7 @@
 """Where a head's predictions sit in the image.
 
 A slot is one prediction: one anchor in one cell of one level. Slots are numbered by level, row, column and anchor.
+A head with no anchors has one slot in each cell, and the cell itself stands in for the anchor.
 """
 
 from functools import lru_cache
@@ -20,7 +21,8 @@ class Grid:
         self.size = size
         self.device = device
         self.strides = np.array(spec.strides)
-        self.anchors = np.array(spec.anchors)  # (levels, anchors, 2)
+        cell_sizes = [[(stride, stride)] for stride in spec.strides]
+        self.anchors = np.array(spec.anchors or cell_sizes)  # (levels, anchors, 2)
         self.shapes = np.array(size) // self.strides[:, None]  # (levels, 2): columns and rows
         self.level_slots = self.shapes.prod(axis=1) * self.anchors.shape[1]
         self.first_slot = self.level_slots.cumsum() - self.level_slots

@@ -13,7 +13,7 @@ class Logits(NamedTuple):
 
     box: Tensor  # (positives, 4), as `HeadOutput.decode` takes them
     cls: Tensor  # (positives, classes)
-    obj: Tensor  # (batch, slots)
+    obj: Tensor | None = None  # (batch, slots), if the head predicts objectness
 
 
 class HeadOutput(ABC):

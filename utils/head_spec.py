@@ -10,8 +10,8 @@ class HeadSpec:
     """A head's levels, and the name under which `models.heads.registry` lists its kind."""
 
     strides: tuple[int, ...]
-    anchors: Anchors
-    decode: str
+    anchors: Anchors  # empty for a head that has none
+    decode: str  # the name of its kind
 
 
 def as_anchors(levels: "list[list[list[float]]] | Anchors") -> Anchors:

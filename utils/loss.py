@@ -80,6 +80,7 @@ class DetectionLoss(nn.Module, ABC):
 
     def objectness_bce(self, logits: Logits, positives: Positives, pairs: PairLosses) -> Tensor:
         """Return the (batch, slots) objectness losses. Where objects share a slot, the largest target counts."""
+        assert logits.obj is not None, "this loss needs a head that predicts objectness"
         if self.settings.obj_target == "one":
             quality = torch.ones_like(pairs.iou)
         elif self.settings.obj_target == "iou":
@@ -194,6 +195,7 @@ class V3Loss(V4Loss):
 def ignored_slots(predicted: Tensor, targets: Targets, threshold: float) -> Tensor:
     """Mark the (batch, slots) whose pixel xyxy box has an IoU of at least `threshold` with an object of its image."""
     ignored = torch.zeros(predicted.shape[:2], dtype=torch.bool, device=predicted.device)
+    # This does not use `Pairs`, which would keep several tensors of (objects, slots) and divide them.
     # I / (a + b - I) >= t is I - k * b >= k * a, so that each step is one pass over (objects, slots).
     k = threshold / (1 + threshold)
     for image, (left, top, right, bottom) in enumerate(predicted.transpose(1, 2).contiguous()):
@@ -210,5 +212,5 @@ def ignored_slots(predicted: Tensor, targets: Targets, threshold: float) -> Tens
 
 def build_loss(settings: LossSettings, image_size: int) -> DetectionLoss:
     """Build the criterion of the family that the settings name."""
-    criterion: type[DetectionLoss] = pkgutil.resolve_name(f"{__name__}:{settings.family.criterion}")
+    criterion: type[DetectionLoss] = pkgutil.resolve_name(settings.family.criterion)
     return criterion(settings, image_size)

@@ -12,8 +12,10 @@ from ioulab.utils.iou import Constants
 
 @dataclass(frozen=True)
 class LossSettings(Constants):
+    """The loss family, its box loss, its gains and its other hyp keys."""
+
     loss: str = setting(
-        "v5", "the family: it picks the head, the assignment and the reduction", choices=tuple(FAMILIES)
+        "v5", "the family: it picks the head, the assignment and the reduction", choices=FAMILIES.keys()
     )
     box_loss: str = setting("ciou", "the box term under v4 and v5: a name, or names with weights", parse=parse_box_loss)
     xy_loss: Literal["bce", "mse"] = setting("bce", "v3's centre term; mse is the paper's form")
@@ -57,13 +59,20 @@ class LossSettings(Constants):
     @property
     def label(self) -> str:
         """Return a short name for tables, such as 'v5 eiou'."""
-        box_term = self.box_loss if self.family.has_box_loss else f"{self.xy_loss}+mse"
-        return f"{self.loss} {box_term}"
+        if self.family.has_box_loss:
+            return f"{self.loss} {self.box_loss}"
+        if "xy_loss" in self.family.keys:
+            return f"{self.loss} {self.xy_loss}+mse"
+        return self.loss
 
     @property
     def description(self) -> str:
         """Return the family with the keys that choose its box term and its objectness target."""
-        parts = [f"box_loss {self.box_loss}" if self.family.has_box_loss else f"xy_loss {self.xy_loss}, MSE on wh"]
+        parts = [self.loss]
+        if self.family.has_box_loss:
+            parts.append(f"box_loss {self.box_loss}")
+        if "xy_loss" in self.family.keys:
+            parts.append(f"xy_loss {self.xy_loss}, MSE on wh")
         if "obj_target" in self.family.keys:
             parts.append(f"obj_target {self.obj_target}")
-        return ", ".join((self.loss, *parts))
+        return ", ".join(parts)

@@ -14,12 +14,14 @@ SOFT_SIGMA = 0.5
 
 @dataclass(frozen=True)
 class NmsConfig:
+    """The thresholds and the method that turn candidates into detections."""
+
     confidence: float
     iou: float
     max_detections: int
     every_class: bool = False  # validation keeps each class over the threshold for a box; detection keeps the best
     agnostic: bool = False  # boxes suppress each other across classes
-    classes: tuple[int, ...] | None = None
+    classes: tuple[int, ...] | None = None  # the only classes to keep
     method: Literal["standard", "diou", "soft"] = "standard"
 
 
@@ -27,61 +29,70 @@ def select(candidates: Candidates, nms_config: NmsConfig) -> Detections:
     """Apply the confidence threshold and NMS to one image's candidates."""
     scores = candidates.scores
     if nms_config.every_class:
-        rows, classes = np.nonzero(scores > nms_config.confidence)
+        indices, classes = np.nonzero(scores > nms_config.confidence)
     else:
-        rows = np.flatnonzero(scores.max(axis=1) > nms_config.confidence)
-        classes = scores[rows].argmax(axis=1)
+        indices = np.flatnonzero(scores.max(axis=1) > nms_config.confidence)
+        classes = scores[indices].argmax(axis=1)
     if nms_config.classes is not None:
-        wanted = np.isin(classes, nms_config.classes)
-        rows, classes = rows[wanted], classes[wanted]
-    best_first = np.argsort(-scores[rows, classes], kind="stable")[:CANDIDATE_LIMIT]
-    rows, classes = rows[best_first], classes[best_first]
-    return suppress(Detections(candidates.boxes[rows], scores[rows, classes], classes), nms_config)
+        is_wanted = np.isin(classes, nms_config.classes)
+        indices = indices[is_wanted]
+        classes = classes[is_wanted]
+    best_first = np.argsort(-scores[indices, classes], kind="stable")[:CANDIDATE_LIMIT]
+    indices = indices[best_first]
+    classes = classes[best_first]
+    return suppress(Detections(candidates.boxes[indices], scores[indices, classes], classes), nms_config)
 
 
 def suppress(found: Detections, nms_config: NmsConfig) -> Detections:
-    """`found` is sorted best first."""
+    """Apply NMS to detections that are sorted best first."""
     groups = np.zeros_like(found.classes) if nms_config.agnostic else found.classes
     if nms_config.method != "standard":
-        return _one_by_one(found, groups, nms_config)
-    # A box's fate depends only on better boxes, so a prefix that yields enough survivors gives the exact answer.
+        return _soft_or_diou_nms(found, groups, nms_config)
+    # Only better boxes can suppress a box. So if enough of the best boxes survive, the rest need not be looked at.
     count = 4 * nms_config.max_detections
     while True:
-        kept = _greedy(found.boxes[:count], groups[:count], nms_config.iou)
+        kept = _standard_nms(found.boxes[:count], groups[:count], nms_config.iou)
         if len(kept) >= nms_config.max_detections or count >= len(found):
             return found[kept[: nms_config.max_detections]]
         count *= 3
 
 
-def _one_by_one(found: Detections, groups: Ints, nms_config: NmsConfig) -> Detections:
-    """DIoU-NMS and Soft-NMS: keep the best box left, and lower or clear the scores of its rivals."""
-    scores, kept, kept_scores = found.scores.copy(), list[int](), []
-    while len(kept) < min(nms_config.max_detections, len(found)) and scores.max() > nms_config.confidence:
-        kept.append(best := int(scores.argmax()))
-        kept_scores.append(scores[best])
-        scores[best] = 0
-        rivals = np.flatnonzero((groups == groups[best]) & (scores > nms_config.confidence))
-        box, others = found.boxes[best : best + 1], found.boxes[rivals]
-        iou = pairwise_iou(box, others)[0]
-        if nms_config.method == "soft":
-            scores[rivals] *= np.exp(-np.square(iou) / SOFT_SIGMA)
-        else:
-            scores[rivals] *= iou - _centre_distance(box, others) < nms_config.iou
-    return Detections(found.boxes[kept], np.array(kept_scores, scores.dtype), found.classes[kept])
-
-
-def _centre_distance(box: Floats, others: Floats) -> Floats:
-    """DIoU's term."""
-    offset = (box[:, :2] + box[:, 2:] - others[:, :2] - others[:, 2:]) / 2
-    enclosing = np.maximum(box[:, 2:], others[:, 2:]) - np.minimum(box[:, :2], others[:, :2])
-    return np.asarray(np.square(offset).sum(axis=1) / np.maximum(np.square(enclosing).sum(axis=1), 1e-12))
-
-
-def _greedy(boxes: Floats, groups: Ints, threshold: float) -> Ints:
+def _standard_nms(boxes: Floats, groups: Ints, threshold: float) -> Ints:
+    """Return the indices of the boxes that survive within their group. The boxes are sorted best first."""
     xywh = to_xywh(boxes.astype(np.float64))
     survives = np.zeros(len(boxes), bool)
     for group in np.unique(groups):
         members = np.flatnonzero(groups == group)
-        ranks = np.arange(len(members), 0, -1, dtype=np.float32)
-        survives[members[cv2.dnn.NMSBoxes(xywh[members], ranks, 0, threshold)]] = True  # type: ignore[arg-type]
+        falling_scores = np.arange(len(members), 0, -1, dtype=np.float32)  # so that OpenCV keeps this order
+        kept = cv2.dnn.NMSBoxes(xywh[members], falling_scores, 0, threshold)  # type: ignore[arg-type]
+        survives[members[kept]] = True
     return np.flatnonzero(survives)
+
+
+def _soft_or_diou_nms(found: Detections, groups: Ints, nms_config: NmsConfig) -> Detections:
+    """Keep the best box that is left, lower or clear the scores of the others in its group, and repeat."""
+    scores = found.scores.copy()
+    kept: list[int] = []
+    kept_scores = []
+    while len(kept) < min(nms_config.max_detections, len(found)) and scores.max() > nms_config.confidence:
+        best = int(scores.argmax())
+        kept.append(best)
+        kept_scores.append(scores[best])
+        scores[best] = 0
+        rivals = np.flatnonzero((groups == groups[best]) & (scores > nms_config.confidence))
+        best_box = found.boxes[best : best + 1]
+        rival_boxes = found.boxes[rivals]
+        iou = pairwise_iou(best_box, rival_boxes)[0]
+        if nms_config.method == "soft":
+            scores[rivals] *= np.exp(-np.square(iou) / SOFT_SIGMA)
+        else:
+            survives = iou - _centre_distance(best_box, rival_boxes) < nms_config.iou
+            scores[rivals[~survives]] = 0
+    return Detections(found.boxes[kept], np.array(kept_scores, scores.dtype), found.classes[kept])
+
+
+def _centre_distance(box: Floats, others: Floats) -> Floats:
+    """Return DIoU's term. `iou.centre_distance` is the same in torch, which an export must run without."""
+    offset = (box[:, :2] + box[:, 2:] - others[:, :2] - others[:, 2:]) / 2
+    enclosing = np.maximum(box[:, 2:], others[:, 2:]) - np.minimum(box[:, :2], others[:, :2])
+    return np.asarray(np.square(offset).sum(axis=1) / np.maximum(np.square(enclosing).sum(axis=1), 1e-12))

@@ -1,4 +1,4 @@
-"""Checkpoints: tensors and plain values only, with all that is needed to use them."""
+"""Writing and reading checkpoints. They hold only tensors and plain values, and all that is needed to use the model."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from typing import Any
 import torch
 
 from ioulab import __version__
-from ioulab.checkpoints import yolov5 as yolov5_checkpoint
-from ioulab.checkpoints.metadata import YOLOV5_LOSS, ModelMeta
+from ioulab.checkpoints import yolov5
+from ioulab.checkpoints.inert import NotAllowedError, load_inert
+from ioulab.checkpoints.metadata import ModelMeta
 from ioulab.errors import IoULabError, check_format, suggestion
+from ioulab.models.heads.registry import head_kind
 from ioulab.models.network import Network
 from ioulab.models.registry import BLOCKS
 from ioulab.models.spec import parse_model_spec
@@ -26,27 +28,31 @@ from ioulab.system.files import export_format, write_atomically
 from ioulab.utils.head_spec import as_anchors
 
 log = logging.getLogger(__name__)
-FORMAT_KEY, FORMAT_VERSION = "ioulab_format", 1
+FORMAT_KEY = "ioulab_format"
+FORMAT_VERSION = 1
+READ_BYTES = 4 * 2**20
 RELEASES = "https://github.com/ultralytics/yolov5/releases/download/v7.0/"
 OFFICIAL_RELEASE = re.compile(r"yolov5[nsmlx]6?\.pt")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint(ModelMeta):
+    """A trained network, and what it was trained for."""
+
     network: Network
 
 
 def save_checkpoint(path: Path, model: Checkpoint, run: dict[str, Any]) -> None:
-    """`run` is the training run's own record: plain values and tensors."""
-    layout = model.network.head.spec
+    """Write a checkpoint atomically. `run` is the training run's own state, as plain values and tensors."""
+    head_spec = model.network.head.spec
     content = {
         FORMAT_KEY: FORMAT_VERSION,
         "written_by": __version__,
         "yaml": model.network.spec.document,
         "plugin_blocks": model.network.plugin_blocks(),
         "tensors": stored_state_dict(model.network),
-        "anchors": layout.anchors,
-        "decode": layout.decode,
+        "anchors": head_spec.anchors,
+        "decode": head_spec.decode,
         "names": list(model.names),
         "image_size": model.image_size,
         "tile": model.tile,
@@ -87,7 +93,7 @@ def is_intact(path: Path) -> bool:
             for entry in archive.infolist():
                 if entry.CRC:  # torch can be told to write none
                     with archive.open(entry) as member:
-                        while member.read(1 << 22):
+                        while member.read(READ_BYTES):
                             pass
     except PermissionError:
         raise
@@ -102,7 +108,7 @@ def _holds_torchscript(path: Path) -> bool:
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
-    """From a checkpoint of ours or of YOLOv5's."""
+    """Read a checkpoint of IoULab or of YOLOv5, and build its network."""
     return rebuild_checkpoint(read_checkpoint_dict(path), path)
 
 
@@ -120,50 +126,72 @@ def _refuse_other_files(path: Path) -> None:
 
 
 def read_checkpoint_dict(path: Path) -> dict[str, Any]:
+    """Return a checkpoint's content, without running any code. An official YOLOv5 model is downloaded if missing."""
     if not path.exists() and OFFICIAL_RELEASE.fullmatch(path.name):
         log.info("Downloading YOLOv5's %s. Its makers' copyleft licence applies to it, and not IoULab's.", path.name)
         download(mirrored(RELEASES + path.name), path)
     _refuse_other_files(path)
-    damaged = IoULabError(f"{path} is damaged, or is not a checkpoint of IoULab or YOLOv5. Copy or download it again.")
     if not is_intact(path):
-        raise damaged
+        raise _damaged(path)
     if _holds_torchscript(path):
         raise IoULabError(
             f"{path} is a TorchScript export, which holds code, and a checkpoint never runs code. "
             f"If you trust it, rename it to {path.with_suffix('.torchscript').name} for val or detect."
         )
-    try:
-        content = yolov5_checkpoint.load_inert(path)
-    except (IoULabError, PermissionError):
-        raise
-    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, IndexError, KeyError, OSError):
-        content = None
-    if not yolov5_checkpoint.is_yolov5(content) and not (isinstance(content, dict) and FORMAT_KEY in content):
-        raise damaged
+    content = _unpickle(path)
+    is_ours = isinstance(content, dict) and FORMAT_KEY in content
+    if not (is_ours or yolov5.is_yolov5(content)):
+        raise _damaged(path)
     check_format(path, content.get(FORMAT_KEY, 0), FORMAT_VERSION, content.get("written_by"))
     return dict(content)
 
 
-def rebuild_checkpoint(content: dict[str, Any], path: Path) -> Checkpoint:
+def _unpickle(path: Path) -> Any:
     try:
-        return _rebuild(content, path)
+        return load_inert(path, yolov5.ALLOWED)
+    except NotAllowedError as error:
+        raise IoULabError(
+            f"{path} was not opened: it names {', '.join(error.names)}, which is not on the allow-list. A checkpoint "
+            "never runs code. IoULab reads its own checkpoints, and YOLOv5's with stock detection modules."
+        ) from None
+    except PermissionError:
+        raise
+    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, IndexError, KeyError, OSError):
+        raise _damaged(path) from None
+
+
+def _damaged(path: Path) -> IoULabError:
+    return IoULabError(f"{path} is damaged, or is not a checkpoint of IoULab or YOLOv5. Copy or download it again.")
+
+
+def rebuild_checkpoint(content: dict[str, Any], path: Path) -> Checkpoint:
+    """Build the network from what `read_checkpoint_dict` returned. The caller's random numbers are left alone."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return _rebuild_ours(content, path) if FORMAT_KEY in content else _rebuild_yolov5(content, path)
     except (KeyError, RuntimeError, TypeError, AttributeError):
         cause = "its plugin has changed since training" if content.get("plugin_blocks") else "it is damaged"
         raise IoULabError(f"the content of {path} does not fit its own model: {cause}. Restore that file.") from None
 
 
-def _rebuild(content: dict[str, Any], path: Path) -> Checkpoint:
-    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-        if FORMAT_KEY not in content:
-            network, names, image_size = yolov5_checkpoint.rebuild(content, path)
-            return Checkpoint(names, image_size, YOLOV5_LOSS, None, network=network)
-        for name, file in content["plugin_blocks"].items():
-            if name not in BLOCKS:
-                raise IoULabError(f"{path} needs the block {name}. If you trust {file}, add --plugin {file}.")
-        spec = parse_model_spec(content["yaml"], str(path))
-        network = Network(spec, len(content["names"]), content["decode"], as_anchors(content["anchors"]))
+def _rebuild_yolov5(content: dict[str, Any], path: Path) -> Checkpoint:
+    network, meta = yolov5.rebuild(content, path)
+    return Checkpoint(**vars(meta), network=network)
+
+
+def _rebuild_ours(content: dict[str, Any], path: Path) -> Checkpoint:
+    head_kind(content["decode"], path)  # first, as the yaml of a later release's head may not parse either
+    for name, file in content["plugin_blocks"].items():
+        if name not in BLOCKS:
+            raise IoULabError(f"{path} needs the block {name}. If you trust {file}, add --plugin {file}.")
+    spec = parse_model_spec(content["yaml"], str(path))
+    network = Network(spec, len(content["names"]), content["decode"], as_anchors(content["anchors"]))
     load_stored_state_dict(network, content["tensors"])
-    data = Path(content["data"]) if content["data"] else None
     return Checkpoint(
-        tuple(content["names"]), content["image_size"], content["loss"], data, content["tile"], network=network
+        names=tuple(content["names"]),
+        image_size=content["image_size"],
+        loss=content["loss"],
+        data=Path(content["data"]) if content["data"] else None,
+        tile=content["tile"],
+        network=network,
     )

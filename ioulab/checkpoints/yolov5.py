@@ -1,19 +1,19 @@
-"""Reading YOLOv5's checkpoints, which pickle whole modules, without running any of their code.
+"""Rebuilding a network from one of YOLOv5's checkpoints, which `inert.load_inert` has read.
 
-Every class that the file names is replaced by an inert stand-in, and the network is rebuilt from the file's yaml.
+The network is built from the yaml in the file. Each pickled layer is then checked against ours, and gives its tensors.
 """
 
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ioulab.checkpoints.inert import StandIn
+from ioulab.checkpoints.metadata import YOLOV5_LOSS, YOLOV5_SIZE, ModelMeta, numbered_names
 from ioulab.errors import IoULabError
 from ioulab.models.network import Network
 from ioulab.models.spec import SPEC_KEYS, parse_model_spec
@@ -43,91 +43,80 @@ PARTS: dict[str, dict[str, str]] = {
     "Model": {},
     "DetectionModel": {},
 }
-ALLOWED = re.compile(
-    rf"(yolov5\.)?models\.(common|yolo)\.({'|'.join(PARTS)})"
-    r"|torch\.nn\.modules\.\w+\.[A-Z]\w+"
-    r"|pathlib(\._local)?\.(Pure)?(Posix|Windows)?Path"
-    r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))"
-    r"|argparse\.Namespace"
-)
-BEHAVIOUR = (
-    "kernel_size",
-    "stride",
-    "padding",
-    "dilation",
-    "eps",
-    "negative_slope",
-    "scale_factor",
-    "mode",
-)  # no tensor shows these
-_ALLOW_LIST_LOCK = threading.Lock()  # torch keeps one list for the whole process
-
-
-class StandIn:
-    """Takes whatever a pickle gives it, and does nothing with it."""
-
-    def __init__(self, *_arguments: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        self.state = state if isinstance(state, dict) else {}
-
-
-def load_inert(path: Path) -> Any:
-    """The file's content, with stand-ins for the classes on the allow-list. Any other name is refused."""
-    with _ALLOW_LIST_LOCK:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        if refused := sorted(name for name in names if not ALLOWED.fullmatch(name)):
-            raise IoULabError(
-                f"{path} was not opened: it names {', '.join(refused)}, which is not on the allow-list, and a "
-                "checkpoint never runs code. IoULab reads its own, and YOLOv5's with stock detection modules."
-            )
-        with torch.serialization.safe_globals([(type(name.split(".")[-1], (StandIn,), {}), name) for name in names]):
-            return torch.load(path, map_location="cpu", weights_only=True)
+ALLOWED = re.compile(rf"(yolov5\.)?models\.(common|yolo)\.({'|'.join(PARTS)})")
+# The attributes of torch's layers that change what they compute, and that no tensor shows.
+LAYER_OPTIONS = ("kernel_size", "stride", "padding", "dilation", "eps", "negative_slope", "scale_factor", "mode")
 
 
 def is_yolov5(content: Any) -> bool:
-    return isinstance(content, dict) and "yaml" in getattr(content.get("ema") or content.get("model"), "state", ())
+    """Tell whether a file's content is a checkpoint of YOLOv5."""
+    return isinstance(content, dict) and "yaml" in getattr(_pickled_model(content), "state", ())
 
 
-def rebuild(content: dict[str, Any], path: Path) -> tuple[Network, tuple[str, ...], int]:
-    """The network, its class names and its image size."""
-    model = (content.get("ema") or content["model"]).state
-    *layers, head = model["_modules"]["model"].state["_modules"].values()
+def rebuild(content: dict[str, Any], path: Path) -> tuple[Network, ModelMeta]:
+    """Return the checkpoint's network, and what it was trained for."""
+    model = _pickled_model(content).state
+    pickled_layers = list(model["_modules"]["model"].state["_modules"].values())
+    head = pickled_layers[-1].state
+    anchors = head["_buffers"]["anchors"].float() * model["stride"].float().view(-1, 1, 1)  # from cells to pixels
     document = {key: value for key, value in model["yaml"].items() if key in SPEC_KEYS}
-    anchors = head.state["_buffers"]["anchors"].float() * model["stride"].float().view(-1, 1, 1)  # stored in cells
     document["anchors"] = anchors.flatten(1).tolist()
-    document["activation"] = next(_activations(layers[0]), "nn.SiLU()")  # older releases' yamls do not say theirs
-    network = Network(parse_model_spec(document, str(path)), head.state["nc"], "v5", as_anchors(anchors.tolist()))
-    for layer, theirs, ours in zip(network.spec.layers, [*layers, head], [*network.layers, network.head], strict=True):
-        try:
-            ours.load_state_dict(dict(_tensors(theirs, ours)))
-        except (AttributeError, RuntimeError):
-            raise IoULabError(
-                f"{path}: {layer} is not built as stock YOLOv5 builds it, so it cannot be read."
-            ) from None
-    names = model.get("names") or [f"class{number}" for number in range(network.head.classes)]
+    document["activation"] = next(_activations(pickled_layers[0]), "nn.SiLU()")  # older yamls do not name theirs
+    network = Network(parse_model_spec(document, str(path)), head["nc"], "v5", as_anchors(anchors.tolist()))
+    _load_layers(network, pickled_layers, path)
+
+    classes = network.head.classes
+    stored_names = model.get("names") or numbered_names(classes)  # a list, or a dict by class id
+    names = tuple(str(stored_names[class_id]) for class_id in range(classes))
     options = content.get("opt")
-    size = options.get("imgsz") if isinstance(options, dict) else None
-    return network, tuple(str(names[number]) for number in range(network.head.classes)), size or 640
+    image_size = options.get("imgsz") if isinstance(options, dict) else None
+    return network, ModelMeta(names, image_size or YOLOV5_SIZE, YOLOV5_LOSS, None)
+
+
+def _pickled_model(content: dict[str, Any]) -> Any:
+    """Return the EMA, which the checkpoint of an unfinished run has, or else the model."""
+    return content.get("ema") or content.get("model")
 
 
 def _activations(module: StandIn) -> Iterator[str]:
+    """Yield each activation within a pickled module, as a yaml would write it."""
     for name, part in module.state["_modules"].items():
         if name == "act":
             yield f"nn.{type(part).__name__}({part.state.get('negative_slope', '')})"
         yield from _activations(part)
 
 
-def _tensors(theirs: StandIn, ours: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Their tensors under our names. Raises AttributeError where the two modules would compute different things."""
-    state, kind = theirs.state, type(theirs).__name__
-    same_kind = kind == type(ours).__name__ or kind in PARTS
-    if not same_kind or (kind not in PARTS and any(state.get(key) != getattr(ours, key, None) for key in BEHAVIOUR)):
-        raise AttributeError(kind)
-    for name, tensor in {**state["_parameters"], **state["_buffers"]}.items():
-        if tensor is not None and not name.startswith("anchor"):
+def _load_layers(network: Network, pickled_layers: list[StandIn], path: Path) -> None:
+    modules = [*network.layers, network.head]
+    for layer, pickled, module in zip(network.spec.layers, pickled_layers, modules, strict=True):
+        try:
+            module.load_state_dict(dict(_tensors(pickled, module)))
+        except (AttributeError, RuntimeError):
+            raise IoULabError(
+                f"{path}: {layer} is not built as stock YOLOv5 builds it, so it cannot be read."
+            ) from None
+
+
+def _tensors(pickled: StandIn, module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield the pickled tensors under the keys of our module. Raise AttributeError if the two modules differ."""
+    class_name = type(pickled).__name__
+    if not _has_same_options(pickled, module):
+        raise AttributeError(class_name)
+    for name, tensor in {**pickled.state["_parameters"], **pickled.state["_buffers"]}.items():
+        if tensor is not None and not name.startswith("anchor"):  # our head keeps its anchors in its spec
             yield prefix + name, tensor
-    for name, part in state["_modules"].items():
-        our_name = PARTS.get(kind, {}).get(name, name)
-        yield from _tensors(part, ours.get_submodule(our_name), f"{prefix}{our_name}.")
+    for name, part in pickled.state["_modules"].items():
+        our_name = PARTS.get(class_name, {}).get(name, name)
+        yield from _tensors(part, module.get_submodule(our_name), f"{prefix}{our_name}.")
+
+
+def _has_same_options(pickled: StandIn, module: nn.Module) -> bool:
+    """Tell whether two modules agree in what neither their tensors nor their parts show."""
+    class_name = type(pickled).__name__
+    if class_name == "Bottleneck":
+        return bool(pickled.state["add"]) == module.residual
+    if class_name in PARTS:
+        return True
+    if class_name != type(module).__name__:
+        return False
+    return all(pickled.state.get(option) == getattr(module, option, None) for option in LAYER_OPTIONS)

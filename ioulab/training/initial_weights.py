@@ -8,6 +8,7 @@ import torch
 
 from ioulab.datasets.records import counted_objects
 from ioulab.models.heads.base import DataPriors, Head
+from ioulab.models.heads.registry import head_kind
 from ioulab.models.network import Network
 from ioulab.models.spec import with_anchors
 from ioulab.training.anchors import choose_anchors
@@ -24,10 +25,11 @@ def initial_network(spec: RunSpec, inputs: RunInputs, data: TrainingData) -> Net
     """Build and initialise the run's network. The caller's random numbers are left alone."""
     recipe = spec.hyp.recipe
     model = with_anchors(spec.model, max(recipe.anchors, 1)) if recipe.anchors else spec.model
-    anchors = choose_anchors(spec, model, data.train_images)
+    head = spec.hyp.loss.family.head
+    anchors = choose_anchors(spec, model, data.train_images) if head_kind(head).has_anchors else ()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(spec.settings.seed)
-        network = Network(model, len(data.dataset.names), spec.hyp.loss.family.head, anchors)
+        network = Network(model, len(data.dataset.names), head, anchors)
         if recipe.head_priors == "data":
             network.head.init_biases(_data_priors(network.head, spec, data))
         load_pretrained(network, data.dataset.names, inputs.pretrained)

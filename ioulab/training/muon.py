@@ -1,6 +1,6 @@
 """Muon for convolution kernels: momentum whose update is made near-orthogonal.
 
-torch's own takes only matrices, one at a time, and always iterates in bfloat16, which many CPUs only emulate.
+torch.optim.Muon takes only matrices, one at a time. It also always iterates in bfloat16, which many CPUs only emulate.
 """
 
 from collections import defaultdict
@@ -10,10 +10,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 ITERATIONS = 4
-LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315  # the published Newton-Schulz coefficients, as in torch.optim.Muon
+# The published Newton-Schulz coefficients, as in torch.optim.Muon.
+LINEAR = 3.4445
+CUBIC = -4.7750
+QUINTIC = 2.0315
 
 
 class Muon(torch.optim.Optimizer):
+    """Treats each kernel as a matrix with a row per output channel, and orthogonalises its update in `dtype`."""
+
     def __init__(self, kernels: ParamsT, lr: float, momentum: float, weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(kernels, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
         self.dtype = dtype
@@ -28,8 +33,9 @@ class Muon(torch.optim.Optimizer):
             for kernels in by_shape.values():
                 self._update(kernels, group["lr"], group["momentum"], group["weight_decay"])
 
-    def _update(self, kernels: list[Tensor], rate: float, momentum: float, decay: float) -> None:
-        """Kernels of one shape share a momentum buffer and every matrix product."""
+    def _update(self, kernels: list[Tensor], lr: float, momentum: float, weight_decay: float) -> None:
+        """Step kernels of one shape together. They share a momentum buffer and every matrix product."""
+        # The permutation is the order in which channels-last kernels lie in memory.
         gradients = torch.stack([kernel.grad.permute(0, 2, 3, 1) for kernel in kernels if kernel.grad is not None])
         state = self.state[kernels[0]]
         if not state:
@@ -37,15 +43,16 @@ class Muon(torch.optim.Optimizer):
         state["average"].lerp_(gradients, 1 - momentum)
         nesterov = gradients.lerp_(state["average"], momentum).flatten(2)
         rows, columns = nesterov.shape[1:]
+        shape_scale = max(1, rows / columns) ** 0.5
         updates = orthogonalise(nesterov, self.dtype).reshape(gradients.shape).permute(0, 1, 4, 2, 3)
         for kernel, update in zip(kernels, updates, strict=True):
-            if decay:
-                kernel.mul_(1 - rate * decay)
-            kernel.add_(update, alpha=-rate * max(1, rows / columns) ** 0.5)
+            if weight_decay:
+                kernel.mul_(1 - lr * weight_decay)
+            kernel.add_(update, alpha=-lr * shape_scale)
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """(n, rows, columns) with every singular value pushed towards 1."""
+    """Return the (n, rows, columns) matrices with every singular value pushed towards 1, by Newton-Schulz steps."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT, dtype).mT
     result: Tensor = (matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)).to(dtype)

@@ -1,10 +1,11 @@
-"""A training run's pictures."""
+"""A training run's plots, and the images of its first batches."""
 
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ioulab.datasets.image_cache import ImageCache
@@ -12,60 +13,80 @@ from ioulab.datasets.records import counted_objects
 from ioulab.imaging.charts import as_text, chart_colour, new_figure, save_figure
 from ioulab.imaging.drawing import Marks, Panel, contact_sheet
 from ioulab.imaging.images import write_image
-from ioulab.training.history import METRICS, History
+from ioulab.training.history import METRIC_TITLES, METRICS, History
 from ioulab.training.inputs import TrainingData
 from ioulab.training.loader import Batch
-from ioulab.utils.boxes import to_cxcywh
+from ioulab.utils.boxes import Floats, Ints, to_cxcywh
 from ioulab.utils.head_spec import Anchors
 
-BATCH_PICTURES, SHEET_IMAGES, NAMED_BARS = 3, 16, 30
+BATCHES_DRAWN = 3
+IMAGES_PER_SHEET = 16
+MOST_NAMED_BARS = 30  # with more classes, the bars are numbered
 
 
 def draw_inputs(folder: Path, data: TrainingData, anchors: Anchors) -> None:
-    """Draw the labels' statistics, and the first augmented batches."""
+    """Plot the labels' statistics, and draw the first augmented batches."""
     names = data.dataset.names
     _plot_labels(folder / "labels.jpg", data.train_images, names, anchors)
-    for index, batch in enumerate(islice(data.loader.batches(0), BATCH_PICTURES)):
+    for index, batch in enumerate(islice(data.loader.batches(0), BATCHES_DRAWN)):
         _draw_batch(folder / f"train_batch{index}.jpg", batch, names)
 
 
 def _draw_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
-    images, classes, boxes = batch.targets
-    panels = [
-        Panel(pixels, Marks.of_objects(boxes[images == number], classes[images == number], names))
-        for number, pixels in enumerate(batch.pixels[:SHEET_IMAGES].cpu().numpy())
-    ]
+    targets = batch.targets
+    panels = []
+    for index, pixels in enumerate(batch.pixels[:IMAGES_PER_SHEET].cpu().numpy()):
+        is_in_image = targets.images == index
+        panels.append(Panel(pixels, Marks.of_objects(targets.boxes[is_in_image], targets.classes[is_in_image], names)))
     write_image(path, contact_sheet(panels))
 
 
 def _plot_labels(path: Path, images: ImageCache, names: Sequence[str], anchors: Anchors) -> None:
-    figure, (counts, centres, shapes) = new_figure(14, 4.6, columns=3)
-    owners, boxes, classes = counted_objects(images.records)
-    instances = np.bincount(classes, minlength=len(names))
-    counts.bar(range(len(names)), instances, color=[chart_colour(number) for number in range(len(names))])
-    counts.set_title("Objects per class")
-    if len(names) <= NAMED_BARS:
-        counts.set_xticks(range(len(names)), map(as_text, names), rotation=45, ha="right", rotation_mode="anchor")
-    places = to_cxcywh(boxes)[:, :2] / np.array([record.size for record in images.records])[owners]
-    centres.hist2d(places[:, 0], places[:, 1], bins=40, range=((0, 1), (0, 1)), cmap="Blues")
-    centres.set(title="Centres, as shares of the image", xlabel="x", ylabel="y", ylim=(1, 0))
-    side, (widths, heights) = images.geometry.frame[0], images.box_sizes().T
-    shapes.hist2d(widths, heights, bins=60, range=((0, side), (0, side)), cmap="Blues", norm="log")
-    shapes.scatter(*np.reshape(anchors, (-1, 2)).T, marker="x", color=chart_colour(3), label="anchors")
-    shapes.set(title=f"Sizes at {side} px", xlabel="width", ylabel="height")
-    shapes.legend(frameon=False)
+    figure, (count_axes, centre_axes, size_axes) = new_figure(14, 4.6, columns=3)
+    image_indices, boxes, classes = counted_objects(images.records)
+    image_sizes = np.array([record.size for record in images.records])
+    _plot_class_counts(count_axes, classes, names)
+    _plot_centres(centre_axes, to_cxcywh(boxes)[:, :2] / image_sizes[image_indices])
+    _plot_sizes(size_axes, images.box_sizes(), images.geometry.frame[0], anchors)
     save_figure(figure, path)
+
+
+def _plot_class_counts(axes: Axes, classes: Ints, names: Sequence[str]) -> None:
+    class_ids = range(len(names))
+    counts = np.bincount(classes, minlength=len(names))
+    axes.bar(class_ids, counts, color=[chart_colour(class_id) for class_id in class_ids])
+    axes.set_title("Objects per class")
+    if len(names) <= MOST_NAMED_BARS:
+        axes.set_xticks(class_ids, map(as_text, names), rotation=45, ha="right", rotation_mode="anchor")
+
+
+def _plot_centres(axes: Axes, centres: Floats) -> None:
+    axes.hist2d(centres[:, 0], centres[:, 1], bins=40, range=((0, 1), (0, 1)), cmap="Blues")
+    axes.set(title="Box centres, relative to the image", xlabel="x", ylabel="y", ylim=(1, 0))
+
+
+def _plot_sizes(axes: Axes, box_sizes: Floats, image_size: int, anchors: Anchors) -> None:
+    widths, heights = box_sizes.T
+    axes.hist2d(widths, heights, bins=60, range=((0, image_size), (0, image_size)), cmap="Blues", norm="log")
+    axes.set(title=f"Box sizes at {image_size} px", xlabel="width", ylabel="height")
+    if anchors:
+        anchor_widths, anchor_heights = np.reshape(anchors, (-1, 2)).T
+        axes.scatter(anchor_widths, anchor_heights, marker="x", color=chart_colour(3), label="anchors")
+        axes.legend(frameon=False)
 
 
 def plot_results(path: Path, history: History, title: str) -> None:
     """Plot each loss term and each metric by epoch. Epochs count from 1, as on the screen."""
-    columns = (*history.train_losses, *METRICS[:2], *history.val_losses, *METRICS[2:])
-    figure, panels = new_figure(14, 6, rows=2, columns=len(columns) // 2)
-    for axes, column in zip(panels, columns, strict=True):
+    top_row = (*history.train_losses, *METRICS[:2])
+    bottom_row = (*history.val_losses, *METRICS[2:])
+    metric_titles = dict(zip(METRICS, METRIC_TITLES, strict=True))
+    figure, panels = new_figure(14, 6, rows=2, columns=len(top_row))
+    for axes, column in zip(panels, top_row + bottom_row, strict=True):
         rows = [row for row in history.rows if column in row]
-        colour = chart_colour(("train", "val", "metrics").index(column.partition("/")[0]))
+        group = column.partition("/")[0]
+        colour = chart_colour(("train", "val", "metrics").index(group))
         axes.plot([row["epoch"] + 1 for row in rows], [row[column] for row in rows], ".-", color=colour)
-        axes.set_title(column, size=11)
+        axes.set_title(metric_titles.get(column, column), size=11)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.grid(alpha=0.25)
     figure.suptitle(as_text(title))

@@ -12,6 +12,7 @@ from ioulab.datasets import shapes
 from ioulab.datasets.records import fingerprint
 from ioulab.errors import IoULabError, first_line
 from ioulab.imaging.letterbox import InputGeometry
+from ioulab.models.heads.registry import head_kind
 from ioulab.models.network import Network
 from ioulab.models.spec import ModelSpec, read_model_spec, with_anchors
 from ioulab.system.devices import training_precision
@@ -31,6 +32,8 @@ def resolve_spec(
     options: RunOptions, hyp: Hyp, inputs: RunInputs, device: torch.device, dist: DistContext = SINGLE_PROCESS
 ) -> RunSpec:
     """Resolve every automatic setting, with the help of a network that is built only to be measured."""
+    if hyp.recipe.anchors and not head_kind(hyp.loss.family.head).has_anchors:
+        raise IoULabError(f"the head of loss {hyp.loss.loss} has no anchors. Remove 'anchors' from the hyp file.")
     dataset = inputs.dataset
     model = _choose_model(options, inputs.pretrained)
     is_pretrained = inputs.pretrained is not None or model.has_pretrained_backbone
@@ -57,6 +60,8 @@ def _choose_model(options: RunOptions, pretrained: Checkpoint | None) -> ModelSp
     if options.cfg or pretrained is None:
         return read_model_spec(options.cfg or DEFAULT_MODEL)
     network = pretrained.network
+    if not network.head.spec.anchors:
+        return network.spec
     flat_levels = [[side for anchor in level for side in anchor] for level in network.head.spec.anchors]
     return with_anchors(network.spec, flat_levels)
 

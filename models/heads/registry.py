@@ -16,23 +16,24 @@ if TYPE_CHECKING:
 class HeadKind:
     """A head's module, and the layout of its exports. The module is imported late, as an export runs without torch."""
 
-    module: str
+    module: str  # the head's class, as "package.module:Class"
     export_layout: type[ExportLayout]
+    has_anchors: bool = True  # if not, the head has one slot in each cell, and the yaml's anchors are not used
 
     def module_class(self) -> "type[Head]":
         """Import the head's class."""
-        head_class: type[Head] = pkgutil.resolve_name(f"ioulab.models.heads.{self.module}")
+        head_class: type[Head] = pkgutil.resolve_name(self.module)
         return head_class
 
 
 HEADS = {
-    "v3": HeadKind("anchor:AnchorHead", AnchorLayout),
-    "v5": HeadKind("anchor:AnchorHead", AnchorLayout),
+    "v3": HeadKind("ioulab.models.heads.anchor:AnchorHead", AnchorLayout),
+    "v5": HeadKind("ioulab.models.heads.anchor:AnchorHead", AnchorLayout),
 }
 
 
-def head_kind(name: str) -> HeadKind:
-    """Look up a head by the name that a file gives."""
+def head_kind(name: str, origin: object = "the model") -> HeadKind:
+    """Look up a head by its name. `origin` is the file that gives the name, for the error."""
     if name not in HEADS:
-        raise IoULabError(f"this release of IoULab has no head called '{name}'. Upgrade it")
+        raise IoULabError(f"{origin} has a head called '{name}', which this release does not know. Upgrade IoULab.")
     return HEADS[name]

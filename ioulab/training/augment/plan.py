@@ -14,111 +14,151 @@ from ioulab.utils import boxes as box_ops
 from ioulab.utils.assign import Targets
 from ioulab.utils.boxes import Floats, Size
 
-# What is left of a box must be this much to stay a target.
-LEAST_SIDE, LEAST_SHARE, MOST_ELONGATION = 2, 0.1, 100
+# A box stays a target only if what is left of it passes these three limits.
+LEAST_SIDE = 2  # pixels
+LEAST_AREA_SHARE = 0.1  # of its area before a crop
+MOST_ASPECT_RATIO = 100
 MIXUP_CONCENTRATION = 32  # of the beta distribution, so that a blend is near half and half
 
 
 @dataclass(frozen=True)
 class Patch:
-    """Part of one image, and its place in the sample. Coordinates are continuous: a pixel's centre is at +0.5."""
+    """A part of one image, and where it goes in the sample. Coordinates are continuous: a pixel's centre is at +0.5."""
 
-    image: int
+    image: int  # its index in the split
     crop: tuple[int, int, int, int]  # xyxy in the resized image
     matrix: Floats  # 3 x 3, from the resized image to the sample
 
 
+Scene = tuple[Patch, ...]  # one image, or the four of a mosaic
+
+
 @dataclass(frozen=True)
 class AugmentPlan:
+    """All the random choices of one training sample."""
+
     size: Size
-    layers: tuple[tuple[Patch, ...], ...]  # two under mixup
-    blend: float  # the first layer's weight
+    scenes: tuple[Scene, ...]  # one, or two under mixup
+    blend: float  # the first scene's weight
     colour_gains: tuple[float, float, float]  # hue, saturation, value
 
 
 class Augmenter:
+    """Draws the plans of training samples, and computes their targets. It reads no pixels."""
+
     def __init__(self, records: Sequence[Record], sizes: Sequence[Size], image_size: int, settings: AugmentSettings):
-        """`sizes` are the images' once resized to `image_size`."""
-        self.sizes, self.image_size, self.settings = sizes, image_size, settings
+        """`sizes` are those of the images after they are resized for `image_size`."""
         self.records = records
+        self.sizes = sizes
+        self.image_size = image_size
+        self.settings = settings
 
-    def plan(self, image: int, size: Size, zoom: float, mosaics: bool, random: np.random.Generator) -> AugmentPlan:
-        """A sample of `size`, in which everything is `zoom` times as large as at the run's image size."""
+    def plan(self, image: int, size: Size, zoom: float, uses_mosaic: bool, rng: np.random.Generator) -> AugmentPlan:
+        """Plan a sample of `size`, in which everything is `zoom` times as large as at the run's image size."""
         settings = self.settings
-        layouts, blend = [[self._alone(image, random)]], 1.0
-        if mosaics and random.random() < settings.mosaic:
-            layouts = [self._mosaic(image, random)]
-            if random.random() < settings.mixup:
-                layouts.append(self._mosaic(int(random.integers(len(self.sizes))), random))
-                blend = random.beta(MIXUP_CONCENTRATION, MIXUP_CONCENTRATION)
-        layers = []
-        for layout in layouts:
-            view = self._view(size, zoom, random)
-            layers.append(tuple(Patch(patch.image, patch.crop, view @ patch.matrix) for patch in layout))
-        hue, saturation, value = 1 + random.uniform(-1, 1, 3) * (settings.hsv_h, settings.hsv_s, settings.hsv_v)
-        return AugmentPlan(size, tuple(layers), blend, (hue, saturation, value))
-
-    def _window(self, image: int, random: np.random.Generator) -> tuple[int, int, int, int]:
-        """Left, top, width and height of what a sample takes: all of the image, or under --tile a random part."""
-        (width, height), side = self.sizes[image], self.image_size
-        if max(width, height) <= side:
-            return 0, 0, width, height
-        # Drawn past the edges and pushed back, so that the borders are seen about as often as the middle.
-        spare = np.maximum((width - side, height - side), 0)
-        left, top = random.integers(-side // 2, spare + side // 2).clip(0, spare).tolist()
-        return left, top, min(width, side), min(height, side)
-
-    def _alone(self, image: int, random: np.random.Generator) -> Patch:
-        x, y, width, height = self._window(image, random)
-        return Patch(image, (x, y, x + width, y + height), shift(-x - width // 2, -y - height // 2))
-
-    def _mosaic(self, image: int, random: np.random.Generator) -> list[Patch]:
-        """Four images that meet at a random point of a canvas twice the image size, which is centred on the origin."""
-        reach = self.image_size
-        meet_x, meet_y = random.integers(-reach // 2, reach // 2, 2).tolist()
-        patches = []
-        for quadrant, one in enumerate(random.permutation([image, *random.integers(len(self.sizes), size=3)]).tolist()):
-            x, y, width, height = self._window(one, random)
-            left, top = meet_x - (0 if quadrant % 2 else width), meet_y - (0 if quadrant // 2 else height)
-            low = x + max(-reach - left, 0), y + max(-reach - top, 0)
-            high = x + min(reach - left, width), y + min(reach - top, height)
-            patches.append(Patch(one, (*low, *high), shift(left - x, top - y)))
-        return patches
-
-    def _view(self, size: Size, zoom: float, random: np.random.Generator) -> Floats:
-        """From a layout around the origin to the sample: perspective, turn and zoom, shear, flips, shift."""
-        settings = self.settings
-        tilt_x, tilt_y, turn, grow, shear_x, shear_y, move_x, move_y = random.uniform(-1, 1, 8).tolist()
-        tilt = np.array([[1, 0, 0], [0, 1, 0], [tilt_x, tilt_y, 1]])
-        # At most so steep that the horizon stays beyond the canvas's corners.
-        tilt[2, :2] *= min(settings.perspective, 0.4 / self.image_size)
-        angle, gain = math.radians(turn * settings.degrees), zoom * (1 + grow * settings.scale)
-        cosine, sine = gain * math.cos(angle), gain * math.sin(angle)
-        spin = np.array([[cosine, sine, 0], [-sine, cosine, 0], [0, 0, 1]])
-        slant_x, slant_y = (math.tan(math.radians(share * settings.shear)) for share in (shear_x, shear_y))
-        shear = np.array([[1, slant_x, 0], [slant_y, 1, 0], [0, 0, 1]])
-        flip = np.diag([*np.where(random.random(2) < (settings.fliplr, settings.flipud), -1, 1), 1])
-        move = shift((0.5 + move_x * settings.translate) * size[0], (0.5 + move_y * settings.translate) * size[1])
-        return np.asarray(move @ flip @ shear @ spin @ tilt)
+        scenes = [self._single_image(image, rng)]
+        blend = 1.0
+        if uses_mosaic and rng.random() < settings.mosaic:
+            scenes = [self._mosaic(image, rng)]
+            if rng.random() < settings.mixup:
+                other_image = int(rng.integers(len(self.sizes)))
+                scenes.append(self._mosaic(other_image, rng))
+                blend = rng.beta(MIXUP_CONCENTRATION, MIXUP_CONCENTRATION)
+        warped = []
+        for scene in scenes:
+            warp = self._random_warp(size, zoom, rng)
+            warped.append(tuple(Patch(patch.image, patch.crop, warp @ patch.matrix) for patch in scene))
+        hue, saturation, value = 1 + rng.uniform(-1, 1, 3) * (settings.hsv_h, settings.hsv_s, settings.hsv_v)
+        return AugmentPlan(size, tuple(warped), blend, (hue, saturation, value))
 
     def targets(self, plans: Sequence[AugmentPlan]) -> Targets:
-        """The objects of a batch of plans of one size."""
-        patches = [(sample, patch) for sample, plan in enumerate(plans) for layer in plan.layers for patch in layer]
-        boxes, classes = zip(
-            *(self.records[patch.image].objects(self.sizes[patch.image]) for _, patch in patches), strict=True
-        )
-        owners = np.repeat(np.arange(len(patches)), [len(of_patch) for of_patch in classes])
+        """Return the objects that a batch of plans shows. The plans have one size."""
+        patches = []
+        samples = []  # the index in the batch of each patch's plan
+        for sample, plan in enumerate(plans):
+            for scene in plan.scenes:
+                patches += scene
+                samples += [sample] * len(scene)
+        objects = [self.records[patch.image].objects(self.sizes[patch.image]) for patch in patches]
+        boxes, classes = zip(*objects, strict=True)
+        patch_of_box = np.repeat(np.arange(len(patches)), [len(patch_boxes) for patch_boxes in boxes])
+
         whole = np.concatenate(boxes)
-        cropped = box_ops.intersection(whole, np.array([patch.crop for _, patch in patches], float)[owners])
-        moved = box_ops.transform(cropped, np.array([patch.matrix for _, patch in patches])[owners])
-        visible = box_ops.clip(moved, plans[0].size)
+        cropped = box_ops.intersection(whole, np.array([patch.crop for patch in patches], float)[patch_of_box])
+        warped = box_ops.transform(cropped, np.array([patch.matrix for patch in patches])[patch_of_box])
+        visible = box_ops.clip(warped, plans[0].size)
+
         shorter, longer = np.sort(box_ops.sizes(visible), axis=1).T
-        kept = (shorter > LEAST_SIDE) & (longer < MOST_ELONGATION * shorter)
-        for part, of in ((cropped, whole), (visible, moved)):
-            kept &= box_ops.areas(part) > LEAST_SHARE * box_ops.areas(of)
-        samples = np.array([sample for sample, _ in patches])[owners]
-        return Targets(samples[kept], np.concatenate(classes)[kept], visible[kept].astype(np.float32))
+        kept = (shorter > LEAST_SIDE) & (longer < MOST_ASPECT_RATIO * shorter)
+        kept &= box_ops.areas(cropped) > LEAST_AREA_SHARE * box_ops.areas(whole)
+        kept &= box_ops.areas(visible) > LEAST_AREA_SHARE * box_ops.areas(warped)
+        sample_of_box = np.array(samples)[patch_of_box]
+        return Targets(sample_of_box[kept], np.concatenate(classes)[kept], visible[kept].astype(np.float32))
+
+    def _window(self, image: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+        """Return the left, top, width and height of the whole image, or under --tile of a random part."""
+        width, height = self.sizes[image]
+        side = self.image_size
+        if max(width, height) <= side:
+            return 0, 0, width, height
+        # The corner is drawn past the edges and pushed back, so that borders are seen about as often as the middle.
+        spare = np.maximum((width - side, height - side), 0)
+        left, top = rng.integers(-side // 2, spare + side // 2).clip(0, spare).tolist()
+        return left, top, min(width, side), min(height, side)
+
+    def _single_image(self, image: int, rng: np.random.Generator) -> Scene:
+        """Centre one image on the origin."""
+        x, y, width, height = self._window(image, rng)
+        crop = (x, y, x + width, y + height)
+        return (Patch(image, crop, translation(-x - width // 2, -y - height // 2)),)
+
+    def _mosaic(self, image: int, rng: np.random.Generator) -> Scene:
+        """Lay four images around a random point of a canvas. It is twice the image size, and centred on the origin."""
+        edge = self.image_size  # the canvas runs from -edge to edge
+        meet_x, meet_y = rng.integers(-edge // 2, edge // 2, 2).tolist()
+        others = rng.integers(len(self.sizes), size=3)
+        patches = []
+        for quadrant, quadrant_image in enumerate(rng.permutation([image, *others]).tolist()):
+            x, y, width, height = self._window(quadrant_image, rng)
+            is_below, is_right = divmod(quadrant, 2)
+            left = meet_x if is_right else meet_x - width
+            top = meet_y if is_below else meet_y - height
+            crop = (  # what of the window lies on the canvas
+                x + max(-edge - left, 0),
+                y + max(-edge - top, 0),
+                x + min(edge - left, width),
+                y + min(edge - top, height),
+            )
+            patches.append(Patch(quadrant_image, crop, translation(left - x, top - y)))
+        return tuple(patches)
+
+    def _random_warp(self, size: Size, zoom: float, rng: np.random.Generator) -> Floats:
+        """Return a matrix from a scene to the sample: perspective, rotation and scale, shear, flips and translation."""
+        settings = self.settings
+        tilt_x, tilt_y, turn, grow, shear_x, shear_y, move_x, move_y = rng.uniform(-1, 1, 8).tolist()
+
+        steepest = min(settings.perspective, 0.4 / self.image_size)  # keeps the horizon beyond the canvas's corners
+        perspective = np.array([[1, 0, 0], [0, 1, 0], [tilt_x * steepest, tilt_y * steepest, 1]])
+
+        angle = math.radians(turn * settings.degrees)
+        scale = zoom * (1 + grow * settings.scale)
+        cosine = scale * math.cos(angle)
+        sine = scale * math.sin(angle)
+        rotation = np.array([[cosine, sine, 0], [-sine, cosine, 0], [0, 0, 1]])
+
+        slope_x = math.tan(math.radians(shear_x * settings.shear))
+        slope_y = math.tan(math.radians(shear_y * settings.shear))
+        shear = np.array([[1, slope_x, 0], [slope_y, 1, 0], [0, 0, 1]])
+
+        sign_x, sign_y = np.where(rng.random(2) < (settings.fliplr, settings.flipud), -1, 1)
+        flip = np.diag([sign_x, sign_y, 1])
+
+        width, height = size
+        centre_x = (0.5 + move_x * settings.translate) * width
+        centre_y = (0.5 + move_y * settings.translate) * height
+        return np.asarray(translation(centre_x, centre_y) @ flip @ shear @ rotation @ perspective)
 
 
-def shift(x: float, y: float) -> Floats:
+def translation(x: float, y: float) -> Floats:
+    """Return the 3 x 3 matrix that moves a point by x and y."""
     return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]], float)
