@@ -1,4 +1,4 @@
-"""The calls and the tutorial, in a real Jupyter kernel."""
+"""The Python API and the tutorial, in a real Jupyter kernel."""
 
 import os
 import re
@@ -9,12 +9,13 @@ import pytest
 from conftest import NO_NETWORK, ROOT, copy_source
 from nbclient import NotebookClient
 
+pytestmark = pytest.mark.slow
 TUTORIAL = ROOT / "tutorial.ipynb"
 EPOCH_LINE = r"(?m)^ +(\d+/\d+) +\d"
 
 
 def execute(notebook, folder, **variables):
-    """Runs it in that folder with no network, and gives its cells by id. Packages that it installs go to `site`."""
+    """Run the notebook in that folder with no network, and return its cells by id. It may install into `site`."""
     site = folder / "site"
     site.mkdir()
     (site / "sitecustomize.py").write_text(NO_NETWORK)
@@ -29,11 +30,11 @@ def stream(cell, name):
 
 
 def on_screen(cell):
-    """What it printed, less the bars that were drawn over."""
+    """Return what the cell printed, without the progress bars that were overwritten."""
     return "\n".join(line.rpartition("\r")[2] for line in stream(cell, "stdout").split("\n"))
 
 
-def pictures(cell):
+def images(cell):
     return [kind for output in cell.outputs for kind in output.get("data", ()) if kind.startswith("image/")]
 
 
@@ -115,9 +116,21 @@ def test_the_tutorial_is_valid_and_stores_no_outputs():
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
 
-def test_the_tutorial_runs_from_an_uploaded_zip(tmp_path, tiny_data, demo_weights):
-    source = copy_source(tmp_path / "download/IoULab")
-    shutil.make_archive(tmp_path / "ioulab", "zip", source.parent)
+def zip_like_finder(source, archive):
+    """Zip a folder as a Mac's Finder does, with a second top folder that holds each file's attributes."""
+    attributes = source.parent / "__MACOSX" / source.name
+    attributes.mkdir(parents=True)
+    for path in source.iterdir():
+        (attributes / f"._{path.name}").write_bytes(b"\x00\x05\x16\x07")
+    shutil.make_archive(archive.with_suffix(""), "zip", source.parent)
+
+
+def test_the_tutorial_runs_from_a_zip_made_on_a_mac(tmp_path, tiny_data, demo_weights):
+    source = copy_source(tmp_path / "download/IoULab copy")
+    other_project = source / ".venv/lib/pandas"
+    other_project.mkdir(parents=True)
+    (other_project / "pyproject.toml").write_text("")
+    zip_like_finder(source, tmp_path / "ioulab.zip")
     notebook = nbformat.read(TUTORIAL, as_version=4)
     settings = {"data": str(tiny_data), "weights": str(demo_weights), "imgsz": 160, "epochs": 1, "device": "cpu"}
     next(cell for cell in notebook.cells if cell.id == "settings").source += f"\nsettings = {settings}"
@@ -130,8 +143,8 @@ def test_the_tutorial_runs_from_an_uploaded_zip(tmp_path, tiny_data, demo_weight
     assert re.search(r"\d (ellipse|rectangle|triangle)", on_screen(cells["boxes"]))
     assert "[6/6]" in on_screen(cells["compare"])
     assert "Verdict" in on_screen(cells["compare"])
-    assert [len(pictures(cells[name])) for name in ("curves", "boxes", "differences")] == [1, 3, 1]
-    assert len(pictures(cells["misses"])) == len(list(tmp_path.glob("runs/train/exp/worst_misses.jpg")))
+    assert [len(images(cells[name])) for name in ("curves", "boxes", "differences")] == [1, 3, 1]
+    assert len(images(cells["misses"])) == len(list(tmp_path.glob("runs/train/exp/worst_misses.jpg")))
     assert "".join(stream(cell, "stderr") for cell in cells.values() if cell.cell_type == "code") == ""
     for name in ("winner.pt", "winner.onnx", "report.html"):
         assert (tmp_path / "runs/compare/exp" / name).exists()
