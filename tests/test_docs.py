@@ -30,9 +30,17 @@ def test_the_settings_page_is_current():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
         headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (file or page.name)).read_text(encoding="utf-8"))
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in anchors
 
 
+def test_the_readme_shows_each_image_in_docs():
+    shown = re.findall(r'<img src="([^"]+)"', (ROOT / "README.md").read_text(encoding="utf-8"))
+    stored = [path for path in (ROOT / "docs").iterdir() if path.suffix in (".jpg", ".png")]
+    assert {ROOT / name for name in shown} == set(stored)
+
+
+@pytest.mark.slow
 def test_the_python_page_runs(cli, tiny_data, val_images, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
@@ -40,17 +48,18 @@ def test_the_python_page_runs(cli, tiny_data, val_images, monkeypatch):
     Path("my.yaml").write_text(f"path: {tiny_data.parent}\n{tiny_data.read_text()}")
     shutil.copytree(val_images, "photos")
     shutil.copy(val_images / "val0000.jpg", "photo.jpg")
-    code, names = "\n".join(python_blocks("python.md")), {}
+    code = "\n".join(python_blocks("python.md"))
+    names = {}
     exec(code.replace("imgsz=320, ", "").replace("epochs=20", "epochs=2, imgsz=64, noplots=True"), names)
     mlflow = names["mlflow"]
     history = mlflow.MlflowClient().get_metric_history(mlflow.last_active_run().info.run_id, "metrics/mAP_0.5-0.95")
-    assert [one.step for one in history] == [0, 1]
+    assert [metric.step for metric in history] == [0, 1]
     assert Path("annotated.jpg").exists()
     assert names["loss"].item() == pytest.approx(0.9769, abs=1e-4)
 
 
 def commands_of(page):
-    """Each IoULab command in its shell blocks, as the command's name and arguments."""
+    """Return each IoULab command in the page's shell blocks, as the command's name and arguments."""
     lines = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)).splitlines()
     found = (re.search(rf"(?:ioulab |[ /])({'|'.join(COMMANDS)})(?:\.py)?( .*|$)", line) for line in lines)
     return [[match[1], *shlex.split(match[2], comments=True)] for match in found if match]
@@ -81,7 +90,8 @@ def test_the_export_page_runs(cli, demo_weights, tiny_data, val_images):
     shutil.copytree(val_images, "photos")
     shutil.copy(val_images / "val0000.jpg", "photo.jpg")
     assert [cli(*words).code for words in commands_of(ROOT / "docs/export.md")] == [0, 0, 0]
-    exec(python_blocks("export.md")[0], names := {})
+    names = {}
+    exec(python_blocks("export.md")[0], names)
     assert names["rows"].shape == (6300, 8)
 
 
