@@ -33,7 +33,8 @@ class Scene:
             records.append(
                 Record(Path(), (2 * width, 2 * height), box, np.zeros(1, int), *np.zeros((2, 1), bool), areas(box))
             )
-        self.random, self.augmenter = random, Augmenter(records, sizes, SIDE, AugmentSettings(**STILL | settings))
+        self.random = random
+        self.augmenter = Augmenter(records, sizes, SIDE, AugmentSettings(**STILL | settings))
 
     def sample(self, image=0, size=(SIDE, SIDE), zoom=1.0):
         plan = self.augmenter.plan(image, size, zoom, True, self.random)
@@ -107,10 +108,8 @@ def test_anchors_can_be_fitted_to_one_box():
 )
 def test_the_two_renderers_paint_the_same(tiny_data, settings, tile, device):
     images = ImageCache(load_dataset(tiny_data, ("train",)).splits["train"], InputGeometry.square(128, tile))
-    augmenter, random = (
-        Augmenter(images.records, images.sizes, 128, AugmentSettings(**settings)),
-        np.random.default_rng(0),
-    )
+    augmenter = Augmenter(images.records, images.sizes, 128, AugmentSettings(**settings))
+    random = np.random.default_rng(0)
     plans = [augmenter.plan(image, (160, 128), 1, True, random) for image in range(16)]
     gaps = np.abs(
         DeviceRenderer(images, torch.device(device))(plans).cpu().numpy() - render_batch(plans, images).astype(int)

@@ -6,7 +6,8 @@ import torch
 from conftest import ROOT
 
 import ioulab
-from ioulab.utils.box_loss import BoxLoss, parse_box_loss
+from ioulab.utils.box_loss import BoxLoss
+from ioulab.utils.box_loss_names import parse_box_loss
 from ioulab.utils.iou import BOX_LOSSES, Constants
 
 PAIRS = {
@@ -182,5 +183,6 @@ def test_refusals(kind, constants, message):
         ioulab.box_loss(PRED, TARGET, kind, **constants)
 
 
+@pytest.mark.slow
 def test_a_checkout_still_answers_to_utils_loss():
     subprocess.run([sys.executable, "-c", "from utils.loss import build_loss"], cwd=ROOT, check=True)

@@ -102,7 +102,7 @@ def random_batch(seed, size=64, classes=3):
     return torch.tensor(random.normal(size=(2, len(grid(size)), 5 + classes)), dtype=torch.float32), targets
 
 
-def v5_by_the_definition(raw, targets, size, settings):
+def v5_by_the_definition(raw, targets, size, settings, spec):
     """One slot at a time, sharing only the box loss with the code under test."""
 
     def bce(logits, wanted, weight):
@@ -112,8 +112,9 @@ def v5_by_the_definition(raw, targets, size, settings):
         return loss * a_t * (1 - p_t) ** settings.fl_gamma if settings.fl_gamma else loss
 
     classes, box, obj, cls = raw.shape[2] - 5, 0, 0, 0
-    maps = raw.double().split([3 * (size // stride) ** 2 for stride in STRIDES], dim=1)
-    for level, stride, anchors, balance in zip(maps, STRIDES, ANCHORS, (4, 1, 0.4), strict=True):
+    maps = raw.double().split([3 * (size // stride) ** 2 for stride in spec.strides], dim=1)
+    balances = {2: (4, 1), 3: (4, 1, 0.4), 4: (4, 1, 0.25, 0.06)}[len(maps)]
+    for level, stride, anchors, balance in zip(maps, spec.strides, spec.anchors, balances, strict=True):
         level = level.reshape(len(raw), size // stride, size // stride, 3, -1)
         wanted, boxes, labels = torch.zeros_like(level[..., 4]), [], []
         for (image, kind, corners), (number, anchor) in itertools.product(
@@ -135,7 +136,8 @@ def v5_by_the_definition(raw, targets, size, settings):
                     labels.append(bce(t[5:], one_hot, settings.cls_pw).mean())
         box, cls = box + sum(boxes) / max(len(boxes), 1), cls + sum(labels) / max(len(labels), 1)
         obj += balance * bce(level[..., 4], wanted, settings.obj_pw).mean()
-    return [0.05 * float(box), (size / 640) ** 2 * float(obj), 0.5 * classes / 80 * float(cls)]
+    terms = [0.05 * float(box), (size / 640) ** 2 * float(obj), 0.5 * classes / 80 * float(cls)]
+    return [term * 3 / len(maps) for term in terms]
 
 
 @pytest.mark.parametrize(
@@ -150,8 +152,22 @@ def v5_by_the_definition(raw, targets, size, settings):
 def test_v5_follows_its_definition(seed, written):
     (raw, targets), loss = random_batch(seed), make_loss(64, **written)
     result = loss_of(loss, raw, targets)
-    assert result.terms.tolist() == pytest.approx(v5_by_the_definition(raw, targets, 64, loss.settings), rel=1e-5)
+    expected = v5_by_the_definition(raw, targets, 64, loss.settings, HeadSpec(STRIDES, ANCHORS, "v5"))
+    assert result.terms.tolist() == pytest.approx(expected, rel=1e-5)
     assert result.total.item() == pytest.approx(len(raw) * result.terms.sum().item())
+
+
+@pytest.mark.parametrize("strides", [(16, 32), (8, 16, 32, 64)])
+def test_v5_follows_its_definition_with_two_and_four_levels(strides):
+    anchors = tuple(((stride, stride), (stride, 2 * stride), (2 * stride, stride)) for stride in strides)
+    spec = HeadSpec(strides, anchors, "v5")
+    raw = torch.randn(2, len(grid_of(spec, (64, 64), CPU)), 8, generator=torch.Generator().manual_seed(0))
+    _, targets = random_batch(0)
+    criterion = make_loss(64)
+    output = AnchorOutput(raw, spec, (64, 64))
+    assert output.grid.level_one_hot[criterion.assign(output, targets).slots].any(0).all()  # positives on every level
+    expected = v5_by_the_definition(raw, targets, 64, criterion.settings, spec)
+    assert criterion(output, targets).terms.tolist() == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_ignore_mask_is_the_iou_test_in_crowded_images():

@@ -1,5 +1,6 @@
 import copy
-import dataclasses
+import itertools
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,23 +14,47 @@ from ioulab.models.network import Network
 from ioulab.models.spec import parse_model_spec, read_model_spec
 from ioulab.models.transfer import transfer_layers
 from ioulab.training.optimizer import Optimizer
+from ioulab.training.pretrained import load_pretrained
 from ioulab.training.schedule import StepSchedule
 from ioulab.utils.assign import Targets
 from ioulab.utils.families import FAMILIES
 from ioulab.utils.grid import grid_of
 from ioulab.utils.loss import build_loss
 
+# At 80 classes, as published for YOLOv5's and darknet's own models.
 PARAMETERS = {
     "yolov5n": 1_872_157,
     "yolov5s": 7_235_389,
     "yolov5m": 21_190_557,
     "yolov5l": 46_563_709,
     "yolov5x": 86_749_405,
-    "yolov5n6": 3_246_940,
     "yolov3": 61_949_149,
     "yolov3-spp": 62_998_749,
     "yolov3-tiny": 8_852_366,
+    "yolov4": 64_363_101,
+    "yolov4-tiny": 6_056_606,
 }
+# As YOLOv5 7.0 counts them, from its own yamls.
+PARAMETERS |= {
+    "yolov5n6": 3_246_940,
+    "yolov5s6": 12_626_620,
+    "yolov5m6": 35_731_932,
+    "yolov5l6": 76_770_172,
+    "yolov5x6": 140_794_780,
+    "yolov5n-p2": 1_916_604,
+    "yolov5s-p2": 7_394_684,
+}
+SE_PARAMETERS = (256 * 16 + 16) + (16 * 256 + 256)
+PARAMETERS["yolov5n-se"] = PARAMETERS["yolov5n"] + SE_PARAMETERS
+PARAMETERS["yolov5n-cbam"] = PARAMETERS["yolov5n"] + SE_PARAMETERS + (2 * 7 * 7 + 1)
+PARAMETERS["yolov5-timm"] = (
+    PARAMETERS["yolov5n"]
+    - 1_046_368  # its layers 0 to 9, as YOLOv5 prints them
+    + (11_689_512 - 513_000)  # ResNet-18 without its classifier
+    + (512 * 256 + 2 * 256 + 1024 * 256 + 2 * 256)  # SPPF on 512 channels
+    + (2 * 128 * 64 + 2 * 64 * 32)  # the C3 after each Concat with the backbone takes more channels
+)
+SMALL_MODELS = ["yolov5n", "yolov5n6", "yolov5n-p2", "yolov5n-se", "yolov5n-cbam", "yolov3-tiny", "yolov4-tiny"]
 NANO = read_model_spec(Path("yolov5n.yaml"))
 
 
@@ -40,10 +65,17 @@ def numbered_nano():
 def numbered(spec):
     """As YOLOv5 writes it, with no names."""
     document = copy.deepcopy(spec.document)
-    for row, written in zip(spec.layers, document["backbone"] + document["head"], strict=True):
-        sources = [-1 if source == row.number - 1 and row.module != "Detect" else source for source in row.sources]
-        written[0], written[4:] = sources if row.joins else sources[0], []
+    for layer, written in zip(spec.layers, document["backbone"] + document["head"], strict=True):
+        sources = list(layer.sources)
+        if layer.module != "Detect":
+            sources = [-1 if source == layer.index - 1 else source for source in sources]
+        written[0] = sources if layer.takes_list else sources[0]
+        del written[4:]
     return document
+
+
+def incomplete_layers(transfer):
+    return [index for index, total in transfer.totals.items() if transfer.loaded[index] < total]
 
 
 def build(document, classes=3):
@@ -51,20 +83,26 @@ def build(document, classes=3):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").glob("*.yaml")))
-def test_every_shipped_model_has_its_size_and_trains_a_step_under_each_family(name):
-    network = Network(read_model_spec(Path(f"{name}.yaml")), 80, "v5")
-    assert network.parameter_count() == PARAMETERS.get(name, network.parameter_count())
+def test_every_shipped_model_has_its_size(name):
+    with torch.device("meta"):  # shapes with no values, so that large models cost nothing
+        network = Network(read_model_spec(Path(f"{name}.yaml")), 80, "v5")
+    assert network.parameter_count() == PARAMETERS[name]
+
+
+@pytest.mark.parametrize(("name", "family"), list(zip(SMALL_MODELS, itertools.cycle(FAMILIES))))
+def test_a_step_trains_every_layer(name, family):
+    network = Network(read_model_spec(Path(f"{name}.yaml")), 8, FAMILIES[family].head)
     targets = Targets(np.array([0, 1]), np.array([0, 7]), np.array([[5, 5, 40, 50], [20, 30, 100, 60]], np.float32))
     optimizer = Optimizer(network, build_hyp({"optimizer": "SGD"}).recipe, 1, torch.float32)
-    for name, family in FAMILIES.items():
-        network.head.spec = dataclasses.replace(network.head.spec, decode=family.head)
-        before = next(network.parameters()).clone()
-        output = network.head.read(network(torch.rand(2, 3, 64, 128)), (128, 64))
-        loss = build_loss(build_hyp({"loss": name}).loss, 128)(output, targets)
-        optimizer.backward(loss.total)
-        optimizer.step(StepSchedule(1, 0, 0.9, 1))
-        assert loss.total.isfinite()
-        assert not torch.equal(before, next(network.parameters()))
+    before = copy.deepcopy(network)
+    output = network.head.read(network(torch.rand(2, 3, 64, 128)), (128, 64))
+    loss = build_loss(build_hyp({"loss": family}).loss, 128)(output, targets)
+    optimizer.backward(loss.total)
+    optimizer.step(StepSchedule(1, 0, 0.9, 1))
+    assert loss.total.isfinite()
+    for old, new in zip([*before.layers, before.head], [*network.layers, network.head], strict=True):
+        unchanged = list(map(torch.equal, old.parameters(), new.parameters()))
+        assert not (unchanged and all(unchanged))
 
 
 def test_slots_lie_where_the_grid_says():
@@ -89,15 +127,44 @@ def test_fusing_changes_no_output(module):
     torch.testing.assert_close(network.fused()(images), network.eval()(images), atol=1e-4, rtol=1e-4)
 
 
+def timm_model(*args):
+    layers = [[-1, 1, "Timm", list(args)], [-1, 1, "Feature", [16]]]
+    return build({"anchors": 2, "backbone": layers, "head": [[[-1], 1, "Detect", ["nc", "anchors"]]]})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mobilenetv3_small_050", "test_vit"])
 def test_a_timm_backbone_takes_any_size(name):
-    rows = [[-1, 1, "Timm", [name, False]], [-1, 1, "Feature", [16]]]
-    network = build({"anchors": 2, "backbone": rows, "head": [[[-1], 1, "Detect", ["nc", "anchors"]]]})
-    assert network(torch.rand(1, 3, 64, 96)).shape == (1, 4 * 6 * 2, 8)
+    assert timm_model(name, False)(torch.rand(1, 3, 64, 96)).shape == (1, 4 * 6 * 2, 8)
+
+
+@pytest.mark.slow
+def test_timms_pretrained_weights_are_loaded_and_given_the_inputs_that_they_expect(tmp_path, monkeypatch):
+    import timm
+
+    # timm takes a model's `file` before its address on the hub, so nothing is downloaded.
+    weights = tmp_path / "weights.pth"
+    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, pretrained_cfg_overlay={"file": str(weights)}))
+    config = timm.models.get_pretrained_cfg("test_resnet")
+    network = timm_model("test_resnet").eval()
+    with pytest.raises(IoULabError, match=r"cannot get timm's weights.*\[test_resnet, False\]"):
+        load_pretrained(network, "abc", None)
+
+    classifier = timm.create_model("test_resnet").eval()
+    torch.save(classifier.state_dict(), weights)
+    load_pretrained(network, "abc", None)
+    images = torch.rand(1, 3, 64, 64)
+    mean, deviation = torch.tensor([config.mean, config.std])[..., None, None]
+    expected = classifier.forward_features((images - mean) / deviation)
+    torch.testing.assert_close(network.layers[0](images)[32], expected)
+
+    from_scratch = timm_model("test_resnet", False)
+    load_pretrained(from_scratch, "abc", None)
+    assert not torch.equal(from_scratch.layers[0].body.layer1[0].conv1.weight, classifier.layer1[0].conv1.weight)
 
 
 @pytest.mark.parametrize(
-    ("section", "row", "written", "message"),
+    ("section", "index", "written", "message"),
     [
         ("backbone", 2, [-1, 3, "C4", [128]], r"layer 2 \(C4\): unknown module"),
         ("backbone", 2, [7, 3, "C3", [128]], "layer 2.*not an earlier layer"),
@@ -112,9 +179,9 @@ def test_a_timm_backbone_takes_any_size(name):
         ("head", 14, [[17, 19, 23], 1, "Conv", [8]], "last layer"),
     ],
 )
-def test_a_miswired_yaml_names_the_row(section, row, written, message):
+def test_a_miswired_yaml_names_the_layer(section, index, written, message):
     document = numbered_nano()
-    document[section][row] = written
+    document[section][index] = written
     with pytest.raises(IoULabError, match=r"mine\.yaml.*" + message):
         build(document)
 
@@ -127,15 +194,15 @@ def test_forgetting_to_renumber_is_an_error():
 
 
 @pytest.mark.parametrize("named_source", [False, True])
-@pytest.mark.parametrize("place", [3, 5, 10])
-def test_an_inserted_block_keeps_every_other_rows_weights(place, named_source):
+@pytest.mark.parametrize("position", [3, 5, 10])
+def test_an_inserted_block_keeps_every_other_layers_weights(position, named_source):
     document = copy.deepcopy(NANO.document)
-    document["backbone"].insert(place, [-1, 1, "CBAM", []])
+    document["backbone"].insert(position, [-1, 1, "CBAM", []])
     source, target = build(NANO.document if named_source else numbered_nano()), build(document)
     transfer = transfer_layers(source, target)
     assert target.head.load_from(source.head, {0: 2}) == [8, 16, 32]
-    assert [row for row in transfer.totals if transfer.loaded[row] < transfer.totals[row]] == [place]
-    del target.layers[place]
+    assert incomplete_layers(transfer) == [position]
+    del target.layers[position]
     assert all(map(torch.equal, source.layers.parameters(), target.layers.parameters()))
     old, new = (network.head.levels[0].weight.view(3, 8, -1) for network in (source, target))
     assert torch.equal(new[:, :6], old[:, [0, 1, 2, 3, 4, 7]])
@@ -152,7 +219,7 @@ def test_an_inserted_conv_does_not_take_the_weights_of_one_with_another_stride()
     document = copy.deepcopy(NANO.document)
     document["head"][7:8] = [[-1, 3, "C3", [256, "no"]], [-1, 1, "Conv", [256, 3, 1], "out8"]]
     transfer = transfer_layers(build(numbered_nano()), target := build(document))
-    assert [row for row in transfer.totals if transfer.loaded[row] < transfer.totals[row]] == [18]
+    assert incomplete_layers(transfer) == [18]
     assert not target.layers[17].chain[0].residual
 
 

@@ -33,6 +33,7 @@ def _forget_plugins():
     forget_plugins()
 
 
+@pytest.mark.slow
 def test_a_plugin_loss_trains_exactly_as_a_built_in_one(cli, refused, quick):
     Path("my_loss.py").write_text(LOSS.format("ioulab.box_loss(pred, target, 'giou')"))
     Path("hyp.yaml").write_text("box_loss: mine")
@@ -61,6 +62,7 @@ def test_a_faulty_plugin_is_refused(refused, quick, body, message):
     refused([*quick, "--plugin", "my_loss.py"], "my_loss.py", message)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_names_the_block_that_it_needs_and_never_runs_it(cli, refused, quick):
     Path("my_block.py").write_text(BLOCK)
     Path("model.yaml").write_text((ROOT / "models/yolov5n-se.yaml").read_text().replace("SE, []", "Mixer, [512]"))
