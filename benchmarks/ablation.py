@@ -1,16 +1,26 @@
-"""What each part of `recipe: fast` is worth: AP at the last epoch with that part put back to YOLOv5's."""
+"""Measures what each part of `recipe: fast` is worth: mAP50-95 at the last epoch with that part undone."""
 
 import argparse
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
-from harness import ROOT, SCRATCH, fresh_scratch, into, ours, print_header, print_row, spread, timed
+from harness import ROOT, SCRATCH, fresh_scratch, ours, output_flags, print_header, print_row, spread, timed
 
-DATASETS = {"bccd": (320, 8, 3), "raccoon": (256, 12, 3)}  # image size, epochs, seeds
+
+class Workload(NamedTuple):
+    """Says how to train on one dataset."""
+
+    data: str
+    image_size: int
+    epochs: int
+    seeds: int
+
+
+WORKLOADS = (Workload("bccd", 320, epochs=8, seeds=3), Workload("raccoon", 256, epochs=12, seeds=3))
 ARMS: dict[str, dict[str, object]] = {
     "`recipe: fast`": {},
     "AdamW for Muon": {"optimizer": "AdamW"},
@@ -20,28 +30,35 @@ ARMS: dict[str, dict[str, object]] = {
 }
 
 
-def score(shared: Path, arm: int, data: str, seed: int) -> float:
-    size, epochs, _ = DATASETS[data]
-    name = f"{arm}-{data}-{seed}"
-    (hyp := SCRATCH / f"{name}.yaml").write_text(yaml.safe_dump(list(ARMS.values())[arm]))
-    flags = ["--data", shared / "datasets" / data, "--img", size, "--epochs", epochs, "--seed", seed, "--hyp", hyp]
-    timed(["env", "OMP_NUM_THREADS=1", *ours("train", *flags, "--noval", "--noplots", "--device", "cpu", *into(name))])
+def score(shared: Path, arm: str, workload: Workload, seed: int) -> float:
+    """Train one run on one thread, and return its mAP50-95."""
+    name = f"{list(ARMS).index(arm)}-{workload.data}-{seed}"
+    hyp = SCRATCH / f"{name}.yaml"
+    hyp.write_text(yaml.safe_dump(ARMS[arm]))
+    flags = ["--data", shared / "datasets" / workload.data, "--img", workload.image_size, "--epochs", workload.epochs]
+    flags += ["--seed", seed, "--hyp", hyp, "--noval", "--noplots", "--device", "cpu", *output_flags(name)]
+    timed(["env", "OMP_NUM_THREADS=1", *ours("train", *flags)])
     return float(json.loads((SCRATCH / "runs" / name / "metrics.json").read_text())["AP"])
 
 
 def main() -> None:
+    """Print a row for each arm, with a column for each dataset."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="see docs/performance.md")
-    run = partial(score, parser.parse_args().shared.resolve())
+    shared = parser.parse_args().shared.resolve()
     fresh_scratch()
-    print_header("", *(f"{data}, {epochs} epochs, {seeds} seeds" for data, (_, epochs, seeds) in DATASETS.items()))
+    titles = [f"{workload.data}, {workload.epochs} epochs, {workload.seeds} seeds" for workload in WORKLOADS]
+    print_header("", *titles)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        rows = [
-            [[pool.submit(run, arm, data, seed) for seed in range(seeds)] for data, (*_, seeds) in DATASETS.items()]
-            for arm in range(len(ARMS))
-        ]
-        for title, row in zip(ARMS, rows, strict=True):
-            print_row(title, *(spread([future.result() for future in cell], 3) for cell in row))
+        runs = {}
+        for arm in ARMS:
+            for workload in WORKLOADS:
+                runs[arm, workload] = [
+                    pool.submit(score, shared, arm, workload, seed) for seed in range(workload.seeds)
+                ]
+        for arm in ARMS:
+            scores = [[run.result() for run in runs[arm, workload]] for workload in WORKLOADS]
+            print_row(arm, *(spread(by_seed, 3) for by_seed in scores))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""detect.py on exported models, from the files to the saved pictures, against the peers on the same runtime."""
+"""Times detect.py on exported models, from the files to the saved images, against the peers on the same runtime."""
 
 import shutil
 import statistics
@@ -6,13 +6,13 @@ from pathlib import Path
 
 import workloads
 from harness import (
-    PROGRESS_LINE,
     SCRATCH,
     Command,
     Timing,
+    fastest,
     in_turn,
-    into,
     ours,
+    output_flags,
     print_header,
     print_row,
     ratios,
@@ -26,72 +26,60 @@ RIVAL = "yolo26n"  # Ultralytics' smallest, 2.4 million parameters to yolov5n's 
 
 
 def _export(shared: Path) -> None:
-    """Into SCRATCH/fixed and SCRATCH/dynamic. YOLOv5 reads ours, as its own OpenVINO exporter no longer runs."""
-    for shape in ("fixed", "dynamic"):
+    """Export to SCRATCH/fixed and SCRATCH/dynamic. YOLOv5 reads ours, as its own OpenVINO exporter no longer runs."""
+    for shape, flags in (("fixed", []), ("dynamic", ["--dynamic"])):
         (SCRATCH / shape).mkdir()
-        weights, dynamic = shutil.copy(shared / "weights/yolov5n.pt", SCRATCH / shape), shape == "dynamic"
-        timed(ours("export", "--weights", weights, "--include", "onnx", "openvino", *["--dynamic"] * dynamic))
+        weights = shutil.copy(shared / "weights/yolov5n.pt", SCRATCH / shape)
+        timed(ours("export", "--weights", weights, "--include", "onnx", "openvino", *flags))
         for runtime, ending in ENDINGS.items():
-            timed(ultralytics("export", model=f"{RIVAL}.yaml", format=runtime.lower(), dynamic=dynamic))
+            timed(ultralytics("export", model=f"{RIVAL}.yaml", format=runtime.lower(), dynamic=shape == "dynamic"))
             shutil.move(SCRATCH / f"{RIVAL}{ending}", SCRATCH / shape)
-    timed(
-        ours(
-            "export",
-            "--weights",
-            weights,
-            "--include",
-            "openvino",
-            "--dynamic",
-            "--int8",
-            "--data",
-            shared / "datasets/coco-val",
-        )
-    )
+    int8 = ("--include", "openvino", "--dynamic", "--int8", "--data", shared / "datasets/coco-val")
+    timed(ours("export", "--weights", SCRATCH / "dynamic/yolov5n.pt", *int8))
 
 
-def _flags(model: Path, source: Path) -> Command:
-    return ["detect", "--weights", model, "--source", source, "--device", "cpu", *into("exports")]
+def _detect(model: Path, source: Path) -> Command:
+    return ["detect", "--weights", model, "--source", source, "--device", "cpu", *output_flags("exports")]
 
 
-def _steady(timing: Timing) -> float:
-    return 1 / timing.per_second(PROGRESS_LINE)
+def _ultralytics_detect(model: Path, source: Path) -> Command:
+    return ultralytics("predict", model=model, source=source, device="cpu", project=SCRATCH / "runs", exist_ok=True)
 
 
-def _row(title: str, peers: list[list[Timing]], mine: list[Timing]) -> None:
-    """Of a peer's variants, the better for each figure."""
-    whole = min(peers, key=lambda timings: sum(one.seconds for one in timings))
-    steady = min(peers, key=lambda timings: sum(map(_steady, timings)))
-    seconds, rate = statistics.mean(one.seconds for one in mine), statistics.mean(1 / _steady(one) for one in mine)
-    print_row(title, f"{seconds:.1f}", f"{rate:.0f}", ratios(whole, mine), ratios(steady, mine, _steady))
+def _print_comparison(title: str, peer_variants: list[list[Timing]], mine: list[Timing]) -> None:
+    """Print our speed, and its ratio to whichever of the peer's variants is the faster by each measure."""
+    seconds = statistics.mean(timing.seconds for timing in mine)
+    images_per_second = statistics.mean(1 / timing.seconds_per_image() for timing in mine)
+    whole_command = ratios(fastest(peer_variants), mine)
+    steady_state = ratios(fastest(peer_variants, Timing.seconds_per_image), mine, Timing.seconds_per_image)
+    print_row(title, f"{seconds:.1f}", f"{images_per_second:.0f}", whole_command, steady_state)
+
+
+def _compare_on_runtime(runtime: str, source: Path, repeats: int) -> None:
+    ending = ENDINGS[runtime]
+    peers = [
+        yolov5(*_detect(SCRATCH / f"fixed/yolov5n{ending}", source)),
+        _ultralytics_detect(SCRATCH / f"fixed/{RIVAL}{ending}", source),
+        _ultralytics_detect(SCRATCH / f"dynamic/{RIVAL}{ending}", source),
+    ]
+    variants = {runtime: ours(*_detect(SCRATCH / f"dynamic/yolov5n{ending}", source))}
+    if runtime == "OpenVINO":
+        variants[f"{runtime} with `--half`"] = [*variants[runtime], "--half"]
+    of_yolov5, of_fixed_rival, of_dynamic_rival, *of_variants = in_turn([*peers, *variants.values()], repeats)
+    for title, mine in zip(variants, of_variants, strict=True):
+        _print_comparison(f"{title}, against YOLOv5", [of_yolov5], mine)
+        _print_comparison(f"{title}, against Ultralytics", [of_fixed_rival, of_dynamic_rival], mine)
 
 
 def exports(shared: Path, repeats: int) -> None:
+    """Print one table for a folder of images, and one for a video."""
     _export(shared)
-    sources = list(workloads.media(shared / "datasets/coco-val/val2017").items())[1:3]
-    for title, source in sources:
+    _, images, video, _ = workloads.media(shared / "datasets/coco-val/val2017").items()
+    for title, source in (images, video):
         print_header(title, "Ours, s", "Images a second", "Whole command", "Steady state")
-        checkpoint = yolov5(*_flags(shared / "weights/yolov5n.pt", source))
-        peer, mine = in_turn(
-            [checkpoint, ours(*_flags(SCRATCH / "dynamic/yolov5n_int8_openvino_model", source))], repeats
-        )
-        _row("INT8 OpenVINO, against YOLOv5 on the `.pt`", [peer], mine)
-        for runtime, ending in ENDINGS.items():
-            own = ours(*_flags(SCRATCH / f"dynamic/yolov5n{ending}", source))
-            rivals = [
-                ultralytics(
-                    "predict",
-                    model=SCRATCH / shape / f"{RIVAL}{ending}",
-                    source=source,
-                    device="cpu",
-                    project=SCRATCH / "runs",
-                    exist_ok=True,
-                )
-                for shape in ("fixed", "dynamic")
-            ]
-            variants = {"": own} | ({" with `--half`": [*own, "--half"]} if runtime == "OpenVINO" else {})
-            first, *timings = in_turn(
-                [yolov5(*_flags(SCRATCH / f"fixed/yolov5n{ending}", source)), *rivals, *variants.values()], repeats
-            )
-            for variant, mine in zip(variants, timings[2:], strict=True):
-                _row(f"{runtime}{variant}, against YOLOv5", [first], mine)
-                _row(f"{runtime}{variant}, against Ultralytics", timings[:2], mine)
+        checkpoint = yolov5(*_detect(shared / "weights/yolov5n.pt", source))
+        int8 = ours(*_detect(SCRATCH / "dynamic/yolov5n_int8_openvino_model", source))
+        peer, mine = in_turn([checkpoint, int8], repeats)
+        _print_comparison("INT8 OpenVINO, against YOLOv5 on the `.pt`", [peer], mine)
+        for runtime in ENDINGS:
+            _compare_on_runtime(runtime, source, repeats)

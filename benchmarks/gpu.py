@@ -1,4 +1,4 @@
-"""Training images per second on one GPU, ours and the peers', on a dataset that it draws itself.
+"""Measures training images per second on one GPU, ours and the peers', on a dataset that it draws itself.
 
 It needs no other data, and with --no-peers no network. `--device cpu --images 16 --img 64` tries the script itself.
 """
@@ -7,6 +7,7 @@ import argparse
 import csv
 import os
 import sys
+from pathlib import Path
 
 import yaml
 from harness import (
@@ -14,8 +15,8 @@ from harness import (
     SCRATCH,
     fresh_scratch,
     install_peers,
-    into,
     ours,
+    output_flags,
     print_header,
     print_row,
     timed,
@@ -28,54 +29,70 @@ sys.path.insert(0, str(ROOT))
 from ioulab.datasets.shapes import draw_dataset
 
 EPOCHS = 3  # the fastest counts, as the first pays for compiling and tuning
+OUR_VARIANTS = (["--cache", "ram"], ["--cache", "device"], ["--cache", "device", "--compile"])
+
+
+def _training_flags(arguments: argparse.Namespace, data: Path, scale: str) -> list[object]:
+    """Return the flags that IoULab and YOLOv5 share."""
+    flags = ["--data", data, "--cfg", f"yolov5{scale}.yaml", "--img", arguments.img, "--batch-size", arguments.batch]
+    return [*flags, "--device", arguments.device, "--epochs", EPOCHS, "--noplots", *output_flags("gpu")]
+
+
+def _time_ours(arguments: argparse.Namespace, data: Path, scale: str) -> None:
+    for flags in OUR_VARIANTS:
+        timing = timed(ours("train", *_training_flags(arguments, data, scale), "--noval", *flags))
+        rows = csv.DictReader((SCRATCH / "runs/gpu/results.csv").read_text().splitlines())
+        epoch_seconds = min(float(row["time/epoch"]) for row in rows)
+        title = f"Ours, {' '.join(flags)}"
+        if timing.times_of("Compiling failed"):
+            title += ", which failed"
+        print_row(scale, title, f"{arguments.images / epoch_seconds:.0f}", f"{timing.seconds:.0f}")
+
+
+def _time_peers(arguments: argparse.Namespace, data: Path, scale: str) -> None:
+    install_peers()
+    workers = len(os.sched_getaffinity(0))
+    flags = _training_flags(arguments, data, scale)
+    commands = {
+        "YOLOv5": yolov5("train", *flags, "--weights", "", "--cache", "ram", "--workers", workers),
+        "Ultralytics": ultralytics(
+            "train",
+            model=f"yolo11{scale}.yaml",
+            data=data,
+            val=False,
+            plots=False,
+            project=SCRATCH,
+            imgsz=arguments.img,
+            batch=arguments.batch,
+            device=arguments.device,
+            workers=workers,
+            epochs=EPOCHS,
+        ),
+    }
+    for name, command in commands.items():
+        timing = timed(command)
+        print_row(scale, name, f"{arguments.images / timing.epoch_seconds():.0f}", f"{timing.seconds:.0f}")
 
 
 def main() -> None:
+    """Print a row for each model scale and program."""
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in {"--device": "0", "--images": 4096, "--img": 640, "--batch": 64}.items():
-        parser.add_argument(flag, type=type(default), default=default)
+    parser.add_argument("--device", default="0")
+    parser.add_argument("--images", type=int, default=4096)
+    parser.add_argument("--img", type=int, default=640)
+    parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--no-peers", action="store_true")
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     fresh_scratch()
-    data = draw_dataset(SCRATCH / "shapes", {"train": given.images, "val": 16})
-    data.write_text(yaml.safe_dump(yaml.safe_load(data.read_text()) | {"path": str(data.parent)}))
-    workers = len(os.sched_getaffinity(0))
-    common = ["--data", data, "--img", given.img, "--batch-size", given.batch, "--device", given.device]
-    common += ["--epochs", EPOCHS, "--noplots", *into("gpu")]
+    data = draw_dataset(SCRATCH / "shapes", {"train": arguments.images, "val": 16})
+    description = yaml.safe_load(data.read_text())
+    description["path"] = str(data.parent)  # YOLOv5 needs an absolute one
+    data.write_text(yaml.safe_dump(description))
     print_header("Model", "Program", "Images a second", "Whole command, s")
-    for size in "ns":
-        model = ["--cfg", f"yolov5{size}.yaml"]
-        for flags in (["--cache", "ram"], ["--cache", "device"], ["--cache", "device", "--compile"]):
-            timing = timed(ours("train", *common, *model, "--noval", *flags))
-            rows = csv.DictReader((SCRATCH / "runs/gpu/results.csv").read_text().splitlines())
-            rate = given.images / min(float(row["time/epoch"]) for row in rows)
-            failed = ", which failed" if timing.times_of("Compiling failed") else ""
-            print_row(size, f"Ours, {' '.join(flags)}{failed}", f"{rate:.0f}", f"{timing.seconds:.0f}")
-        if given.no_peers:
-            continue
-        install_peers()
-        settings = {
-            "imgsz": given.img,
-            "batch": given.batch,
-            "device": given.device,
-            "workers": workers,
-            "epochs": EPOCHS,
-        }
-        peers = {
-            "YOLOv5": yolov5("train", *common, *model, "--weights", "", "--cache", "ram", "--workers", workers),
-            "Ultralytics": ultralytics(
-                "train",
-                model=f"yolo11{size}.yaml",
-                data=data,
-                val=False,
-                plots=False,
-                project=SCRATCH,
-                **settings,
-            ),
-        }
-        for name, command in peers.items():
-            timing = timed(command)
-            print_row(size, name, f"{given.images / timing.epoch_seconds():.0f}", f"{timing.seconds:.0f}")
+    for scale in ("n", "s"):
+        _time_ours(arguments, data, scale)
+        if not arguments.no_peers:
+            _time_peers(arguments, data, scale)
 
 
 if __name__ == "__main__":

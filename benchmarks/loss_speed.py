@@ -1,4 +1,4 @@
-"""Our losses against YOLOv5's on the same logits and targets. `run.py` starts this with the peer importable."""
+"""Times our losses against YOLOv5's on the same logits and targets. `run.py` starts this with YOLOv5 importable."""
 
 import time
 from collections.abc import Callable
@@ -19,22 +19,33 @@ from ioulab.utils.assign import Targets
 from ioulab.utils.iou import BOX_LOSSES
 from ioulab.utils.loss import build_loss
 
-BATCH, SIZE, CLASSES, REPEATS = 16, 640, 80, 5
+BATCH = 16
+SIZE = 640
+CLASSES = 80
+REPEATS = 5
 
 
 def milliseconds(loss: Callable[[], Tensor], logits: list[Tensor]) -> float:
+    """Return the time of one forward and backward pass of the loss."""
     start = time.perf_counter()
     torch.autograd.grad(loss().sum(), logits)
     return 1000 * (time.perf_counter() - start)
 
 
-def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
+def random_targets(objects: int) -> tuple[Tensor, Targets]:
+    """Return `objects` random boxes for each image, in YOLOv5's form and in ours."""
     sizes = torch.empty(BATCH * objects, 2).uniform_(-4.2, -1.2).exp()
-    centres, classes = sizes / 2 + torch.rand_like(sizes) * (1 - sizes), torch.randint(CLASSES, (len(sizes),))
+    centres = sizes / 2 + torch.rand_like(sizes) * (1 - sizes)
+    classes = torch.randint(CLASSES, (len(sizes),))
     images = torch.arange(BATCH).repeat_interleave(objects)
     table = torch.column_stack((images, classes, centres, sizes))
     corners = torch.cat((centres - sizes / 2, centres + sizes / 2), dim=1) * SIZE
-    targets = Targets(images.numpy(), classes.numpy(), corners.numpy())
+    return table, Targets(images.numpy(), classes.numpy(), corners.numpy())
+
+
+def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
+    """Print the row for that many objects an image: the speeds, and how far the two CIoU losses are apart."""
+    table, targets = random_targets(objects)
     levels = [torch.randn(BATCH, 3, SIZE // stride, SIZE // stride, 5 + CLASSES) for stride in (8, 16, 32)]
     flat = torch.cat([level.permute(0, 2, 3, 1, 4).flatten(1, 3) for level in levels], dim=1).requires_grad_()
     levels = [level.requires_grad_() for level in levels]
@@ -44,8 +55,8 @@ def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
 
     criteria = {name: build_loss(build_hyp({"recipe": "yolov5", "box_loss": name}).loss, SIZE) for name in BOX_LOSSES}
 
-    def mine(kind: str) -> Tensor:
-        return criteria[kind](network.head.read(flat, (SIZE, SIZE)), targets).total
+    def mine(box_loss: str) -> Tensor:
+        return criteria[box_loss](network.head.read(flat, (SIZE, SIZE)), targets).total
 
     peer.sort_obj_iou = True  # the largest objectness target of a shared slot, as ours; off, it is faster
     threads = torch.get_num_threads()
@@ -53,24 +64,32 @@ def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
     gap = abs(theirs().item() - mine("ciou").item())
     torch.set_num_threads(threads)
     peer.sort_obj_iou = False
-    slowest = max(BOX_LOSSES, key=lambda kind: min(milliseconds(partial(mine, kind), [flat]) for _ in range(REPEATS)))
-    milliseconds(theirs, levels)  # ours has just been warmed up too
-    rounds = [
-        [milliseconds(theirs, levels), *(milliseconds(partial(mine, kind), [flat]) for kind in ("ciou", slowest))]
-        for _ in range(REPEATS)
-    ]
-    usual, worst = (spread([times[0] / times[column] for times in rounds]) for column in (1, 2))
-    print_row(objects, f"{min(times[0] for times in rounds):.0f}", usual, f"{worst}, {slowest}", f"{gap:.0e}")
+
+    def my_milliseconds(box_loss: str) -> float:
+        return milliseconds(partial(mine, box_loss), [flat])
+
+    slowest = max(BOX_LOSSES, key=lambda box_loss: min(my_milliseconds(box_loss) for _ in range(REPEATS)))
+    milliseconds(theirs, levels)  # a warm-up, as ours has just had one
+    peer_times = []
+    ciou_ratios = []
+    slowest_ratios = []
+    for _ in range(REPEATS):
+        peer_time = milliseconds(theirs, levels)
+        peer_times.append(peer_time)
+        ciou_ratios.append(peer_time / my_milliseconds("ciou"))
+        slowest_ratios.append(peer_time / my_milliseconds(slowest))
+    slowest_cell = f"{spread(slowest_ratios)}, {slowest}"
+    print_row(objects, f"{min(peer_times):.0f}", spread(ciou_ratios), slowest_cell, f"{gap:.0e}")
 
 
 def main() -> None:
+    """Print the table."""
     tune_process()  # for both, or page faults would be most of what is timed
     torch.manual_seed(0)
-    model, network = (
-        DetectionModel(str(PEERS / "yolov5/models/yolov5n.yaml")),
-        Network(read_model_spec(Path("yolov5n.yaml")), CLASSES, "v5"),
-    )
-    model.hyp = build_hyp({"recipe": "yolov5"}).to_dict()
+    hyp = build_hyp({"recipe": "yolov5"})
+    model = DetectionModel(str(PEERS / "yolov5/models/yolov5n.yaml"))
+    model.hyp = hyp.to_dict()
+    network = Network(read_model_spec(Path("yolov5n.yaml")), CLASSES, hyp.loss.family.head)
     print_header("Objects an image", "YOLOv5, ms", "CIoU, times faster", "Our slowest box loss", "Gap in value")
     for objects in (20, 100, 500):
         compare(objects, ComputeLoss(model), network)

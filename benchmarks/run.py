@@ -1,4 +1,4 @@
-"""IoULab and its peers in turn on this machine's CPU, as Markdown tables. Run nothing else meanwhile."""
+"""Times IoULab and its peers in turn on this machine's CPU, and prints Markdown tables. Run nothing else meanwhile."""
 
 import argparse
 import statistics
@@ -17,11 +17,12 @@ from harness import (
     SCRATCH,
     Command,
     Timing,
+    fastest,
     fresh_scratch,
     in_turn,
     install_peers,
-    into,
     ours,
+    output_flags,
     print_header,
     print_row,
     ratios,
@@ -33,18 +34,18 @@ from harness import (
 from scaling import large_data, ranks, study_cost
 
 SEEDS = 3
-PEER_EPOCHS = 2  # that are timed; a peer's whole run is reckoned at the faster one, with no validation
+PEER_EPOCHS = 2  # a peer's whole run is estimated from the faster of these epochs, with no validation
 DESCRIBE_MACHINE = """
 import torch
 from ioulab.system.devices import describe_device, training_precision
 cpu = torch.device("cpu")
 print(torch.cpu.get_capabilities()["cpu_name"], describe_device(cpu), training_precision(cpu), torch.__version__)
 """
-LEAN = ("--noval", "--noplots", "--device", "cpu")
+LEAN_FLAGS = ("--noval", "--noplots", "--device", "cpu")
 
 
 class Race(NamedTuple):
-    """The peer's AP is that of one full run at its defaults, scored by pycocotools."""
+    """Describes one race to a peer's mAP50-95, which is that of a full run at its defaults, scored by pycocotools."""
 
     title: str
     data: str
@@ -66,9 +67,12 @@ RACES = (
 
 
 def _train_ours(shared: Path, race: Race, *flags: object) -> tuple[Timing, float]:
+    """Train, and return the timing and the last epoch's mAP50-95."""
     source = shared / "datasets" / race.data
     start = ["--weights", shared / "weights/yolov5n.pt"] if race.pretrained else []
-    timing = timed(ours("train", "--data", source, "--img", race.image_size, *start, *LEAN, *flags, *into("ours")))
+    timing = timed(
+        ours("train", "--data", source, "--img", race.image_size, *start, *LEAN_FLAGS, *flags, *output_flags("ours"))
+    )
     return timing, workloads.coco_ap(SCRATCH / "runs/ours/weights/last.pt", source, race.image_size)
 
 
@@ -79,8 +83,9 @@ def _yolov5_training(shared: Path, race: Race, *flags: object) -> Command:
 
 
 def _peer_seconds(shared: Path, race: Race) -> float:
+    """Estimate the time of the peer's full run, at its faster number of workers."""
     if race.is_yolov5:
-        flags = ("--epochs", PEER_EPOCHS, "--noplots", "--device", "cpu", *into("peer"))  # its --noval crashes
+        flags = ("--epochs", PEER_EPOCHS, "--noplots", "--device", "cpu", *output_flags("peer"))  # its --noval crashes
         commands = [_yolov5_training(shared, race, *flags, "--workers", workers) for workers in (0, 2)]
     else:
         data = workloads.dataset(shared / "datasets" / race.data, race.sampled)
@@ -89,29 +94,36 @@ def _peer_seconds(shared: Path, race: Race) -> float:
             ultralytics("train", model="yolo11n.yaml", data=data, imgsz=race.image_size, epochs=PEER_EPOCHS, **settings)
         ]
     epochs = race.peer_epochs * race.sampled
-    return min(one.times_of(EPOCH_HEADER)[0] + epochs * one.epoch_seconds() for one in map(timed, commands))
+    timings = [timed(command) for command in commands]
+    return min(timing.times_of(EPOCH_HEADER)[0] + epochs * timing.epoch_seconds() for timing in timings)
 
 
 def time_to_accuracy(shared: Path, _repeats: int) -> None:
-    print_header("Data, peer", "Peer's AP", "Its time, s", "Our epochs", "Our AP", "Times faster", "In float32 (AP)")
+    """Print how much sooner we reach the mAP of each peer's full run."""
+    titles = "Peer's mAP50-95", "Its time, s", "Our epochs", "Our mAP50-95", "Times faster", "In float32 (mAP50-95)"
+    print_header("Data, peer", *titles)
     for race in RACES:
-        peer, train = _peer_seconds(shared, race), partial(_train_ours, shared, race, "--epochs", race.our_epochs)
-        timings, scores = zip(*(train("--seed", seed) for seed in range(SEEDS)), strict=True)
-        plain, plain_score = train("--precision", "float32")
-        theirs = f"{race.peer_ap} in {race.peer_epochs} epochs", f"{peer:.0f}"
-        faster = (
-            spread([peer / timing.seconds for timing in timings]),
-            f"{peer / plain.seconds:.1f} ({plain_score:.3f})",
+        peer_seconds = _peer_seconds(shared, race)
+        train = partial(_train_ours, shared, race, "--epochs", race.our_epochs)
+        runs = [train("--seed", seed) for seed in range(SEEDS)]
+        float32_timing, float32_score = train("--precision", "float32")
+        print_row(
+            race.title,
+            f"{race.peer_ap} in {race.peer_epochs} epochs",
+            f"{peer_seconds:.0f}",
+            race.our_epochs,
+            spread([score for _, score in runs], 3),
+            spread([peer_seconds / timing.seconds for timing, _ in runs]),
+            f"{peer_seconds / float32_timing.seconds:.1f} ({float32_score:.3f})",
         )
-        print_row(race.title, *theirs, race.our_epochs, spread(scores, 3), *faster)
 
 
 def long_run(shared: Path, _repeats: int) -> None:
+    """Print our mAP after as many epochs as YOLOv5's full run."""
     race = RACES[0]
-    print_header("Data, peer", "Epochs", "Peer's AP", "Our AP")
-    print_row(
-        race.title, race.peer_epochs, race.peer_ap, f"{_train_ours(shared, race, '--epochs', race.peer_epochs)[1]:.3f}"
-    )
+    print_header("Data, peer", "Epochs", "Peer's mAP50-95", "Our mAP50-95")
+    _, score = _train_ours(shared, race, "--epochs", race.peer_epochs)
+    print_row(race.title, race.peer_epochs, race.peer_ap, f"{score:.3f}")
 
 
 def _memory(timings: list[Timing]) -> str:
@@ -119,22 +131,35 @@ def _memory(timings: list[Timing]) -> str:
 
 
 def same_work(shared: Path, repeats: int) -> None:
-    """Whole runs with validation and plots, as users start them."""
-    race, flags = RACES[0], ("--epochs", 6, "--batch-size", 16, "--device", "cpu")
+    """Time whole runs of YOLOv5's recipe, with validation and plots, as users start them."""
+    race = RACES[0]
+    flags = ("--epochs", 6, "--batch-size", 16, "--device", "cpu")
     data = workloads.dataset(shared / "datasets" / race.data, race.sampled)
     mine = ours(
-        "train", "--data", data, "--img", race.image_size, "--hyp", "hyp.scratch-low.yaml", *flags, *into("ours")
+        "train",
+        "--data",
+        data,
+        "--img",
+        race.image_size,
+        "--hyp",
+        "hyp.scratch-low.yaml",
+        *flags,
+        *output_flags("ours"),
     )
-    commands = [_yolov5_training(shared, race, *flags, "--workers", workers, *into("peer")) for workers in (0, 2)]
-    *peers, fast, plain = in_turn([*commands, mine, [*mine, "--precision", "float32"]], repeats)
-    peer = min(peers, key=lambda timings: sum(timing.seconds for timing in timings))
+    commands = [
+        _yolov5_training(shared, race, *flags, "--workers", workers, *output_flags("peer")) for workers in (0, 2)
+    ]
+    *peers, fast, float32 = in_turn([*commands, mine, [*mine, "--precision", "float32"]], repeats)
+    peer = fastest(peers)
     print_header("BCCD, 6 epochs of `recipe: yolov5`", "Seconds", "Times faster", "Peak MB")
-    for title, timings in (("YOLOv5", peer), ("Ours", fast), ("Ours in float32", plain)):
+    for title, timings in (("YOLOv5", peer), ("Ours", fast), ("Ours in float32", float32)):
         print_row(title, spread([timing.seconds for timing in timings]), ratios(peer, timings), _memory(timings))
 
 
 def inference(shared: Path, repeats: int) -> None:
-    coco, weights = shared / "datasets/coco-val", ("--weights", shared / "weights/yolov5n.pt", "--device", "cpu")
+    """Time detect.py and val.py on YOLOv5's own checkpoint."""
+    coco = shared / "datasets/coco-val"
+    weights = ("--weights", shared / "weights/yolov5n.pt", "--device", "cpu")
     jobs = {
         f"`detect.py`, {title}": ("detect", "--source", path)
         for title, path in workloads.media(coco / "val2017").items()
@@ -143,21 +168,25 @@ def inference(shared: Path, repeats: int) -> None:
     titles = "YOLOv5, s", "Whole command", "With `--half`", "Steady state", "With `--half`", "Peak MB, theirs and ours"
     print_header("`yolov5n.pt` at 640 px", *titles)
     for title, job in jobs.items():
-        flags = (*job, *weights, *into("inference"))
+        flags = (*job, *weights, *output_flags("inference"))
         peer, *mine = in_turn([yolov5(*flags), ours(*flags), ours(*flags, "--half")], repeats)
-        streams = len(peer[0].times_of(PROGRESS_LINE)) > 1
-        steady = [ratios(peer, own, lambda one: 1 / one.per_second(PROGRESS_LINE)) if streams else "" for own in mine]
+        if len(peer[0].times_of(PROGRESS_LINE)) > 1:
+            steady = [ratios(peer, own, Timing.seconds_per_image) for own in mine]
+        else:  # val, and a single image, have no steady state to read
+            steady = ["", ""]
         seconds = f"{statistics.mean(timing.seconds for timing in peer):.1f}"
         print_row(title, seconds, *(ratios(peer, own) for own in mine), *steady, f"{_memory(peer)}, {_memory(mine[0])}")
 
 
 def loss(_shared: Path, _repeats: int) -> None:
-    print(
-        "\n" + "".join(line for _, line in timed(yolov5(HERE / "loss_speed.py")).lines if line.startswith("|")), end=""
-    )
+    """Print the table of loss_speed.py, without YOLOv5's own output."""
+    timing = timed(yolov5(HERE / "loss_speed.py"))
+    table = "".join(line for _, line in timing.lines if line.startswith("|"))
+    print(f"\n{table}", end="")
 
 
 def start_up(_shared: Path, _repeats: int) -> None:
+    """Time --help, and the error for a mistake in a hyp file."""
     (SCRATCH / "typo.yaml").write_text("box_los: eiou\n")
     print_header("Command", "Seconds")
     for flags, code in ((["--help"], 0), (["--hyp", "typo.yaml"], 1)):
@@ -183,6 +212,7 @@ PARTS = {
 
 
 def main() -> None:
+    """Run the chosen parts."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--repeats", type=int, default=2)

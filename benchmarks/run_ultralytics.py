@@ -1,4 +1,4 @@
-"""Ultralytics as a baseline. Usage: run_ultralytics.py train|export|predict model=FILE KEY=VALUE ..."""
+"""Runs Ultralytics as a baseline. Usage: run_ultralytics.py train|export|predict model=FILE KEY=VALUE ..."""
 
 import os
 import sys
@@ -7,15 +7,16 @@ import torch
 import yaml
 from ultralytics import YOLO
 
-mode, settings = (
-    sys.argv[1],
-    {key: yaml.safe_load(value) for key, value in (word.split("=", 1) for word in sys.argv[2:])},
-)
+mode = sys.argv[1]
+settings = {}
+for word in sys.argv[2:]:
+    key, _, value = word.partition("=")
+    settings[key] = yaml.safe_load(value)
+
 model = YOLO(settings.pop("model"), task="detect")
 if mode == "train":
-    model.add_callback(
-        "on_train_start", lambda _: torch.set_num_threads(len(os.sched_getaffinity(0)))
-    )  # it spares a core
+    cores = len(os.sched_getaffinity(0))  # by default it leaves one core unused
+    model.add_callback("on_train_start", lambda _: torch.set_num_threads(cores))
     model.train(pretrained=False, cache="ram", **settings)
 elif mode == "export":
     model.export(**settings)

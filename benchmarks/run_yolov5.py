@@ -19,12 +19,15 @@ from PIL import ImageFont
 
 
 def stand_in(name: str, **members: object) -> None:
-    sys.modules[name] = module = types.ModuleType(name)
+    """Make `import name` give a module that has only these members."""
+    module = types.ModuleType(name)
     vars(module).update(members)
+    sys.modules[name] = module
 
 
 def do_nothing(*_args: object, **_kwargs: object) -> None:
-    return None
+    """Take the place of a function that would use the network."""
+    return
 
 
 # Names that have left or changed in its libraries since its release.
@@ -55,9 +58,10 @@ plots.check_pil_font = lambda font=None, size=10: ImageFont.load_default(size)
 # Official checkpoints name these modules. Without the aliases their layers stay unfused and run slow.
 sys.modules.update({"models": sys.modules["yolov5.models"], "models.common": common, "models.yolo": yolo})
 
-torch.set_num_threads(len(os.sched_getaffinity(0)))  # left alone it spares a core
+torch.set_num_threads(len(os.sched_getaffinity(0)))  # by default it leaves one core unused
 
-if (job := sys.argv.pop(1)).endswith(".py"):
+job = sys.argv.pop(1)
+if job.endswith(".py"):
     runpy.run_path(job, run_name="__main__")
 else:
     runpy.run_module(f"yolov5.{job}", run_name="__main__", alter_sys=True)

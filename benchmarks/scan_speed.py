@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-program, data = sys.argv[1], Path(sys.argv[2])
+program = sys.argv[1]
+data = Path(sys.argv[2])
 
 if program == "ioulab":
     from ioulab.datasets.loading import load_dataset
@@ -18,7 +19,7 @@ if program == "ioulab":
 else:
     from yolov5.utils import dataloaders
 
-    dataloaders.NUM_THREADS = len(os.sched_getaffinity(0))  # left alone it spares a core
+    dataloaders.NUM_THREADS = len(os.sched_getaffinity(0))  # by default it leaves one core unused
     start = time.perf_counter()
     for split in ("train", "val"):
         dataloaders.LoadImagesAndLabels(str(data.parent / "images" / split))

@@ -10,35 +10,38 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from harness import ROOT, SCRATCH, into, ours, timed
+from harness import ROOT, SCRATCH, ours, output_flags, timed
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 sys.path.insert(0, str(ROOT))
 
 from ioulab.checkpoints.metadata import numbered_names
-from ioulab.cli.main import main
 from ioulab.imaging.images import read_image, resize, write_image
 from ioulab.inference.video import USUAL_RATE, VideoWriter
 
-VIDEO_SIZE, PHOTO_SIZE, PHOTOS = (1280, 720), (4000, 3000), 16
-VAL_EVERY, BOXES_PER_IMAGE, CLASSES = 24, 860 / 120, 80  # as in COCO
+VIDEO_SIZE = (1280, 720)
+PHOTO_SIZE = (4000, 3000)
+PHOTOS = 16
+# COCO's proportions.
+VAL_EVERY = 24
+BOXES_PER_IMAGE = 860 / 120
+CLASSES = 80
 
 
-def _convert(source: Path, kind: str) -> Path:
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        if main(["convert", str(source), "--to", kind, "--out", str(out := SCRATCH / f"{source.name}-{kind}")]):
-            raise SystemExit(f"cannot read {source}")
+def _convert(source: Path, dataset_format: str) -> Path:
+    out = SCRATCH / f"{source.name}-{dataset_format}"
+    timed([sys.executable, "-m", "ioulab", "convert", source, "--to", dataset_format, "--out", out])
     return out
 
 
 @cache
 def dataset(source: Path, every: int = 1) -> Path:
-    """A YOLO copy's yaml, with the absolute `path` that YOLOv5 needs, and with every Nth image."""
+    """Copy every Nth image in YOLO's format, and return the yaml. It has the absolute `path` that YOLOv5 needs."""
     folder = SCRATCH / f"{source.name}-{every}"
     shutil.move(_convert(source, "yolo"), folder)
-    for number, image in enumerate(sorted(folder.glob("images/*/*"))):
-        if number % every:
+    for index, image in enumerate(sorted(folder.glob("images/*/*"))):
+        if index % every:
             image.unlink()
             (folder / "labels" / image.parent.name / f"{image.stem}.txt").unlink()
     description = yaml.safe_load((folder / "data.yaml").read_text())
@@ -47,23 +50,23 @@ def dataset(source: Path, every: int = 1) -> Path:
 
 
 def linked_dataset(shared: Path, images: int) -> Path:
-    """The yaml of a YOLO dataset of COCO's proportions, whose images are links and whose boxes are random."""
-    folder, random, voc = SCRATCH / f"linked-{images}", np.random.default_rng(0), shared / "datasets/voc07-256/images"
+    """Make a YOLO dataset of COCO's proportions from linked images and random boxes, and return its yaml."""
+    folder = SCRATCH / f"linked-{images}"
+    rng = np.random.default_rng(0)
+    voc = shared / "datasets/voc07-256/images"
     pools = {
         "train": [*sorted(voc.glob("train/*")), *sorted(shared.glob("datasets/coco-val/val2017/*"))],
         "val": sorted(voc.glob("val/*")),
     }
     for split, count in (("train", images - images // VAL_EVERY), ("val", images // VAL_EVERY)):
-        for kind in ("images", "labels"):
-            (folder / kind / split).mkdir(parents=True)
-        for number, boxes in enumerate(random.geometric(1 / BOXES_PER_IMAGE, count)):
-            (folder / "images" / split / f"{number:012}.jpg").symlink_to(pools[split][number % len(pools[split])])
-            sizes = random.uniform(0.15, 0.8, (boxes, 2)) ** 2
-            rows = np.column_stack(
-                (random.integers(CLASSES, size=boxes), random.uniform(sizes / 2, 1 - sizes / 2), sizes)
-            )
-            text = "".join("{:.0f} {:.6f} {:.6f} {:.6f} {:.6f}\n".format(*row) for row in rows.tolist())
-            (folder / "labels" / split / f"{number:012}.txt").write_text(text)
+        image_folder = folder / "images" / split
+        label_folder = folder / "labels" / split
+        image_folder.mkdir(parents=True)
+        label_folder.mkdir(parents=True)
+        pool = pools[split]
+        for index, boxes in enumerate(rng.geometric(1 / BOXES_PER_IMAGE, count)):
+            (image_folder / f"{index:012}.jpg").symlink_to(pool[index % len(pool)])
+            (label_folder / f"{index:012}.txt").write_text(_random_labels(rng, boxes))
     description = {
         "path": str(folder),
         "train": "images/train",
@@ -74,26 +77,39 @@ def linked_dataset(shared: Path, images: int) -> Path:
     return folder / "data.yaml"
 
 
+def _random_labels(rng: np.random.Generator, boxes: int) -> str:
+    sizes = rng.uniform(0.15, 0.8, (boxes, 2)) ** 2
+    classes = rng.integers(CLASSES, size=boxes)
+    centres = rng.uniform(sizes / 2, 1 - sizes / 2)
+    rows = np.column_stack((classes, centres, sizes)).tolist()
+    return "".join("{:.0f} {:.6f} {:.6f} {:.6f} {:.6f}\n".format(*row) for row in rows)
+
+
 def video(photos: list[Path], frames: int, size: tuple[int, int]) -> Path:
-    """Each photo for three frames, over and over."""
+    """Write a video that shows each photo for three frames, over and over, and return its path."""
     path = SCRATCH / f"clip-{frames}.mp4"
     stills = [resize(read_image(photo), size) for photo in photos]
     with contextlib.closing(VideoWriter(path, size, USUAL_RATE)) as writer:
-        for number in range(frames):
-            writer.write(stills[number // 3 % len(stills)], float(number / USUAL_RATE))
+        for index in range(frames):
+            writer.write(stills[index // 3 % len(stills)], float(index / USUAL_RATE))
     return path
 
 
 @cache
 def media(images: Path) -> dict[str, Path]:
-    """Sources to detect on, made from a folder of photos."""
+    """Return sources to detect on, by title, made from a folder of photos."""
     files = sorted(images.iterdir())
-    clip, photos = video(files, 3 * len(files), VIDEO_SIZE), SCRATCH / "photos"
+    frames = 3 * len(files)
+    photos = SCRATCH / "photos"
     photos.mkdir(exist_ok=True)
     for file in files[:PHOTOS]:
         write_image(photos / file.name, resize(read_image(file), PHOTO_SIZE))
-    names = "One image", f"{len(files)} images", f"{3 * len(files)} frames of 720p", f"{PHOTOS} photos of 12 megapixels"
-    return dict(zip(names, (files[0], images, clip, photos), strict=True))
+    return {
+        "One image": files[0],
+        f"{len(files)} images": images,
+        f"{frames} frames of 720p": video(files, frames, VIDEO_SIZE),
+        f"{PHOTOS} photos of 12 megapixels": photos,
+    }
 
 
 @cache
@@ -102,8 +118,10 @@ def _truth(source: Path) -> Path:
 
 
 def coco_ap(weights: Path, source: Path, image_size: int) -> float:
-    """By pycocotools, on the val split. Either program's checkpoint is run the same way."""
-    timed(ours("val", "--weights", weights, "--data", source, "--img", image_size, "--save-json", *into("scored")))
+    """Return the checkpoint's mAP50-95 on the val split, as pycocotools scores it."""
+    timed(
+        ours("val", "--weights", weights, "--data", source, "--img", image_size, "--save-json", *output_flags("scored"))
+    )
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(str(_truth(source)))
         found = truth.loadRes(json.loads((SCRATCH / "runs/scored/predictions.json").read_text()))

@@ -1,3 +1,5 @@
+"""Runs `python -m ioulab`."""
+
 from ioulab.cli.main import main
 
 if __name__ == "__main__":

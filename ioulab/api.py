@@ -1,4 +1,4 @@
-"""The commands, from Python. Keywords are the flags' names with '_' for '-'. Bad input raises IoULabError."""
+"""The commands as Python functions. A keyword is a flag's name with '_' for '-'. Bad input raises IoULabError."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ FileName = str | os.PathLike[str]
 
 
 def load(weights: FileName | None = None, **options: Any) -> Detector:
-    """A detector from a checkpoint or an export, with detect.py's options for size, thresholds, classes and so on."""
+    """Load a detector from a checkpoint or an export. It takes detect.py's options, such as `imgsz` and `conf`."""
     from ioulab.inference.detector import Detector
 
     with printed_in_notebook():
@@ -32,13 +32,16 @@ def load(weights: FileName | None = None, **options: Any) -> Detector:
 
 
 def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **options: Any) -> TrainResult:
-    """As train.py. `hyp` may be a dict, and `on_epoch` is given each row of results.csv once that epoch is saved."""
+    """Train a detector, as train.py does.
+
+    `hyp` may be a dict. `on_epoch` is called with each row of results.csv once that epoch is saved.
+    """
     from ioulab.training.ddp import needs_launching, process_group
     from ioulab.training.job import open_run
 
     checked = from_keywords(TrainOptions, _with_resume(options))
     if checked.evolve or needs_launching(checked.device):
-        raise IoULabError("a search, and a list of devices, start processes of their own. Use the train command.")
+        raise IoULabError("evolve, or a list of devices, needs several processes. Use the train command.")
     with printed_in_notebook(), memory_advice(checked), process_group(checked.device) as dist:
         return open_run(checked, dist).train(on_epoch)
 
@@ -55,7 +58,7 @@ def compare(**options: Any) -> StudyResult:
 
 
 def export(weights: FileName | None = None, **options: Any) -> list[Path]:
-    """As export.py. Gives what it wrote, in the order of `include`."""
+    """Export a checkpoint, as export.py does. Return the paths that were written, in the order of `include`."""
     from ioulab.exporting.job import run_export
 
     checked = from_keywords(ExportOptions, {"weights": weights, **options})
@@ -64,11 +67,11 @@ def export(weights: FileName | None = None, **options: Any) -> list[Path]:
 
 
 def _with_resume(options: dict[str, Any]) -> dict[str, Any]:
-    return (
-        options | {"resume": LATEST if options["resume"] else None}
-        if isinstance(options.get("resume"), bool)
-        else options
-    )
+    """Read `resume=True` as the latest run, and `resume=False` as no run."""
+    resume = options.get("resume")
+    if not isinstance(resume, bool):
+        return options
+    return options | {"resume": LATEST if resume else None}
 
 
 @overload
@@ -76,7 +79,7 @@ def val(weights: FileName | None = None, **options: Any) -> Validation: ...
 @overload
 def val(weights: list[Any] | tuple[Any, ...], **options: Any) -> list[Validation]: ...
 def val(weights: Any = None, **options: Any) -> Validation | list[Validation]:
-    """As val.py. A list of checkpoints gives a list of results."""
+    """Score a checkpoint or an export, as val.py does. A list of them gives a list of results."""
     from ioulab.evaluation.job import run_validation
 
     checked = from_keywords(ValOptions, {"weights": weights, **options})

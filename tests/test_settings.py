@@ -1,3 +1,4 @@
+import ast
 import subprocess
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
+import ioulab
 from ioulab import IoULabError
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
@@ -104,11 +106,30 @@ def test_bad_flags(refused):
             refused([name, flag], flag, advice)
 
 
-@pytest.mark.parametrize("arguments", ["'--help'", "'train', '--help'", "'train', '--hyp', 'requirements.txt'"])
-def test_help_and_hyp_mistakes_do_not_wait_for_torch(arguments):
+@pytest.mark.parametrize(
+    ("arguments", "answer"),
+    [
+        (["--help"], "Each command has its own --help"),
+        *(([name, "--help"], "--help") for name in COMMANDS),
+        (["train", "--hyp", "typo.yaml"], "Did you mean 'box_loss'"),
+        (["compare", "--hyp", "hyp.ciou.yaml", "typo.yaml"], "Did you mean 'box_loss'"),
+    ],
+    ids=str,
+)
+def test_help_and_hyp_mistakes_do_not_wait_for_torch(tmp_path, arguments, answer):
+    (tmp_path / "typo.yaml").write_text("box_los: eiou")
     script = (
-        "import atexit, sys; atexit.register(lambda: print({'torch', 'cv2', 'numpy'} & set(sys.modules)));"
-        f"from ioulab.cli.main import main; main([{arguments}])"
+        f"import atexit, sys; sys.path.insert(0, {str(ROOT)!r});"
+        "atexit.register(lambda: print({'torch', 'cv2', 'numpy', 'tabulate'} & set(sys.modules)));"
+        f"from ioulab.cli.main import main; main({arguments})"
     )
-    output = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
-    assert output.endswith("set()\n")
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert answer in result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    assert result.stdout.endswith("set()\n")
+
+
+def test_type_checkers_see_the_same_public_names_as_python():
+    tree = ast.parse(Path(ioulab.__file__).read_text(encoding="utf-8"))
+    declared = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname}
+    assert declared == set(ioulab.__all__)

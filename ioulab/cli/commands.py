@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Command(NamedTuple):
+    """Holds a command's line for --help, its class of options, and the function that runs it."""
+
     summary: str
     options: type[Settings]
     run: Callable[[Any, Invocation], None]
@@ -51,25 +53,24 @@ def _train(options: TrainOptions, invocation: Invocation) -> None:
             try:
                 _train_once(options, invocation, dist)
             except (KeyboardInterrupt, DivergedError):
-                if dist.is_main:  # all ranks meet these, and one speaks
+                if dist.is_main:  # every rank gets these errors, and only the main one reports them
                     raise
                 raise SystemExit(1) from None
 
 
 def _train_once(options: TrainOptions, invocation: Invocation, dist: "DistContext") -> None:
-    from ioulab.checkpoints.checkpoint import OFFICIAL_RELEASE
     from ioulab.training.job import open_run
 
     run = open_run(options, dist)
-    plugins = _plugins(options)
-    release = (options.cfg or DEFAULT_MODEL).stem.partition("-")[0] + ".pt"
-    if OFFICIAL_RELEASE.fullmatch(release) and options.data and not (run.spec.is_pretrained or options.resume):
-        arguments = [*invocation.arguments, "--weights", release]
-        log.info("From scratch. Fine-tuning often does better:\n  %s", invocation.command("train", *arguments))
-    devices = ("--device", options.device) if "," in (options.device or "") else ()
-    command = invocation.command("train", "--resume", run.folder.last, *devices, *plugins)
-    note = "  # under torchrun again, to keep the ranks" if dist.world_size > 1 and not devices else ""
-    with _continued_by(command + note, lambda: run.can_resume):
+    if options.data and not run.spec.is_pretrained and not options.resume:
+        _suggest_fine_tuning(options, invocation)
+    plugins = _plugin_flags(options)
+    has_device_list = "," in (options.device or "")
+    devices = ("--device", options.device) if has_device_list else ()
+    resume = invocation.command("train", "--resume", run.folder.last, *devices, *plugins)
+    if dist.world_size > 1 and not has_device_list:
+        resume += "  # under torchrun again, to keep the ranks"
+    with _continued_by(resume, lambda: run.can_resume):
         result = run.train()
     log.info("\nTry next:")
     skip_bad = ("--skip-bad",) if run.settings.skip_bad else ()
@@ -77,7 +78,20 @@ def _train_once(options: TrainOptions, invocation: Invocation, dist: "DistContex
     log.info("  %s", invocation.command("detect", "--weights", result.best, "--source", result.sample_source, *plugins))
 
 
+def _suggest_fine_tuning(options: TrainOptions, invocation: Invocation) -> None:
+    """Print the command that fine-tunes YOLOv5's released weights, if the model has any."""
+    from ioulab.checkpoints.checkpoint import OFFICIAL_RELEASE
+
+    base_model = (options.cfg or DEFAULT_MODEL).stem.partition("-")[0]  # yolov5n for yolov5n-se.yaml
+    weights = f"{base_model}.pt"
+    if OFFICIAL_RELEASE.fullmatch(weights):
+        command = invocation.command("train", *invocation.arguments, "--weights", weights)
+        log.info("From scratch. Fine-tuning often does better:\n  %s", command)
+
+
 def _job(module: str, function: str) -> Callable[[Any, Invocation], None]:
+    """Return a command's function that imports `ioulab.<module>` only when it is called."""
+
     def run(options: Any, _invocation: Invocation) -> None:
         getattr(importlib.import_module(f"ioulab.{module}"), function)(options)
 
@@ -92,26 +106,28 @@ def _compare(options: CompareOptions, invocation: Invocation) -> None:
     from ioulab.study.store import WINNER
 
     study = Study(definition)
-    with _continued_by(invocation.command("compare", "--resume", study.folder.path, *_plugins(options))):
-        outcome = study.run(lambda repeating: invocation.command("compare", *flags_for(repeating)))
-    if (winner := outcome.folder / WINNER).exists():
-        export = invocation.command("export", "--weights", winner, "--include", "onnx", "--dynamic", *_plugins(options))
-        log.info("\n%s is a run of %s. To ship it:\n  %s", WINNER, printable(outcome.choice.name), export)
+    plugins = _plugin_flags(options)
+    with _continued_by(invocation.command("compare", "--resume", study.folder.path, *plugins)):
+        result = study.run(lambda repeating: invocation.command("compare", *flags_for(repeating)))
+    winner = result.folder / WINNER
+    if winner.exists():
+        export = invocation.command("export", "--weights", winner, "--include", "onnx", "--dynamic", *plugins)
+        log.info("\n%s is a run of %s. To export it:\n  %s", WINNER, printable(result.choice.name), export)
 
 
 def _evolve(options: TrainOptions, trials: int, invocation: Invocation) -> None:
     from ioulab.search.job import Search
 
     search = Search(options, trials)
-    with _continued_by(
-        invocation.command("train", "--evolve", trials, "--resume", search.folder.path, *_plugins(options))
-    ):
+    resume = invocation.command("train", "--evolve", trials, "--resume", search.folder.path, *_plugin_flags(options))
+    with _continued_by(resume):
         confirming = search.run()
     log.info("To confirm it with fresh seeds:\n  %s", invocation.command("compare", *flags_for(confirming)))
 
 
 @contextmanager
 def _continued_by(command: str, is_possible: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """If the block is interrupted or fails, print the command that continues it."""
     try:
         yield
     except (KeyboardInterrupt, OSError, RuntimeError):  # the last is how a rank learns that another has died
@@ -120,7 +136,7 @@ def _continued_by(command: str, is_possible: Callable[[], bool] = lambda: True) 
         raise
 
 
-def _plugins(options: ModelOptions) -> tuple[object, ...]:
+def _plugin_flags(options: ModelOptions) -> tuple[object, ...]:
     return ("--plugin", *options.plugin) if options.plugin else ()
 
 
@@ -129,7 +145,9 @@ COMMANDS = {
     "val": Command(
         "Score checkpoints and exports with COCO's mAP.", ValOptions, _job("evaluation.job", "run_validation")
     ),
-    "detect": Command("Find objects in images.", DetectOptions, _job("inference.job", "run_detection")),
+    "detect": Command(
+        "Find objects in images, videos and streams.", DetectOptions, _job("inference.job", "run_detection")
+    ),
     "compare": Command("Train several losses over several seeds, and say which is best.", CompareOptions, _compare),
     "export": Command(
         "Write a checkpoint for another runtime, and check it.", ExportOptions, _job("exporting.job", "run_export")

@@ -13,23 +13,29 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Invocation:
-    prefix: tuple[str, ...]
+    """Remembers how the user started this command: as `ioulab`, `python -m ioulab` or `python train.py`."""
+
+    prefix: tuple[str, ...]  # the words before the command's name, such as `python -m ioulab`
     arguments: tuple[str, ...]  # the command's own
     launchers: Path | None = None  # the folder of train.py, when started through one of those
 
     @classmethod
     def of_process(cls, arguments: Sequence[str], by_launcher: bool) -> Invocation:
-        python, script = _as_typed(sys.orig_argv[0]), Path(sys.argv[0])
+        """Read the invocation of this process. `by_launcher` says that a script such as train.py started it."""
+        python = _as_typed(sys.orig_argv[0])
+        script = Path(sys.argv[0])
         if by_launcher:
             return cls((python,), tuple(arguments), script.parent)
         prefix = (python, "-m", "ioulab") if script.name == "__main__.py" else (_as_typed(sys.argv[0]),)
         return cls(prefix, tuple(arguments))
 
     def command(self, name: str, *arguments: object) -> str:
-        words = [*self.prefix, str(self.launchers / f"{name}.py") if self.launchers else name, *map(str, arguments)]
+        """Return a command line in the same style, quoted for this system's shell."""
+        command = str(self.launchers / f"{name}.py") if self.launchers else name
+        words = [*self.prefix, command, *map(str, arguments)]
         return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def _as_typed(program: str) -> str:
-    """The bare name of a program whose folder is on the PATH."""
+    """Return the program's bare name if its folder is on the PATH, or else its path."""
     return Path(program).name if str(Path(program).parent) in os.get_exec_path() else program

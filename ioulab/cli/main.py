@@ -19,13 +19,18 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # SIGINT too, as a script's back
 
 
 def main(arguments: Sequence[str] | None = None, command: str | None = None) -> int:
-    """A launcher such as train.py gives its `command`; `ioulab` takes it from the arguments."""
+    """Run one command, and return its exit code.
+
+    A launcher such as train.py gives `command`. Otherwise the first argument is the command.
+    """
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    name = command or (arguments.pop(0) if arguments else "--help")
+    name = command
+    if name is None:
+        name = arguments.pop(0) if arguments else "--help"
     _log_to_terminal()
     tune_process()
-    for number in STOP_SIGNALS:
-        signal.signal(number, _terminate)
+    for signal_number in STOP_SIGNALS:
+        signal.signal(signal_number, _terminate)
     try:
         _run(name, Invocation.of_process(arguments, by_launcher=command is not None))
     except IoULabError as error:
@@ -36,17 +41,19 @@ def main(arguments: Sequence[str] | None = None, command: str | None = None) -> 
         log.error("%s", f"{error.filename}: {error.strerror}" if error.filename else first_line(error))
     except KeyboardInterrupt as interruption:
         log.error("interrupted.")
-        return 128 + int(interruption.args[0] if interruption.args else signal.SIGINT)
+        received = interruption.args[0] if interruption.args else signal.SIGINT
+        return 128 + int(received)  # the shell's convention
     else:
         return 0
     finally:
-        for number in STOP_SIGNALS:  # what is left is the interpreter's own ending, where an exception is only noise
-            signal.signal(number, signal.SIG_DFL)
+        # Only the interpreter's shutdown is left, where an exception would be noise.
+        for signal_number in STOP_SIGNALS:
+            signal.signal(signal_number, signal.SIG_DFL)
     return 1
 
 
-def _terminate(number: int, _frame: object) -> None:
-    raise KeyboardInterrupt(number)
+def _terminate(signal_number: int, _frame: object) -> None:
+    raise KeyboardInterrupt(signal_number)
 
 
 def _run(name: str, invocation: Invocation) -> None:

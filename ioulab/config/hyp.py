@@ -20,47 +20,61 @@ OptimizerName = Literal["Muon", "SGD", "Adam", "AdamW"]
 
 @dataclass(frozen=True)
 class RecipeSettings(Settings):
-    """Optimiser and schedule. The defaults are `recipe: fast`."""
+    """Holds the hyp keys of the optimizer and the schedule. The defaults are those of `recipe: fast`."""
 
-    recipe: Literal["fast", "yolov5"] = setting("fast", "picks the defaults of the keys below")
-    optimizer: OptimizerName = setting("Muon", "Muon trains the kernels, and AdamW beside it trains the rest")
-    lr0: float = setting(0.02, "the optimiser's peak learning rate", above=0)
-    lrf: float = setting(0.0, "the final rate, as a share of lr0", least=0)
-    adamw_lr0: float = setting(0.01, "the peak rate of the AdamW beside Muon", above=0)
-    new_rows_lr0: float = setting(0.02, "in fine-tuning, Muon's peak rate for rows that got no weights", above=0)
-    lr_hold: float = setting(0.3, "share of the run before the rate starts to fall", least=0, below=1)
-    lr_every: Literal["step", "epoch"] = setting("step", "how often the falling rate changes")
-    cos_lr: bool = setting(False, "the rate falls along a cosine, not a line")
-    momentum: float = setting(0.8, "of Muon and SGD; Adam's beta1", above=0, below=1)
-    beta2: float = setting(0.95, "Adam's, and that of the AdamW beside Muon", above=0, below=1)
-    weight_decay: float = setting(0.0, "on kernels, never on biases and norms", least=0)
-    warmup_epochs: float | None = setting(None, "length of the warm-up; unset, a twentieth of the run", least=0)
-    warmup_steps: int = setting(0, "the warm-up lasts at least this many steps", least=0)
-    warmup_momentum: float | None = setting(None, "momentum at the start of the warm-up", least=0, below=1)
-    warmup_bias_lr: float = setting(0.0, "the biases' rate at the start of the warm-up", least=0)
-    nominal_batch: int = setting(0, "gradients are accumulated to this many images", least=0)
-    clip_norm: float = setting(0.0, "largest gradient norm; 0 is no limit", least=0)
-    ema_decay: float = setting(0.0, "decay of the weights' moving average; 0 keeps none", least=0, below=1)
-    bn_momentum: float = setting(0.1, "of BatchNorm's running statistics", above=0, most=1)
-    head_priors: Literal["data", "fixed"] = setting("data", "where a new head's biases start; fixed is YOLOv5's")
-    anchors: float | None = setting(None, "fit this many anchors per level, in place of the model's", least=0, most=32)
+    recipe: Literal["fast", "yolov5"] = setting("fast", "the set of defaults for the keys below")
+    optimizer: OptimizerName = setting(
+        "Muon", "the optimizer; Muon trains the convolution kernels, and an AdamW trains the rest"
+    )
+    lr0: float = setting(0.02, "the optimizer's peak learning rate", above=0)
+    lrf: float = setting(0.0, "the final learning rate, as a fraction of lr0", least=0)
+    adamw_lr0: float = setting(0.01, "the peak learning rate of the AdamW that works with Muon", above=0)
+    new_rows_lr0: float = setting(
+        0.02, "in fine-tuning, Muon's peak learning rate for the layers that got no trained weights", above=0
+    )
+    lr_hold: float = setting(0.3, "the fraction of the run before the learning rate starts to fall", least=0, below=1)
+    lr_every: Literal["step", "epoch"] = setting("step", "how often the falling learning rate is updated")
+    cos_lr: bool = setting(False, "lower the learning rate along a cosine, not a straight line")
+    momentum: float = setting(0.8, "the momentum of Muon and SGD, or beta1 of Adam and AdamW", above=0, below=1)
+    beta2: float = setting(0.95, "beta2 of Adam and AdamW, and of the AdamW that works with Muon", above=0, below=1)
+    weight_decay: float = setting(0.0, "weight decay on kernels; biases and norm layers get none", least=0)
+    warmup_epochs: float | None = setting(
+        None, "the length of the warm-up in epochs; default: a twentieth of the run", least=0
+    )
+    warmup_steps: int = setting(0, "the least number of steps in the warm-up", least=0)
+    warmup_momentum: float | None = setting(None, "the momentum at the start of the warm-up", least=0, below=1)
+    warmup_bias_lr: float = setting(0.0, "the learning rate of the biases at the start of the warm-up", least=0)
+    nominal_batch: int = setting(0, "accumulate gradients over this many images before each optimizer step", least=0)
+    clip_norm: float = setting(0.0, "clip gradients to this norm; 0 turns clipping off", least=0)
+    ema_decay: float = setting(
+        0.0, "the decay of the weights' moving average (EMA); 0 turns the EMA off", least=0, below=1
+    )
+    bn_momentum: float = setting(0.1, "the momentum of BatchNorm's running statistics", above=0, most=1)
+    head_priors: Literal["data", "fixed"] = setting(
+        "data", "how a new head's biases start: from the data, or at YOLOv5's fixed values"
+    )
+    anchors: float | None = setting(
+        None, "fit this many anchors per level to the data, in place of the model's anchors", least=0, most=32
+    )
 
 
 @dataclass(frozen=True)
 class AugmentSettings(Settings):
+    """Holds the hyp keys of the augmentation."""
+
     hsv_h: float = setting(0.015, "hue gain, plus or minus", least=0, most=1)
     hsv_s: float = setting(0.7, "saturation gain, plus or minus", least=0, most=1)
     hsv_v: float = setting(0.4, "brightness gain, plus or minus", least=0, most=1)
-    degrees: float = setting(0.0, "rotation, plus or minus", least=0, most=360)
-    translate: float = setting(0.1, "shift as a share of the image, plus or minus", least=0, most=1)
+    degrees: float = setting(0.0, "rotation in degrees, plus or minus", least=0, most=360)
+    translate: float = setting(0.1, "shift as a fraction of the image, plus or minus", least=0, most=1)
     scale: float = setting(0.5, "zoom gain, plus or minus", least=0, below=1)
     shear: float = setting(0.0, "shear in degrees, plus or minus", least=0, below=90)
     perspective: float = setting(0.0, "perspective per pixel, plus or minus", least=0, most=0.001)
-    flipud: float = setting(0.0, "chance of a flip top to bottom", least=0, most=1)
-    fliplr: float = setting(0.5, "chance of a flip left to right", least=0, most=1)
-    mosaic: float = setting(1.0, "chance of a four-image mosaic", least=0, most=1)
-    mixup: float = setting(0.0, "chance that a mosaic is blended with another", least=0, most=1)
-    plain_finish: float = setting(0.25, "share of the run, at its end, with no mosaic or mixup", least=0, most=1)
+    flipud: float = setting(0.0, "probability of a top-to-bottom flip", least=0, most=1)
+    fliplr: float = setting(0.5, "probability of a left-to-right flip", least=0, most=1)
+    mosaic: float = setting(1.0, "probability of a four-image mosaic", least=0, most=1)
+    mixup: float = setting(0.0, "probability that a mosaic is blended with another", least=0, most=1)
+    plain_finish: float = setting(0.25, "the last fraction of the run, which has no mosaic or mixup", least=0, most=1)
 
 
 YOLOV5_RECIPE = {
@@ -91,14 +105,19 @@ OPTIMIZER_DEFAULTS: dict[str, dict[str, float]] = {
     "AdamW": {"lr0": 0.002},
 }
 AUGMENTED_EPOCHS = (10, 60)  # runs of these lengths get half the augmentation, and all of it
-FINE_TUNING_REACH, FINE_TUNING_RATES = 0.08, (0.0003, 0.005)
-OPTIMIZER_KEYS = ("lr0", "adamw_lr0", "new_rows_lr0", "momentum", "beta2", "clip_norm")  # go with a replaced optimiser
+FINE_TUNING_REACH = 0.08  # Muon's learning rate, times the square root of the number of images that the run sees
+FINE_TUNING_LR_RANGE = (0.0003, 0.005)
+FINE_TUNING_ADAMW_LR = 0.005
+# A hyp file's values for these suit its own optimizer, so they are dropped when --optimizer names another.
+OPTIMIZER_KEYS = ("lr0", "adamw_lr0", "new_rows_lr0", "momentum", "beta2", "clip_norm")
 SECTIONS = (LossSettings, RecipeSettings, AugmentSettings)
 KEYS = [entry.key for section in SECTIONS for entry in entries(section)]
 
 
 @dataclass(frozen=True)
 class Hyp:
+    """Holds a run's checked hyperparameters, and remembers which of them the user wrote."""
+
     loss: LossSettings
     recipe: RecipeSettings
     augment: AugmentSettings
@@ -106,49 +125,55 @@ class Hyp:
     notes: tuple[str, ...] = ()  # to tell the user
 
     def fitted(self, epochs: int, images: int, pretrained: bool) -> Hyp:
-        """With the defaults that suit such a run."""
-        return dataclasses.replace(
-            build_hyp(self.written, fitted_defaults(epochs, images, pretrained)), notes=self.notes
-        )
+        """Return this hyp with the defaults that suit a run of that length and start."""
+        hyp = build_hyp(self.written, fitted_defaults(epochs, images, pretrained))
+        return dataclasses.replace(hyp, notes=self.notes)
 
     def written_values(self) -> dict[str, Any]:
-        """As checked."""
+        """Return the checked values of the keys that the user wrote."""
         return {key: value for key, value in self.to_dict().items() if key in self.written}
 
     def unread_keys(self) -> dict[str, str]:
-        """The keys that this run never reads, each with the reason."""
+        """Return the keys that this run never reads, each with the reason."""
         unread = self.loss.unread_keys()
         if self.recipe.optimizer != "Muon":
-            reason = f"applies to Muon, and the optimiser is {self.recipe.optimizer}"
+            reason = f"applies to Muon, and the optimizer is {self.recipe.optimizer}"
             unread |= dict.fromkeys(("adamw_lr0", "new_rows_lr0"), reason)
         if self.recipe.optimizer == "SGD":
             unread["beta2"] = "does not apply to SGD"
         return unread
 
     def to_dict(self) -> dict[str, Any]:
-        """A complete hyp file that trains the same."""
-        values, unread = self.loss.to_dict() | self.recipe.to_dict() | self.augment.to_dict(), self.unread_keys()
+        """Return the values of a complete hyp file that trains the same."""
+        values = self.loss.to_dict() | self.recipe.to_dict() | self.augment.to_dict()
+        unread = self.unread_keys()
         return {"loss": values["loss"]} | {key: value for key, value in values.items() if key not in unread}
 
 
 def fitted_defaults(epochs: int, images: int, pretrained: bool) -> dict[str, float]:
-    """What `recipe: fast` changes with the run. A short one cannot overfit, and strong augmentation only slows it."""
+    """Return the defaults of `recipe: fast` that depend on the run."""
+    # A short run cannot overfit, so strong augmentation only slows it down.
     short, long = AUGMENTED_EPOCHS
-    strength = 0.5 + 0.5 * min(max(math.log(epochs / short) / math.log(long / short), 0), 1)
-    gains = {key: round(strength * getattr(AugmentSettings, key), 3) for key in ("scale", "hsv_s", "hsv_v")}
-    # Muon's steps have one length whatever the gradient, so over many of them trained weights would wander off.
-    gentle = max(FINE_TUNING_REACH / math.sqrt(epochs * images), FINE_TUNING_RATES[0])
-    rates = {"lr0": round(min(gentle, FINE_TUNING_RATES[1]), 5), "adamw_lr0": 0.005}
-    return gains | (rates if pretrained else {})
+    length = math.log(epochs / short) / math.log(long / short)
+    strength = 0.5 + 0.5 * min(max(length, 0), 1)
+    defaults = {key: round(strength * getattr(AugmentSettings, key), 3) for key in ("scale", "hsv_s", "hsv_v")}
+    if pretrained:
+        # Muon's steps have the same length whatever the gradient, so trained weights would drift over many of them.
+        lowest, highest = FINE_TUNING_LR_RANGE
+        learning_rate = FINE_TUNING_REACH / math.sqrt(epochs * images)
+        defaults["lr0"] = round(min(max(learning_rate, lowest), highest), 5)
+        defaults["adamw_lr0"] = FINE_TUNING_ADAMW_LR
+    return defaults
 
 
 def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> Hyp:
-    """`flags` are hyp keys given on the command line, which win over the file's."""
+    """Read a hyp file, or take its keys from a dict. `flags` are hyp keys from the command line, and they win."""
     if not isinstance(path, Path):  # from Python, the keys themselves
         return build_hyp({**(path or {}), **flags})
     file = read_yaml(locate(path, "hyp"))
     values = file.values
-    if len({str(source["optimizer"]).lower() for source in (values, flags) if "optimizer" in source}) > 1:
+    optimizers = {str(source["optimizer"]).lower() for source in (values, flags) if "optimizer" in source}
+    if len(optimizers) > 1:
         values = {key: value for key, value in values.items() if key not in OPTIMIZER_KEYS}
     try:
         return build_hyp({**values, **flags})
@@ -159,6 +184,11 @@ def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any]) ->
 
 
 def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> Hyp:
+    """Check the written keys, and fill in the rest.
+
+    Later sources win: the recipe's defaults (`fitted`, under `recipe: fast`), the optimizer's, the loss family's, and
+    the written keys.
+    """
     values, notes = _without_yolov5_leftovers(written)
     for key in values:
         if key not in KEYS:
@@ -166,7 +196,8 @@ def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> H
     values = {key: None if value in NOTHING else value for key, value in values.items()}
     defaults: dict[str, Any] = YOLOV5_RECIPE if pick(RecipeSettings, values).recipe == "yolov5" else dict(fitted)
     optimizer = pick(RecipeSettings, defaults | values).optimizer
-    merged = defaults | OPTIMIZER_DEFAULTS[optimizer] | dict(pick(LossSettings, values).family.defaults) | values
+    family = pick(LossSettings, values).family
+    merged = defaults | OPTIMIZER_DEFAULTS[optimizer] | dict(family.defaults) | values
     hyp = Hyp(pick(LossSettings, merged), pick(RecipeSettings, merged), pick(AugmentSettings, merged), values, notes)
     for key, reason in hyp.unread_keys().items():
         if key in values:
@@ -176,12 +207,16 @@ def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> H
 
 @dataclass(frozen=True)
 class _Leftovers(Settings):
+    """Holds the keys of YOLOv5's hyp files that have no effect here."""
+
     iou_t: float = setting(0.2, "never read, here or in YOLOv5; marks a file as one of its own")
     copy_paste: float = setting(0.0, "acts on polygons only, so it is skipped", least=0, most=1)
 
 
 def _without_yolov5_leftovers(written: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
-    leftovers, notes = pick(_Leftovers, written), []
+    """Return the keys without those of `_Leftovers`, and notes that tell the user what became of them."""
+    leftovers = pick(_Leftovers, written)
+    notes = []
     values = {key: value for key, value in written.items() if key not in leftovers.to_dict()}
     if "iou_t" in written and "recipe" not in written:
         values["recipe"] = "yolov5"

@@ -21,6 +21,8 @@ BEST_FILE = "hyp_evolve.yaml"
 
 @dataclass(frozen=True)
 class SearchResults:
+    """Holds the trials that have ended, and writes and reports them."""
+
     folder: Path
     start: Hyp
     space: dict[str, BaseDistribution]
@@ -28,52 +30,58 @@ class SearchResults:
 
     @property
     def best(self) -> FrozenTrial | None:
-        whole = (trial for trial in self.ended.values() if _state(trial) == "done")
-        return max(whole, key=lambda trial: trial.value or 0, default=None)
+        """Return the best of the trials that ran to their end, if there is one."""
+        finished = (trial for trial in self.ended.values() if _state(trial) == "done")
+        return max(finished, key=lambda trial: trial.value or 0, default=None)
 
     def save(self) -> None:
-        rows = [self._row(index, trial) for index, trial in self.ended.items()]
+        """Write evolve.csv, and the best trial's hyp file."""
         header = ["trial", "state", "AP", "epochs", *self.space, "run"]
+        rows = [self._row(index, trial) for index, trial in self.ended.items()]
         write_unless_held_open(self.folder / "evolve.csv", csv_text([header, *rows]))
         if best := self.best:
-            note = f"# The best of {counted(len(rows), 'trial')}. Its AP there, {best.value:.3f}, is optimistic.\n"
-            write_atomically(
-                self.folder / BEST_FILE, note + yaml_text(hyp_of(self.start, best.params).written_values())
-            )
+            note = f"# The best of {counted(len(rows), 'trial')}. Its mAP50-95 of {best.value:.3f} is optimistic.\n"
+            values = hyp_of(self.start, best.params).written_values()
+            write_atomically(self.folder / BEST_FILE, note + yaml_text(values))
 
     def _row(self, index: int, trial: FrozenTrial) -> list[object]:
-        values, notes = hyp_of(self.start, trial.params).to_dict(), trial.user_attrs
-        return [
-            index,
-            _state(trial),
-            f"{trial.value or 0:.6f}",
-            notes["epochs"],
-            *map(values.get, self.space),
-            notes["run"],
-        ]
+        hyp = hyp_of(self.start, trial.params).to_dict()
+        values = [hyp.get(key) for key in self.space]
+        notes = trial.user_attrs
+        return [index, _state(trial), f"{trial.value or 0:.6f}", notes["epochs"], *values, notes["run"]]
 
     def line(self, index: int) -> str:
+        """Return the log line of a trial that has just ended."""
+        ending = _ending(self.ended[index])
         best = self.best
-        return _told(self.ended[index]) + (f"; the best is {best.value:.3f}" if best else "")
+        return f"{ending}; the best is {best.value:.3f}" if best else ending
 
     def conclude(self, start_parameters: dict[str, Any], noplots: bool) -> None:
-        if (best := self.best) is None:
+        """Draw the charts, and log how the best trial compares with the start."""
+        best = self.best
+        if best is None:
             raise IoULabError("every trial diverged. Lower lr0 or the loss gains in the hyp file.")
+        trials = list(self.ended.values())
         if not noplots:
             from ioulab.search.plots import plot_parameters, plot_progress
 
             plot_progress(self.folder / "evolve_progress.png", self.ended)
-            plot_parameters(self.folder / "evolve.png", list(self.ended.values()), best, self.space)
-        start = next((_told(one) for one in self.ended.values() if one.params == start_parameters), "not run")
-        log.info("\nThe start: %s. The best trial: %s, with %s", start, _told(best), self.folder / BEST_FILE)
-        trials = counted(len(self.ended), "trial")
-        log.info("That is optimistic: the best of %s owes something to luck, with this seed and these images.", trials)
+            plot_parameters(self.folder / "evolve.png", trials, best, self.space)
+        start = next((_ending(trial) for trial in trials if trial.params == start_parameters), "not run")
+        log.info("\nThe start: %s. The best trial: %s, with %s", start, _ending(best), self.folder / BEST_FILE)
+        count = counted(len(trials), "trial")
+        log.info("That score is optimistic: the best of %s is partly luck with this seed and these images.", count)
 
 
 def _state(trial: FrozenTrial) -> str:
-    return "pruned" if trial.state == TrialState.PRUNED else "diverged" if trial.user_attrs.get("diverged") else "done"
+    if trial.state == TrialState.PRUNED:
+        return "pruned"
+    return "diverged" if trial.user_attrs.get("diverged") else "done"
 
 
-def _told(trial: FrozenTrial) -> str:
-    epochs = counted(trial.user_attrs["epochs"], "epoch")
-    return f"AP {trial.value:.3f}" if _state(trial) == "done" else f"{_state(trial)} after {epochs}"
+def _ending(trial: FrozenTrial) -> str:
+    """Say how the trial ended."""
+    state = _state(trial)
+    if state == "done":
+        return f"mAP50-95 {trial.value:.3f}"
+    return f"{state} after {counted(trial.user_attrs['epochs'], 'epoch')}"

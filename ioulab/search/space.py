@@ -20,7 +20,10 @@ RANGES = {
 
 
 def search_space(start: Hyp, box_losses: Sequence[str], idle_keys: Sequence[str]) -> dict[str, BaseDistribution]:
-    """A key that starts at 0 stays there: whoever turned an augmentation off knows the data."""
+    """Return the range of each key to search.
+
+    A key that starts at 0 is left out: whoever turned an augmentation off knows the data.
+    """
     values = {key: value for key, value in start.to_dict().items() if value and key not in idle_keys}
     space: dict[str, BaseDistribution] = {}
     if box_losses:
@@ -35,6 +38,6 @@ def search_space(start: Hyp, box_losses: Sequence[str], idle_keys: Sequence[str]
 
 
 def hyp_of(start: Hyp, parameters: Mapping[str, Any]) -> Hyp:
-    """To four figures, so that the file that is written trains what was tried."""
+    """Return a trial's hyp. Values are rounded to four significant digits, so the file trains just what was tried."""
     rounded = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in parameters.items()}
     return varied(start, rounded)

@@ -20,11 +20,14 @@ from ioulab.training.run import Run
 from ioulab.training.trainer import DivergedError
 
 JOURNAL = "trials.journal"
-UNPRUNED_TRIALS, UNPRUNED_SHARE = 5, 1 / 3  # the first trials run whole, and every trial that share of its epochs
+UNPRUNED_TRIALS = 5  # the first trials are never pruned
+UNPRUNED_SHARE = 1 / 3  # of its epochs, which every trial runs
+INDEX_KEY = "slot"  # under which the journal stores a trial's index
 ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
 def open_journal(folder: Path, epochs: int, sampler_seed: int = 0) -> optuna.Study:
+    """Open the Optuna study in the search's folder, or start one there."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     path = str(folder / JOURNAL)
     return optuna.create_study(
@@ -38,13 +41,14 @@ def open_journal(folder: Path, epochs: int, sampler_seed: int = 0) -> optuna.Stu
 
 
 def ended_trials(journal: optuna.Study) -> dict[int, FrozenTrial]:
-    """By index. Optuna's own numbers also count the trials that were interrupted."""
-    return dict(sorted((trial.user_attrs["slot"], trial) for trial in journal.get_trials(False, ENDED)))
+    """Return the trials that have ended, by index. Optuna's own numbers also count interrupted trials."""
+    trials = journal.get_trials(deepcopy=False, states=ENDED)
+    return dict(sorted((trial.user_attrs[INDEX_KEY], trial) for trial in trials))
 
 
 @dataclass(frozen=True)
 class TrialTask:
-    """Fills one of a search's slots. Given again, it takes up the trial that was interrupted there."""
+    """Runs the search's trial of one index. If that trial was interrupted, it continues with the same values."""
 
     index: int
     search: Path
@@ -53,15 +57,16 @@ class TrialTask:
     seed: int
 
     def __call__(self, worker: Worker) -> None:
-        journal = open_journal(self.search, worker.spec.settings.epochs, self.seed * 1_000_003 + self.index)
+        sampler_seed = self.seed * 1_000_003 + self.index  # so that parallel trials draw different values
+        journal = open_journal(self.search, worker.spec.settings.epochs, sampler_seed)
         if self.index in ended_trials(journal):
             return
-        for interrupted in journal.get_trials(False, (TrialState.RUNNING,)):
-            if interrupted.user_attrs.get("slot") == self.index:
+        for interrupted in journal.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
+            if interrupted.user_attrs.get(INDEX_KEY) == self.index:
                 journal.enqueue_trial(interrupted.params)
                 journal.tell(interrupted.number, state=TrialState.FAIL)
         trial = journal.ask(self.space)
-        trial.set_user_attr("slot", self.index)
+        trial.set_user_attr(INDEX_KEY, self.index)
         hyp = worker.spec.fitted(hyp_of(self.start, trial.params), worker.inputs().dataset)
         spec = worker.spec.with_hyp(hyp, self.seed)
         folder = self.search / RUNS / f"trial-{spec.key}"
@@ -78,7 +83,7 @@ class TrialTask:
 
 
 def _train(run: Run, trial: optuna.Trial) -> float | None:
-    """The last epoch's AP, or None if it was pruned."""
+    """Train the trial, and return its last epoch's mAP50-95, or None if it was pruned."""
 
     def report(row: dict[str, float]) -> None:
         if AP in row:
@@ -89,6 +94,7 @@ def _train(run: Run, trial: optuna.Trial) -> float | None:
             report(row)
         for row in run.epochs():
             report(row)
-            if AP in row and row["epoch"] + 1 < run.settings.epochs and trial.should_prune():
+            is_last_epoch = row["epoch"] + 1 >= run.settings.epochs
+            if AP in row and not is_last_epoch and trial.should_prune():
                 return None
     return run.history.rows[-1][AP]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,38 +24,45 @@ BOX_TERM = ("box_loss", "xy_loss", *(entry.key for entry in entries(Constants)))
 
 @dataclass(frozen=True)
 class Arm:
+    """Names one of the hyps that a study compares."""
+
     name: str
     hyp: Hyp
 
 
 def read_arms(options: CompareOptions) -> list[Arm]:
-    """The baseline comes first."""
+    """Return the arms that the options name, with the baseline first."""
     if max(len(options.hyp), len(options.box_loss)) > ARM_LIMIT:
         raise IoULabError(f"a study has at most {ARM_LIMIT} arms.")
     if options.hyp and not (options.box_loss or options.loss):
-        names, hyps = _file_names(options.hyp), [read_hyp(path, options.hyp_flags()) for path in options.hyp]
+        names = _file_names(options.hyp)
+        hyps = [read_hyp(path, options.hyp_flags()) for path in options.hyp]
     else:
         if len(options.hyp) > 1:
             raise IoULabError(
-                "--box-loss and --loss vary one hyp file. Give one, or leave them out to compare the files."
+                "--box-loss and --loss vary one hyp file. Give one file, or leave those flags out to compare the files."
             )
-        hyps = _variations(read_hyp(next(iter(options.hyp), None), options.hyp_flags()), options)
+        base = read_hyp(options.hyp[0] if options.hyp else None, options.hyp_flags())
+        hyps = _variations(base, options)
         names = [hyp.loss.box_loss if hyp.loss.family.has_box_loss else hyp.loss.loss for hyp in hyps]
     return [Arm(name, hyp) for name, hyp in zip(unique_names(names), hyps, strict=True)]
 
 
 def _file_names(paths: Sequence[Path]) -> list[str]:
-    """'eiou' for hyp.eiou.yaml. Files of one name go by their folders too."""
+    """Name each arm after its file: 'eiou' for hyp.eiou.yaml. Where names clash, put the folder's name first."""
     files = [locate(path, "hyp").absolute() for path in paths]
     stems = [file.stem.removeprefix("hyp.") or file.stem for file in files]
-    folders = {stem: {file.parent for file, other in zip(files, stems, strict=True) if other == stem} for stem in stems}
+    folders_of_stem = defaultdict(set)
+    for file, stem in zip(files, stems, strict=True):
+        folders_of_stem[stem].add(file.parent)
     return [
-        f"{file.parent.name}/{stem}" if len(folders[stem]) > 1 else stem
+        f"{file.parent.name}/{stem}" if len(folders_of_stem[stem]) > 1 else stem
         for file, stem in zip(files, stems, strict=True)
     ]
 
 
 def _variations(base: Hyp, options: CompareOptions) -> list[Hyp]:
+    """Return the base once for each box loss, after the family's own baseline if --loss names one that has it."""
     family = options.loss or base.loss.loss
     if not FAMILIES[family].has_box_loss:
         raise IoULabError(f"--box-loss: the hyp file has loss {family}, which has no box loss. Add --loss v4.")
@@ -71,25 +79,29 @@ def _variations(base: Hyp, options: CompareOptions) -> list[Hyp]:
 
 
 def varied(base: Hyp, change: Mapping[str, Any]) -> Hyp:
-    """Without those of the base's keys that the changed loss does not read."""
-    loss = {key: value for key, value in {**base.written, **change}.items() if key in ("loss", "box_loss")}
-    if not build_hyp({"loss": loss.get("loss", base.loss.loss)}).loss.family.has_box_loss:
-        loss.pop("box_loss", None)
-    unread = build_hyp(loss).loss.unread_keys()
+    """Return the base with the change, and without the keys that the changed loss does not read."""
+    written = {**base.written, **change}
+    loss_keys = {key: written[key] for key in ("loss", "box_loss") if key in written}
+    family = build_hyp({"loss": written.get("loss", base.loss.loss)}).loss.family
+    if not family.has_box_loss:
+        loss_keys.pop("box_loss", None)
+    loss = build_hyp(loss_keys).loss
+    unread = loss.unread_keys()
     try:
-        return build_hyp({key: value for key, value in {**base.written, **change}.items() if key not in unread})
+        return build_hyp({key: value for key, value in written.items() if key not in unread})
     except SettingError as error:
-        raise IoULabError(f"the hyp file does not suit {build_hyp(loss).loss.label}: {error}") from None
+        raise IoULabError(f"the hyp file does not suit {loss.label}: {error}") from None
 
 
 @dataclass(frozen=True)
 class HypDiff:
-    """How an arm's hyp differs from the baseline's."""
+    """Holds the keys in which an arm's hyp differs from the baseline's."""
 
     keys: dict[str, tuple[Any, Any]]  # the baseline's value and the arm's; None where one does not read the key
 
     @classmethod
     def between(cls, baseline: Mapping[str, Any], arm: Mapping[str, Any]) -> HypDiff:
+        """Compare two complete hyps, given as dicts."""
         pairs = {key: (baseline.get(key), arm.get(key)) for key in {**baseline, **arm}}
         return cls({key: pair for key, pair in pairs.items() if pair[0] != pair[1]})
 
@@ -102,24 +114,24 @@ class HypDiff:
         return ", ".join(shown) or "the same as the baseline"
 
     def caution(self) -> str:
-        """Why a difference in AP could not be put down to one cause; or nothing."""
+        """Say why a difference in mAP could have several causes, or return an empty string if it has one."""
         keys = set(self.keys)
         if "recipe" in keys:
-            return "another recipe changes the optimiser, the schedule and more at once"
+            return "another recipe changes the optimizer, the schedule and more at once"
         if "loss" in keys and not differ_in_box_term_alone(*self.keys["loss"]):
             return "another loss family changes the assignment, the decode and the gains at once"
-        if "optimizer" in keys:
-            keys -= {key for key, pair in self.keys.items() if None in pair and key not in (*BOX_TERM, *FAMILY_KEYS)}
-        things = {"the box term" if key in (*BOX_TERM, "loss") else key for key in keys}  # v3 and v4 differ in no more
-        return f"{', '.join(sorted(things))} change at once" if len(things) > 1 else ""
+        if "optimizer" in keys:  # the keys that only one of the optimizers reads are part of that change
+            one_sided = {key for key, pair in self.keys.items() if None in pair}
+            keys -= one_sided - {*BOX_TERM, *FAMILY_KEYS}
+        # Here, two families differ only in their box term.
+        changes = {"the box term" if key in (*BOX_TERM, "loss") else key for key in keys}
+        return f"{', '.join(sorted(changes))} change at once" if len(changes) > 1 else ""
 
 
-def arms_table(arms: Sequence[Arm], contrasts: Sequence[HypDiff]) -> list[list[str]]:
-    """`contrasts` are of the arms after the baseline."""
-    hyp = arms[0].hyp
-    baseline = [arms[0].name, f"the baseline: loss {hyp.loss.description}, recipe {hyp.recipe.recipe}"]
-    return [
-        ["Arm", "What differs"],
-        baseline,
-        *([arm.name, str(one)] for arm, one in zip(arms[1:], contrasts, strict=True)),
-    ]
+def arms_table(arms: Sequence[Arm], diffs: Sequence[HypDiff]) -> list[list[str]]:
+    """Return the table of what differs between the arms. `diffs` has one item for each arm after the baseline."""
+    baseline, *others = arms
+    description = f"the baseline: loss {baseline.hyp.loss.description}, recipe {baseline.hyp.recipe.recipe}"
+    rows = [["Arm", "What differs"], [baseline.name, description]]
+    rows += [[arm.name, str(diff)] for arm, diff in zip(others, diffs, strict=True)]
+    return rows

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,51 +21,61 @@ SHOWN_PER_IMAGE = 100
 
 @dataclass(frozen=True)
 class Score:
-    """A run that diverged has its history alone."""
+    """Holds a run's results at its last epoch. A run that diverged has only its history."""
 
     history: list[EpochRow]
-    coco: dict[str, float] = field(default_factory=dict)  # the twelve figures
-    by_iou: list[float] = field(default_factory=list)
-    by_class: list[float | None] = field(default_factory=list)
-    errors: dict[str, float] = field(default_factory=dict)
-    resampled: list[float] = field(default_factory=list)
+    coco: dict[str, float] = field(default_factory=dict)  # COCO's twelve metrics
+    by_iou: list[float] = field(default_factory=list)  # mAP at each of the ten IoU thresholds
+    by_class: list[float | None] = field(default_factory=list)  # mAP50-95, or None for a class with no objects
+    errors: dict[str, float] = field(default_factory=dict)  # the mAP50 that each type of error costs
+    resampled: list[float] = field(default_factory=list)  # mAP50-95 on each resampling of the images
     image_f1: list[float] = field(default_factory=list)
-    shown: list[list[list[float]]] = field(default_factory=list)  # per image, rows of xyxy, score and class
+    shown: list[list[list[float]]] = field(default_factory=list)  # per image, rows of xyxy, confidence and class
 
     @classmethod
     def of(cls, history: list[EpochRow], matching: Matching, metrics: Metrics) -> Score:
-        """F1 and the boxes to show are taken at the run's own best threshold."""
-        rankings, confidence = list(matching.rankings()), metrics.overall.best_f1_threshold or 0.0
-        sure = [one[one.scores > confidence][:SHOWN_PER_IMAGE] for one in matching.found]
+        """Build a run's score. F1 and the boxes to show are taken at the run's own best confidence threshold."""
+        rankings = list(matching.rankings())
+        confidence = metrics.overall.best_f1_threshold or 0.0
         return cls(
-            history,
-            metrics.coco,
-            [float(part[part >= 0].mean()) for part in matching.precision],
-            [one.AP for one in metrics.classes],
-            matching.error_costs(),
-            resampled_ap(rankings).round(7).tolist(),
-            image_f1(rankings, confidence).round(4).tolist(),
-            [np.column_stack((one.boxes, one.scores, one.classes)).round(2).tolist() for one in sure],
+            history=history,
+            coco=metrics.coco,
+            by_iou=[float(precision[precision >= 0].mean()) for precision in matching.precision],  # -1 is no objects
+            by_class=[class_metrics.AP for class_metrics in metrics.classes],
+            errors=matching.error_costs(),
+            resampled=resampled_ap(rankings).round(7).tolist(),
+            image_f1=image_f1(rankings, confidence).round(4).tolist(),
+            shown=[_rows_to_show(detections, confidence) for detections in matching.found],
         )
 
     @classmethod
     def read(cls, path: Path) -> Score:
+        """Read a score file."""
         try:
             return cls(**json.loads(path.read_bytes()))
         except (ValueError, TypeError):
             raise IoULabError(f"{path} is damaged. Delete it, and the run is scored again.") from None
 
     def write(self, path: Path) -> None:
-        write_json(path, {one.name: getattr(self, one.name) for one in dataclasses.fields(self)}, indent=None)
+        """Write a score file."""
+        write_json(path, vars(self), indent=None)
 
     @property
     def diverged(self) -> bool:
+        """Tell whether the run diverged before its end."""
         return not self.coco
 
     def figure(self, key: str) -> float:
-        """A model that diverged finds nothing."""
+        """Return one of COCO's metrics. A run that diverged finds nothing, so it gets 0."""
         return self.coco.get(key, 0.0)
 
-    def detections(self, image: int) -> Detections:
-        rows = np.array(self.shown[image] if self.shown else [], float).reshape(-1, 6)
+    def detections(self, image_index: int) -> Detections:
+        """Return the boxes to show on one image."""
+        rows = np.array(self.shown[image_index] if self.shown else [], float).reshape(-1, 6)
         return Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(int))
+
+
+def _rows_to_show(detections: Detections, confidence: float) -> list[list[float]]:
+    kept = detections[detections.scores > confidence][:SHOWN_PER_IMAGE]
+    rows: list[list[float]] = np.column_stack((kept.boxes, kept.scores, kept.classes)).round(2).tolist()
+    return rows

@@ -1,4 +1,4 @@
-"""Work on threads. OpenCV, NumPy and file reads release the interpreter's lock, so no worker processes are needed."""
+"""Worker threads and progress bars. OpenCV, NumPy and file reads release the GIL, so no worker processes are needed."""
 
 import contextlib
 import logging
@@ -17,27 +17,33 @@ from ioulab.system.notebook import in_notebook
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-T = TypeVar("T")
-R = TypeVar("R")
+Item = TypeVar("Item")
+Returned = TypeVar("Returned")
 NOTEBOOK_COLUMNS = 90  # as wide as the table of epochs
 NOTEBOOK_SECONDS = 0.5  # between redraws, each of which travels to the browser
-_BARS = threading.RLock()
+_BAR_LOCK = threading.RLock()
 _is_quiet = ContextVar("is_quiet", default=False)
 
 
 def default_workers() -> int:
+    """Return the number of worker threads to use when the user names none."""
     return min(cores(), 8)
 
 
 def prefetch(
-    work: Callable[[T], R], items: Iterable[T], workers: int, prepare_thread: Callable[[], None] | None = None
-) -> Iterator[R]:
-    """`map`, in order, with a bounded number of results made ahead on `workers` threads."""
+    work: Callable[[Item], Returned],
+    items: Iterable[Item],
+    workers: int,
+    prepare_thread: Callable[[], None] | None = None,
+) -> Iterator[Returned]:
+    """Yield `work(item)` for each item in order, while `workers` threads compute the next few results."""
     if workers == 0:
         yield from map(work, items)
         return
-    pool, pending = ThreadPoolExecutor(workers, initializer=prepare_thread), deque[Future[R]]()
-    futures, failure = (pool.submit(work, item) for item in items), None
+    pool = ThreadPoolExecutor(workers, initializer=prepare_thread)
+    futures = (pool.submit(work, item) for item in items)
+    pending: deque[Future[Returned]] = deque()
+    failure = None  # of `items` itself
     try:
         while True:
             try:
@@ -53,12 +59,14 @@ def prefetch(
         raise failure
 
 
-def progress(items: Iterable[T], title: str, total: int | None = None, unit: str = "image", **style: Any) -> "tqdm[T]":
+def progress(
+    items: Iterable[Item], title: str, total: int | None = None, unit: str = "image", **style: Any
+) -> "tqdm[Item]":
     """Return a progress bar that is gone when done. A terminal and a notebook show it; logs and pipes do not."""
     from tqdm import tqdm
 
     if _is_quiet.get():
-        tqdm.set_lock(_BARS)  # its own is a semaphore of the system's, which a worker's abrupt end would leave behind
+        tqdm.set_lock(_BAR_LOCK)  # tqdm's own lock is a system semaphore, which a killed worker would leak
         display: dict[str, Any] = {"disable": True}
     elif in_notebook():
         # A line of text needs no ipywidgets. A notebook paints stderr red, and cannot move up to a second bar.
@@ -70,19 +78,20 @@ def progress(items: Iterable[T], title: str, total: int | None = None, unit: str
 
 
 def clear_of_bars() -> contextlib.AbstractContextManager[object]:
-    """To print a line without tearing a bar."""
-    bars = sys.modules.get("tqdm")
-    return bars.tqdm.external_write_mode(nolock=True) if bars else contextlib.nullcontext()
+    """Return a context in which a line can be printed without breaking a progress bar."""
+    tqdm_module = sys.modules.get("tqdm")  # until it is imported, there is no bar
+    return tqdm_module.tqdm.external_write_mode(nolock=True) if tqdm_module else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def quietly(level: int = logging.ERROR) -> Iterator[None]:
-    """With no bars and no log below that level: for one run among many, or one rank."""
-    log, token = logging.getLogger("ioulab"), _is_quiet.set(True)
-    usual = log.level
+    """Hide progress bars, and log messages below the level. This is for one run among many, or one rank."""
+    log = logging.getLogger("ioulab")
+    token = _is_quiet.set(True)
+    previous_level = log.level
     log.setLevel(max(level, log.getEffectiveLevel()))
     try:
         yield
     finally:
-        log.setLevel(usual)
+        log.setLevel(previous_level)
         _is_quiet.reset(token)

@@ -1,4 +1,4 @@
-"""Choosing a device, its number type and its memory layout."""
+"""Choosing a device, its precision and its memory format."""
 
 import gc
 import logging
@@ -48,7 +48,7 @@ def why_unusable(device: torch.device) -> str | None:
         return None
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if (device.index or 0) < count:
-        return _why_too_old(device)
+        return _why_no_kernels(device)
     if not _has_hidden_nvidia_gpu():
         return f"torch sees {counted(count, 'CUDA device')} here. Use --device cpu, or leave it out."
     if torch.version.cuda is None:
@@ -68,20 +68,34 @@ def _has_hidden_nvidia_gpu() -> bool:
     return not torch.cuda.is_available() and not turned_off and shutil.which("nvidia-smi") is not None
 
 
-def _why_too_old(device: torch.device) -> str | None:
-    """Each build of torch leaves out the oldest GPUs, on which every operation would fail."""
-    built_for = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
-    major, minor = torch.cuda.get_device_capability(device)
-    if 10 * major + minor >= min(built_for, default=0):
+def _why_no_kernels(device: torch.device) -> str | None:
+    """Say that the GPU is too old or too new for this build of torch, or return None if it has kernels for it."""
+    capability = torch.cuda.get_device_capability(device)
+    binaries = _capabilities_built_for("sm")
+    ptx = _capabilities_built_for("compute")
+    if not binaries and not ptx:  # ROCm names its architectures in another way
         return None
+    # A binary runs on later minor versions of its own major version. The driver compiles PTX for any later GPU.
+    has_binary = any(built[0] == capability[0] and built <= capability for built in binaries)
+    has_ptx = any(built <= capability for built in ptx)
+    if has_binary or has_ptx:
+        return None
+    major, minor = capability
+    wanted = "a newer" if capability > max(binaries + ptx) else "an older"
     return (
         f"this build of torch has no kernels for the {torch.cuda.get_device_name(device)} (compute capability "
-        f"{major}.{minor}). Install a build for an older CUDA from {INSTALL_PAGE}"
+        f"{major}.{minor}). Install a build for {wanted} CUDA from {INSTALL_PAGE}"
     )
 
 
+def _capabilities_built_for(prefix: str) -> list[tuple[int, int]]:
+    """Return the (major, minor) of each of torch's architectures with the prefix: `sm_86` gives (8, 6)."""
+    numbers = re.findall(rf"\b{prefix}_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    return [divmod(int(number), 10) for number in numbers]
+
+
 def several_devices(names: str | None) -> list[torch.device]:
-    """Those of a list such as 'cuda:0,cuda:1'; with none, every CUDA device, or else the fastest there is."""
+    """Return the devices of a list such as 'cuda:0,cuda:1'. With no list, return every GPU, or the fastest device."""
     if names:
         return [choose_device(name) for name in names.split(",")]
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -89,7 +103,7 @@ def several_devices(names: str | None) -> list[torch.device]:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware: emulated, it is slower than float32."""
+    """Tell whether the hardware computes in bfloat16. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = torch.cpu.get_capabilities()
@@ -97,21 +111,26 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def training_precision(device: torch.device) -> str:
+    """Return the name of the fastest precision for training on the device."""
     if has_bfloat16(device):
         return "bfloat16"
     return "float16" if device.type == "cuda" else "float32"
 
 
 def half_type(device: torch.device) -> torch.dtype:
+    """Return the dtype that --half means on the device. It is float32 on a CPU that has no fast 16-bit type."""
     if device.type != "cpu":
         return torch.float16
     return torch.bfloat16 if has_bfloat16(device) else torch.float32
 
 
 def describe_device(device: torch.device, threads: int | None = None) -> str:
+    """Return the device's name for the log, with the GPU's model or the CPU's thread count."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu ({counted(threads or torch.get_num_threads(), 'thread')})" if device.type == "cpu" else str(device)
+    if device.type == "cpu":
+        return f"cpu ({counted(threads or torch.get_num_threads(), 'thread')})"
+    return str(device)
 
 
 def free_memory(device: torch.device) -> int:
@@ -123,7 +142,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def release_gpu_memory() -> None:
-    """Hand back what torch's caching allocator keeps of earlier runs, which the driver counts as used."""
+    """Free what torch's caching allocator keeps from earlier runs, because the driver counts it as used."""
     gc.collect()  # a finished run's tensors may still lie in reference cycles
     torch.cuda.empty_cache()
 
@@ -135,7 +154,7 @@ def memory_format(device: torch.device) -> torch.memory_format:
     has been reported to be several times slower.
     """
     is_safe = device.type == "cpu" or (device.type == "cuda" and sys.platform != "win32")
-    wanted = os.getenv(CHANNELS_LAST_VARIABLE) or str(int(is_safe))
+    wanted = os.getenv(CHANNELS_LAST_VARIABLE) or ("1" if is_safe else "0")
     if wanted not in ("0", "1"):
         raise IoULabError(f"{CHANNELS_LAST_VARIABLE} is {wanted!r}. Set it to 0 or 1, or remove it.")
     return torch.channels_last if wanted == "1" else torch.contiguous_format

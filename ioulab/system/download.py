@@ -18,13 +18,13 @@ BYTE_LIMIT = 64 * 10**9
 
 
 def mirrored(address: str) -> str:
-    """With a mirror set, the file of the same name there."""
+    """Return the address of the same file name on the user's mirror, or the address itself if no mirror is set."""
     mirror = os.environ.get(MIRROR_VARIABLE)
     return f"{mirror.rstrip('/')}/{address.rpartition('/')[2]}" if mirror else address
 
 
 def download(address: str, path: Path) -> None:
-    """`path` appears whole or not at all."""
+    """Download the address to `path`, which appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, draft.open("wb") as file:
         for chunk in _chunks(address, path):
@@ -32,21 +32,21 @@ def download(address: str, path: Path) -> None:
 
 
 def _request(address: str) -> urllib.request.Request:
-    """Left to itself, urllib would look `user:password@host` up as a host name."""
+    """Build the request with any login in a header, as urllib would take `user:password@host` for a host name."""
     parts = urllib.parse.urlsplit(address)
     login, _, host = parts.netloc.rpartition("@")
     request = urllib.request.Request(parts._replace(netloc=host, path=urllib.parse.quote(parts.path, "/%")).geturl())
     if login:
-        request.add_unredirected_header(
-            "Authorization", "Basic " + b64encode(urllib.parse.unquote_to_bytes(login)).decode()
-        )
+        credentials = b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+        request.add_unredirected_header("Authorization", f"Basic {credentials}")
     return request
 
 
 def _chunks(address: str, path: Path) -> Iterator[bytes]:
     try:
         with urllib.request.urlopen(_request(address), timeout=TIMEOUT_SECONDS) as response:
-            promised, received = response.length, 0
+            promised = response.length
+            received = 0
             with progress(range(0), path.name, promised, "B", unit_scale=True) as bar:
                 while chunk := response.read(1 << 20):
                     received += len(chunk)
@@ -57,10 +57,10 @@ def _chunks(address: str, path: Path) -> Iterator[bytes]:
             if promised not in (None, received):
                 raise OSError("the connection closed early")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        # These two quote the address, password and all.
-        reason = (
-            "it is not a valid address" if isinstance(error, ValueError | http.client.InvalidURL) else first_line(error)
-        )
+        if isinstance(error, ValueError | http.client.InvalidURL):  # their messages quote the address's password
+            reason = "it is not a valid address"
+        else:
+            reason = first_line(error)
         raise IoULabError(
             f"cannot download {without_secrets(address)}: {reason}. Try again, or save it as {path}."
         ) from None

@@ -1,4 +1,4 @@
-"""Finding bundled files, making run folders, and writing without ever leaving half a file."""
+"""Finding bundled files and weights, and writing files so that no half-written one is ever left."""
 
 import contextlib
 import errno
@@ -39,7 +39,7 @@ BUNDLED = {"hyp": _DATA / "hyps", "model": _DATA.parent / "models", "dataset": _
 
 
 def locate(path: Path, kind: Literal["hyp", "model", "dataset"]) -> Path:
-    """The path itself, or else the bundled file of that name."""
+    """Return the path if it exists, or else the bundled file of that name."""
     if path.exists():
         return path
     bundled = {file.name: file for file in sorted(BUNDLED[kind].glob("*.yaml"))}
@@ -68,16 +68,19 @@ def export_format(path: Path) -> Literal["onnx", "openvino", "torchscript"] | No
         return "openvino"
     if name.endswith(EXPORT_ENDINGS["onnx"]):
         return "onnx"
-    return "torchscript" if name.endswith(EXPORT_ENDINGS["torchscript"]) else None
+    if name.endswith(EXPORT_ENDINGS["torchscript"]):
+        return "torchscript"
+    return None
 
 
 def cache_folder() -> Path:
+    """Return the folder of IoULab's caches for this user."""
     return platformdirs.user_cache_path("ioulab")
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system lets go of the lock when the process ends, however it ends."""
+    """Lock the folder against other processes. The system releases the lock when this process ends in any way."""
     from filelock import FileLock, Timeout
 
     try:
@@ -89,18 +92,22 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_json(path: Path, content: object, indent: int | None = 2) -> None:
+    """Write the content as JSON, atomically."""
     write_atomically(path, json.dumps(content, indent=indent) + "\n")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    """Write the file so that it has either its old content or all of the new, even after a crash."""
+    if isinstance(content, str):
+        content = content.encode(errors="surrogateescape")
     with replacing(path) as draft, draft.open("wb") as file:
-        file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
 
 
 def write_unless_held_open(path: Path, content: str) -> None:
-    """Write a table that is written again later, so that a spreadsheet which holds it open stops no training."""
+    """Write a table that is written again later. If a spreadsheet holds it open, warn and let training go on."""
     try:
         write_atomically(path, content)
     except PermissionError:
@@ -109,7 +116,7 @@ def write_unless_held_open(path: Path, content: str) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a file to write, which takes the place of `path` only when the block ends well."""
+    """Yield a draft file to write. It replaces `path` only if the block raises no error."""
     draft = _draft_of(path)
     try:
         yield draft
@@ -122,7 +129,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def move_into_place(draft: Path, path: Path) -> None:
-    """Rename `draft` to `path`. Windows refuses that while any program reads either, so it is tried for a while."""
+    """Rename `draft` to `path`. Retry for a while, as Windows refuses this while any program reads either file."""
     for pause in RENAME_PAUSES:
         try:
             draft.replace(path)
@@ -135,7 +142,7 @@ def move_into_place(draft: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def building(folder: Path) -> Iterator[Path]:
-    """Give a folder to fill, which becomes `folder` only when the block ends well. `folder` is absent or empty."""
+    """Yield a draft folder to fill. If the block raises no error, it becomes `folder`, which is absent or empty."""
     _remove_abandoned_drafts(folder)
     draft = _draft_of(folder)
     draft.mkdir(parents=True)
@@ -158,7 +165,7 @@ def _draft_of(path: Path) -> Path:
 
 
 def _machine_tag() -> str:
-    """A process id means something only on its own machine, and several machines may share a disk."""
+    """Return a short tag for this machine. Machines may share a disk, and a process id is valid only on its own."""
     return f"{zlib.crc32(platform.node().encode()):08x}"
 
 
@@ -174,21 +181,24 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 
 
 def safe_name(text: str) -> str:
-    """A user's text as one file or folder name on any system."""
+    """Turn a user's text into a file or folder name that is valid on any system."""
     return re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$', "_", text[:60]) or "_"
 
 
 def unique_names(names: list[str]) -> list[str]:
-    """The same names, with `-2`, `-3`... after repeats. Case is ignored, as some file systems ignore it."""
-    taken, seen, unique = {name.casefold() for name in names}, dict[str, int](), []
+    """Return the names with `-2`, `-3`... after repeats. Case is ignored, as some file systems ignore it."""
+    taken = {name.casefold() for name in names}
+    last_number: dict[str, int] = {}
+    unique = []
     for name in names:
-        key, candidate = name.casefold(), name
-        if key in seen:
+        key = name.casefold()
+        candidate = name
+        if key in last_number:
             while candidate.casefold() in taken:
-                seen[key] += 1
-                candidate = f"{name}-{seen[key]}"
+                last_number[key] += 1
+                candidate = f"{name}-{last_number[key]}"
             taken.add(candidate.casefold())
-        seen.setdefault(key, 1)
+        last_number.setdefault(key, 1)
         unique.append(candidate)
     return unique
 

@@ -6,40 +6,55 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# Each version of control groups: the limit, the use, and what of that use is file cache that would be given up.
-MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+MEMBERSHIP = Path("/proc/self/cgroup")
+GROUPS = Path("/sys/fs/cgroup")
+MEMORY_FILES = (  # the limit's file, the usage's file, and the prefix of the keys in memory.stat
+    ("memory.max", "memory.current", ""),  # cgroup v2
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),  # cgroup v1
+)
 
 
 @functools.cache
 def cores() -> int:
-    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    shares = [
-        _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        for group in _own_groups("cpu")
-    ]
-    return min(
-        [present, *(math.ceil(int(share[0]) / int(share[1])) for share in shares if share and share[0].isdecimal())]
-    )
+    """Return the number of cores that this process may use."""
+    count = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        count = len(os.sched_getaffinity(0))
+    for group in _own_groups("cpu"):
+        quota = _words(group / "cpu.max")  # cgroup v2 has the quota and its period in one file
+        if not quota:
+            quota = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if quota and quota[0].isdecimal():  # no limit is "max" or -1
+            count = min(count, math.ceil(int(quota[0]) / int(quota[1])))
+    return count
 
 
 def free_ram() -> int:
+    """Return the bytes of RAM that this process could still use."""
     import psutil
 
-    room = [psutil.virtual_memory().available]
+    free = int(psutil.virtual_memory().available)
     for group in _own_groups("memory"):
-        for limit_file, use_file, prefix in MEMORY_FILES:
-            limit, use, stat = (_words(group / name) for name in (limit_file, use_file, "memory.stat"))
-            if limit and use and limit[0].isdecimal():
-                figures = dict(zip(stat[::2], stat[1::2], strict=False))
-                cache = sum(int(figures.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-                room.append(int(limit[0]) - int(use[0]) + cache)
-    return max(int(min(room)), 0)
+        for limit_file, usage_file, prefix in MEMORY_FILES:
+            limit = _words(group / limit_file)
+            usage = _words(group / usage_file)
+            if limit and usage and limit[0].isdecimal():
+                free = min(free, int(limit[0]) - int(usage[0]) + _file_cache_bytes(group, prefix))
+    return max(free, 0)
+
+
+def _file_cache_bytes(group: Path, prefix: str) -> int:
+    """Return the part of the group's usage that is file cache, which the system gives up when memory is needed."""
+    words = _words(group / "memory.stat")
+    counters = dict(zip(words[::2], words[1::2], strict=False))
+    return sum(int(counters.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
 
 
 def _own_groups(controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, each of which may set a limit."""
-    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+    """Yield this process's control group and those above it, each of which may set a limit."""
+    if not MEMBERSHIP.exists():
+        return
+    for line in MEMBERSHIP.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))

@@ -47,6 +47,6 @@ def printed_in_notebook() -> Iterator[None]:
 
 
 def _is_logging_configured() -> bool:
-    """Return whether the user has chosen both which messages to keep and where they go."""
+    """Tell whether the user has chosen both which messages to keep and where they go."""
     has_chosen_level = log.level != logging.NOTSET or log.isEnabledFor(logging.INFO)
     return has_chosen_level and log.hasHandlers()

@@ -10,10 +10,13 @@ import time
 import warnings
 from collections.abc import Callable
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+# Parameters of mallopt, from glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 
 
 def tune_process() -> None:
+    """Tune the garbage collector and the memory allocator for training, and hide Pillow's warnings."""
     warnings.filterwarnings("ignore", module="PIL")  # odd EXIF tags, and sizes that are within our own limit
     # Importing torch makes a million objects that are never garbage, and the collector keeps walking through them.
     gc.set_threshold(100_000)
@@ -26,18 +29,18 @@ def tune_process() -> None:
 
 
 def _skip_last_collections() -> None:
-    """Spare the interpreter's exit its garbage collections, which take half a second once torch is imported.
+    """Skip the garbage collections at the interpreter's exit, which take half a second once torch is imported.
 
     An extension built with nanobind needs them: it prints each of its types that was not collected as a leak. Triton
-    is such an extension, and torch's optimisers import it.
+    is such an extension, and torch's optimizers import it.
     """
-    has_nanobind = any(getattr(kind, "__module__", None) == "nanobind" for kind in object.__subclasses__())
+    has_nanobind = any(getattr(subclass, "__module__", None) == "nanobind" for subclass in object.__subclasses__())
     if not has_nanobind:
         gc.freeze()
 
 
 def exit_after(wait: Callable[[], object]) -> None:
-    """End this process at once when `wait` returns, which it waits for on a thread of its own."""
+    """Call `wait` on a background thread, and end this process at once when it returns."""
 
     def watch() -> None:
         wait()

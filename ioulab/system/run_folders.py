@@ -17,7 +17,7 @@ from pathlib import Path
 from ioulab.errors import IoULabError
 
 log = logging.getLogger(__name__)
-RUN_MARK = ".ioulab"  # so that a run's pictures are never taken for part of a dataset around it
+RUN_MARK = ".ioulab"  # so that a run's plots are never taken for part of a dataset around it
 LEDGER = ".ioulab-files"
 LABELS_BACKUP = "labels_backup"
 RESERVED = "reserved"  # a glob pattern, all of whose matches are IoULab's
@@ -25,7 +25,7 @@ UNCHECKED = "unchecked"  # a file of IoULab's that has no checksum, such as one 
 
 
 def make_run_folder(project: Path, name: str, exist_ok: bool, outputs: Sequence[str] = ()) -> Path:
-    """Returns `project/name`, or `name2`, `name3`... Making the folder is what claims it, so two runs never share one.
+    """Make and return `project/name`, or `name2`, `name3`... Making a folder claims it, so two runs never share one.
 
     `outputs` are the names or glob patterns, relative to the folder, of all that the command may write or remove. If
     one matches a file that IoULab did not write, this raises and changes nothing.
@@ -46,15 +46,15 @@ def make_run_folder(project: Path, name: str, exist_ok: bool, outputs: Sequence[
 
 
 def is_numbered_folder(folder: Path, name: str) -> bool:
-    """Tells whether `make_run_folder` could have made the folder for that name."""
+    """Tell whether `make_run_folder` could have made the folder for that name."""
     return bool(re.fullmatch(re.escape(name) + r"\d*", folder.name))
 
 
 class Ledger:
-    """The hidden list of the files that IoULab wrote in a folder. Names are relative to it, with forward slashes.
+    """Keeps a hidden list of the files that IoULab wrote in a folder, by relative names with forward slashes.
 
     A command's fixed names are reserved once. Files that are named after the user's, or that a person may correct, are
-    listed one by one with a checksum, and are the user's as soon as they differ from it.
+    listed one by one with a checksum. Such a file counts as the user's as soon as its checksum changes.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -69,7 +69,7 @@ class Ledger:
         self._patterns = [name for name, state in self._states.items() if state == RESERVED]
 
     def check(self, names: Iterable[str]) -> None:
-        """Raises if writing or removing any of these would lose a file of the user's."""
+        """Raise if writing or removing any of these would lose a file of the user's."""
         foreign = sorted({name for name in names if not self._is_replaceable(name)})
         if foreign:
             others = f" and {len(foreign) - 1:,} more" if len(foreign) > 1 else ""
@@ -79,20 +79,20 @@ class Ledger:
             )
 
     def reserve(self, patterns: Sequence[str]) -> None:
-        """Checks what matches these glob patterns today, and takes whatever matches them later for IoULab's."""
+        """Check the files that match these glob patterns now. Whatever matches them later counts as IoULab's."""
         self.check(name for pattern in patterns for name in self.matching(pattern))
         new_patterns = [pattern for pattern in patterns if pattern not in self._patterns]
         self._record(dict.fromkeys(new_patterns, RESERVED))
         self._patterns += new_patterns
 
     def matching(self, pattern: str) -> list[str]:
-        """Lists the names in the folder that match a glob pattern, whoever wrote them."""
+        """List the names in the folder that match a glob pattern, whoever wrote them."""
         names = glob.glob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207, for speed
         return [name.replace(os.sep, "/") for name in names]
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """Gives the path to write, in a folder that exists, and lists the file as IoULab's. Threads may share this."""
+        """Yield the path to write, in a folder that exists, and list the file as IoULab's. This is thread-safe."""
         self.check([name])
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,7 +102,7 @@ class Ledger:
         self._record({name: _checksum(path)})
 
     def remove(self, name: str) -> None:
-        """Removes an earlier run's file, if there is one."""
+        """Remove an earlier run's file, if there is one."""
         self.check([name])
         (self.folder / name).unlink(missing_ok=True)
 
@@ -124,7 +124,7 @@ class Ledger:
             draft.replace(self._file)
 
     def _adopt(self) -> None:
-        """Lists a run folder that has no ledger. Nothing tells its corrected labels apart, so they are all copied."""
+        """Start a ledger for a run folder that has none. Any of its labels may be hand-corrected, so back them up."""
         states = dict.fromkeys(self.matching("**/*.*"), UNCHECKED)
         labels = [name for name in self.matching("**/labels/*.txt") if not name.startswith(LABELS_BACKUP)]
         for name in labels:
@@ -145,7 +145,7 @@ class Ledger:
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Puts the path in a system error that names no file, as that of a full disk does not."""
+    """Add the path to an OSError that names no file, such as the error of a full disk."""
     try:
         yield
     except OSError as error:

@@ -7,15 +7,20 @@ from collections.abc import Iterable, Sequence
 
 
 def format_table(rows: Sequence[Sequence[object]], text_columns: int = 1) -> str:
-    """The first row is the header. Floats get three places and None a dash; all but the first columns align right."""
+    """Lay out a table whose first row is the header. The first `text_columns` align left, and the others right.
+
+    Floats are shown with three decimals, and None as a dash.
+    """
+    from tabulate import tabulate  # slow to import, and --help needs no table
+
     cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    # The header goes in as a row, because tabulate would make each header's column two spaces wider.
+    return tabulate(cells, tablefmt="plain", colalign=alignments(rows, text_columns), disable_numparse=True)
 
-    def pad(column: int, text: str) -> str:
-        gap = " " * (widths[column] - _width(text))
-        return text + gap if column < text_columns else gap + text
 
-    return "\n".join("  ".join(pad(*numbered) for numbered in enumerate(row)).rstrip() for row in cells)
+def alignments(rows: Sequence[Sequence[object]], text_columns: int) -> list[str]:
+    """Return 'left' for each of the first `text_columns` columns, and 'right' for each of the others."""
+    return ["left" if column < text_columns else "right" for column in range(len(rows[0]))]
 
 
 def _cell(value: object) -> str:
@@ -24,33 +29,41 @@ def _cell(value: object) -> str:
     return "-" if value is None else printable(str(value))
 
 
-def _width(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
-
-
 def printable(text: str) -> str:
-    """Without the control characters that would move a terminal's cursor."""
+    """Replace the control characters, which would move a terminal's cursor, with spaces."""
     return "".join(" " if unicodedata.category(character) == "Cc" else character for character in text)
 
 
 def spreadsheet_text(text: str) -> str:
-    """A CSV cell that a spreadsheet will not run as a formula."""
+    """Return the text as a CSV cell that a spreadsheet will not run as a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    """Return the rows as the text of a CSV file."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    """Return '1 image' or '2,000 images'. Give `plural` for a noun that does not just add an s."""
+    if count != 1:
+        noun = plural or f"{noun}s"
+    return f"{count:,} {noun}"
 
 
 def signed(value: float) -> str:
-    """One that rounds to nothing keeps its sign, on which a verdict may rest."""
-    return format(value, "+.3f" if round(value, 3) else "+.4f" if round(value, 4) else "+.0e") if value else "0.000"
+    """Format a difference with its sign. A tiny one gets more digits, because a verdict may rest on it."""
+    if value == 0:
+        return "0.000"
+    if round(value, 3):
+        return f"{value:+.3f}"
+    if round(value, 4):
+        return f"{value:+.4f}"
+    return f"{value:+.0e}"
 
 
 def span(low: float | None, high: float | None) -> str:
+    """Format an interval of differences, or return a dash if there is none."""
     return "-" if low is None or high is None else f"{signed(low)} to {signed(high)}"

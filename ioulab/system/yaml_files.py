@@ -18,17 +18,20 @@ NOTHING = ("", "~", "null", "Null", "NULL", "None")
 
 @dataclass(frozen=True)
 class YamlFile:
+    """Holds a yaml file's values, and the line of each top-level key."""
+
     path: Path
     values: dict[str, Any]
     lines: dict[str, int]  # of the top-level keys
 
     def error(self, key: str, problem: str) -> IoULabError:
-        place = f", line {self.lines[key]}" if key in self.lines else ""
-        return IoULabError(f"{self.path}{place}: {key}: {problem}")
+        """Return an error that names the file, the key and its line."""
+        location = f", line {self.lines[key]}" if key in self.lines else ""
+        return IoULabError(f"{self.path}{location}: {key}: {problem}")
 
 
 def read_yaml(path: Path) -> YamlFile:
-    """Every scalar stays text, so that `1e-3` can be a number and `no` a class name. The reader knows which."""
+    """Read a yaml mapping. Every scalar stays text, so the caller can take `1e-3` as a number and `no` as a name."""
     if path.stat().st_size > BYTE_LIMIT:
         raise IoULabError(f"{path} is larger than {BYTE_LIMIT:,} bytes, the limit for a yaml file.")
     content = PASTED_SPACES.sub(lambda match: match[0].replace(b"\xc2\xa0", b" "), path.read_bytes())
@@ -37,39 +40,41 @@ def read_yaml(path: Path) -> YamlFile:
         root = yaml.compose(content, yaml.CBaseLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
+        line = mark.line + 1 if mark else 1
         advice = "Write 'key: value' with a space after the colon, indent with spaces and close every bracket."
-        raise IoULabError(f"{path}, line {mark.line + 1 if mark else 1}: {error.problem}. {advice}") from None
+        raise IoULabError(f"{path}, line {line}: {error.problem}. {advice}") from None
     except yaml.YAMLError as error:
         raise IoULabError(f"{path} is not UTF-8 text ({first_line(error)}). Save it as UTF-8.") from None
     if root is None or root.value == "":
         return YamlFile(path, {}, {})
     if not isinstance(root, yaml.MappingNode):
-        place = f"{path}, line {root.start_mark.line + 1}"
-        raise IoULabError(f"{place}: expected lines of 'key: value', with a space after the colon.")
+        location = f"{path}, line {root.start_mark.line + 1}"
+        raise IoULabError(f"{location}: expected lines of 'key: value', with a space after the colon.")
     values = _plain(root, path)
     return YamlFile(path, values, {key.value: key.start_mark.line + 1 for key, _ in root.value})
 
 
 def _check_limits(content: bytes, path: Path) -> None:
-    open_collections: list[tuple[str | None, int]] = []
-    anchored: dict[str | None, int] = {}
+    """Refuse a file that is nested too deeply, or that grows too large when its aliases are written out."""
+    open_collections: list[tuple[str | None, int]] = []  # each one's anchor, and the count of values before it
+    anchor_sizes: dict[str | None, int] = {}
     values = 0
     for event in yaml.parse(content, yaml.CBaseLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, values))
-            anchored[event.anchor] = VALUE_LIMIT  # an alias inside its own anchor never ends
+            anchor_sizes[event.anchor] = VALUE_LIMIT  # an alias inside its own anchor never ends
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_collections.pop()
-            anchored[anchor] = values - before
-        values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            anchor_sizes[anchor] = values - before
+        values += anchor_sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(open_collections) > DEPTH_LIMIT or values > VALUE_LIMIT:
             raise IoULabError(f"{path} is past the limits of {DEPTH_LIMIT} nested levels and {VALUE_LIMIT:,} values.")
 
 
 def _plain(node: yaml.Node, path: Path, depth: int = 0) -> Any:
-    place = f"{path}, line {node.start_mark.line + 1}"
+    location = f"{path}, line {node.start_mark.line + 1}"
     if depth > DEPTH_LIMIT:  # reached through aliases
-        raise IoULabError(f"{place}: past the limit of {DEPTH_LIMIT} nested levels.")
+        raise IoULabError(f"{location}: past the limit of {DEPTH_LIMIT} nested levels.")
     if isinstance(node, yaml.ScalarNode):
         return node.value
     if isinstance(node, yaml.SequenceNode):
@@ -77,7 +82,7 @@ def _plain(node: yaml.Node, path: Path, depth: int = 0) -> Any:
     mapping = {}
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
-            raise IoULabError(f"{place}: a key must be a single word or number.")
+            raise IoULabError(f"{location}: a key must be a single word or number.")
         if key.value in mapping:
             raise IoULabError(f"{path}, line {key.start_mark.line + 1}: '{key.value}' is given twice. Keep one.")
         mapping[key.value] = _plain(value, path, depth + 1)
@@ -85,4 +90,5 @@ def _plain(node: yaml.Node, path: Path, depth: int = 0) -> Any:
 
 
 def yaml_text(values: dict[str, Any]) -> str:
+    """Return the values as the text of a yaml file, with the keys in their order."""
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

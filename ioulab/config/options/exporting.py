@@ -19,7 +19,8 @@ from ioulab.errors import IoULabError, SettingError, suggestion
 from ioulab.schema import Rule, convert, setting
 
 EXPORT_FORMATS = ("onnx", "openvino", "torchscript")
-ROUTES_FROM_ONNX = {
+FORMATS_OF_OPTION = {"simplify": ["onnx"], "opset": ["onnx", "openvino"], "int8": ["openvino"]}
+ROUTES_FROM_ONNX = {  # how to reach the formats that are not written here
     **dict.fromkeys(("engine", "tensorrt"), "run TensorRT's: trtexec --onnx=best.onnx --saveEngine=best.engine"),
     **dict.fromkeys(("saved_model", "pb", "tflite"), "run: onnx2tf -i best.onnx"),
     "edgetpu": "run onnx2tf -i best.onnx -oiqt, and edgetpu_compiler on its full-integer .tflite",
@@ -32,9 +33,12 @@ ROUTES_FROM_ONNX = {
 }
 
 
-def _formats(written: object) -> tuple[str, ...]:
-    names = " ".join(convert(written, tuple[str, ...], Rule(""))).replace(",", " ").lower().split()
-    for name in names or [""]:
+def _parse_formats(written: object) -> tuple[str, ...]:
+    words = convert(written, tuple[str, ...], Rule(""))
+    names = " ".join(words).replace(",", " ").lower().split()
+    if not names:
+        raise IoULabError(f"needs a format. Use {', '.join(EXPORT_FORMATS)}.")
+    for name in names:
         if name in ROUTES_FROM_ONNX:
             raise IoULabError(f"{name} is not written here. Export with --include onnx, then {ROUTES_FROM_ONNX[name]}.")
         if name not in EXPORT_FORMATS:
@@ -46,36 +50,46 @@ def _formats(written: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class ExportOptions(ModelOptions):
-    weights: Path | None = setting(None, "checkpoint; unset, the latest run's best.pt")
-    include: tuple[str, ...] = setting(("onnx",), "onnx, openvino and torchscript, any of them", parse=_formats)
-    imgsz: tuple[int, ...] = setting((), "one size, or height and width; unset, the checkpoint's", **IMAGE_SIZE)
-    batch_size: int = setting(1, "of a fixed export; a dynamic one is checked at it", least=1, **BATCH)
-    dynamic: bool = setting(False, "take any batch and size, so that images need not be padded to a square")
+    """Holds the options of export."""
+
+    weights: Path | None = setting(None, "the checkpoint to export; default: the latest run's best.pt")
+    include: tuple[str, ...] = setting(
+        ("onnx",), "the formats to write: any of onnx, openvino and torchscript", parse=_parse_formats
+    )
+    imgsz: tuple[int, ...] = setting(
+        (), "the image size, or a height and a width; default: the checkpoint's", **IMAGE_SIZE
+    )
+    batch_size: int = setting(
+        1, "the export's batch size; with --dynamic, the batch size at which it is checked", least=1, **BATCH
+    )
+    dynamic: bool = setting(
+        False, "accept any batch size and image size, so that images need not be padded to a square"
+    )
     simplify: bool = setting(False, "fold the ONNX graph's constants")
-    opset: int | None = setting(None, "of the ONNX graph; unset, 18", least=11, most=20)
-    half: bool = setting(False, "16-bit weights and, but for OpenVINO, input and output")
-    int8: bool = setting(False, "quantise the OpenVINO model, on the training images of --data")
-    data: Path | None = setting(None, f"{DATA_HELP}, on which to compare AP and speed")
-    single_cls: bool = setting(False, "score boxes alone there, whatever their classes")
+    opset: int | None = setting(None, "the ONNX opset version; default: 18", least=11, most=20)
+    half: bool = setting(False, "use 16-bit weights; the input and the output are 16-bit too, except in OpenVINO")
+    int8: bool = setting(False, "quantise the OpenVINO model to INT8, calibrated on the training images of --data")
+    data: Path | None = setting(None, f"{DATA_HELP}; mAP and speed are compared on it")
+    single_cls: bool = setting(False, "treat all objects of --data as one class")
     skip_bad: bool = setting(False, SKIP_BAD_HELP)
-    device: str | None = setting(None, "to trace on; unset, cpu", parse=parse_device)
+    device: str | None = setting(None, "the device to trace on; default: cpu", parse=parse_device)
 
     REFUSED: ClassVar[dict[str, str]] = {
         **dict.fromkeys(
             ("--nms", "--agnostic-nms", "--topk-per-class", "--topk-all", "--iou-thres", "--conf-thres"),
-            "exports hold no NMS; detect and ioulab.load run it, as cv2.dnn.NMSBoxes does in your own code",
+            "exports hold no NMS. detect and ioulab.load run NMS; in your own code, use cv2.dnn.NMSBoxes",
         ),
         "--keras": "export ONNX, and then run onnx2tf on it",
         "--optimize": "for phones export ONNX, which ONNX Runtime Mobile reads",
         "--inplace": "leave it out: the exported head is the same either way",
-        "--verbose": "leave it out: it is TensorRT's, which trtexec --verbose gives",
-        "--workspace": "it is TensorRT's: export ONNX, and give trtexec its --memPoolSize",
+        "--verbose": "it is a TensorRT option; export ONNX, and run trtexec --verbose",
+        "--workspace": "it is a TensorRT option; export ONNX, and run trtexec with --memPoolSize",
     }
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_sides(self.imgsz)
-        for key, formats in {"simplify": ["onnx"], "opset": ["onnx", "openvino"], "int8": ["openvino"]}.items():
+        for key, formats in FORMATS_OF_OPTION.items():
             if getattr(self, key) and not set(formats) & set(self.include):
                 raise SettingError(key, f"applies to {' and '.join(formats)}. Add --include {formats[0]}.")
         for key in ("int8", "single_cls", "skip_bad"):
@@ -84,4 +98,5 @@ class ExportOptions(ModelOptions):
 
     @property
     def formats(self) -> list[str]:
+        """Return the formats to write, with 'int8' in place of 'openvino' under --int8."""
         return ["int8" if self.int8 and name == "openvino" else name for name in self.include]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from ioulab.config.options.common import (
     BATCH,
@@ -25,21 +25,37 @@ if TYPE_CHECKING:
 CONFIDENCE = {"least": 0, "most": 1, "aliases": ("--conf",)}
 NMS_IOU = {"least": 0, "most": 1, "aliases": ("--iou",)}
 DETECT_CONFIDENCE = 0.25
-TO_DETECT = (DETECT_CONFIDENCE, 0.45, 1000)
-TO_SCORE = (0.001, 0.6, 300)
+
+
+class NmsDefaults(NamedTuple):
+    """Holds the values of the NMS options that the user leaves out."""
+
+    confidence: float
+    iou: float
+    max_detections: int
+
+
+DETECT_NMS = NmsDefaults(DETECT_CONFIDENCE, iou=0.45, max_detections=1000)
+VAL_NMS = NmsDefaults(confidence=0.001, iou=0.6, max_detections=300)
 
 
 @dataclass(frozen=True)
 class InferenceOptions(ModelOptions):
+    """Holds the options that val and detect share."""
+
     conf_thres: float | None = setting(
-        None, "lowest score kept; unset, 0.25 to detect and 0.001 to score", **CONFIDENCE
+        None, "the confidence threshold; default: 0.25 for detect, 0.001 for val", **CONFIDENCE
     )
-    iou_thres: float | None = setting(None, "NMS threshold; unset, 0.45 to detect and 0.6 to score", **NMS_IOU)
-    max_det: int | None = setting(None, "per image; unset, 1000 to detect and 300 to score, per tile", least=1)
-    nms: Literal["standard", "diou", "soft"] = setting("standard", "how overlapping boxes are thinned")
-    augment: bool = setting(False, "also look at each image flipped and at other scales")
+    iou_thres: float | None = setting(
+        None, "the IoU threshold of NMS; default: 0.45 for detect, 0.6 for val", **NMS_IOU
+    )
+    max_det: int | None = setting(
+        None, "the most detections per image, or per tile; default: 1000 for detect, 300 for val", least=1
+    )
+    nms: Literal["standard", "diou", "soft"] = setting("standard", "the kind of NMS, which removes overlapping boxes")
+    augment: bool = setting(False, "test-time augmentation: also run each image flipped and at other scales")
     tile: int | None = setting(
-        None, "run overlapping tiles of this size; 0 for none; unset, as trained", parse=parse_tile
+        None, "run on overlapping tiles of this size, or 0 for no tiles; default: as in training", parse=parse_tile
     )
     half: bool = setting(False, "run the network in the device's fast 16-bit type")
 
@@ -48,29 +64,33 @@ class InferenceOptions(ModelOptions):
         if self.nms == "soft" and self.iou_thres is not None:
             raise SettingError("iou_thres", "Soft-NMS has no threshold. Leave it out.")
 
-    def _selection(self, usual: tuple[float, float, int], **rest: Any) -> NmsConfig:
-        from ioulab.utils.nms import NmsConfig  # which imports OpenCV
+    def _nms_config(self, defaults: NmsDefaults, **rest: Any) -> NmsConfig:
+        from ioulab.utils.nms import NmsConfig  # it imports OpenCV, which --help must not wait for
 
-        confidence = usual[0] if self.conf_thres is None else self.conf_thres
-        iou = usual[1] if self.iou_thres is None else self.iou_thres
-        return NmsConfig(confidence, iou, self.max_det or usual[2], method=self.nms, **rest)
+        confidence = defaults.confidence if self.conf_thres is None else self.conf_thres
+        iou = defaults.iou if self.iou_thres is None else self.iou_thres
+        return NmsConfig(confidence, iou, self.max_det or defaults.max_detections, method=self.nms, **rest)
 
 
 @dataclass(frozen=True)
 class ValOptions(FolderOptions, InferenceOptions):
-    weights: tuple[Path, ...] = setting((), "checkpoints or exports; unset, the latest run's best.pt")
-    data: Path | None = setting(None, f"{DATA_HELP}; unset, the checkpoint's own")
-    task: Literal["val", "test", "train", "speed"] = setting("val", "the split to score; speed times detection on val")
-    imgsz: int | None = setting(None, "image size in pixels; unset, the checkpoint's", **IMAGE_SIZE)
-    batch_size: int | None = setting(None, "unset, chosen for the device", least=1, **BATCH)
-    single_cls: bool = setting(False, "score boxes alone, whatever their classes")
+    """Holds the options of val."""
+
+    weights: tuple[Path, ...] = setting((), "the checkpoints or exports to score; default: the latest run's best.pt")
+    data: Path | None = setting(None, f"{DATA_HELP}; default: the checkpoint's dataset")
+    task: Literal["val", "test", "train", "speed"] = setting(
+        "val", "the split to score; speed times detection on the val split"
+    )
+    imgsz: int | None = setting(None, "the image size in pixels; default: the checkpoint's", **IMAGE_SIZE)
+    batch_size: int | None = setting(None, "images per batch; default: chosen for the device", least=1, **BATCH)
+    single_cls: bool = setting(False, "treat all objects as one class")
     skip_bad: bool = setting(False, SKIP_BAD_HELP)
-    workers: int | None = setting(None, "threads that read images", least=0, most=256)
+    workers: int | None = setting(None, "the number of threads that read images", least=0, most=256)
     verbose: bool = setting(False, "print a row per class even with 50 classes or more")
     save_txt: bool = setting(False, "write labels/<image>.txt")
-    save_conf: bool = setting(False, "write the labels with each box's score")
+    save_conf: bool = setting(False, "write the labels with each box's confidence")
     save_json: bool = setting(False, "write predictions.json in COCO's format")
-    project: Path = setting(Path("runs/val"), "folder of runs")
+    project: Path = setting(Path("runs/val"), "the parent folder of the results")
 
     REFUSED: ClassVar[dict[str, str]] = {
         "--save-hybrid": "it scores the labels as predictions; use --save-txt",
@@ -78,45 +98,55 @@ class ValOptions(FolderOptions, InferenceOptions):
     }
 
     def nms_config(self, classes: tuple[int, ...] | None = None) -> NmsConfig:
-        usual, every_class = (TO_DETECT, False) if self.task == "speed" else (TO_SCORE, not self.single_cls)
-        return self._selection(usual, every_class=every_class, agnostic=self.single_cls, classes=classes)
+        """Return the NMS settings for scoring. --task speed times detection, so it gets detect's."""
+        is_scoring = self.task != "speed"
+        defaults = VAL_NMS if is_scoring else DETECT_NMS
+        every_class = is_scoring and not self.single_cls
+        return self._nms_config(defaults, every_class=every_class, agnostic=self.single_cls, classes=classes)
 
 
 @dataclass(frozen=True)
 class DetectorOptions(InferenceOptions):
-    """What `ioulab.load` takes."""
+    """Holds the options of `ioulab.load`."""
 
-    weights: Path | None = setting(None, "a checkpoint or an export; unset, the latest run's best.pt")
-    imgsz: tuple[int, ...] = setting((), "one size, or height and width; unset, the checkpoint's", **IMAGE_SIZE)
+    weights: Path | None = setting(None, "a checkpoint or an export; default: the latest run's best.pt")
+    imgsz: tuple[int, ...] = setting(
+        (), "the image size, or a height and a width; default: the checkpoint's", **IMAGE_SIZE
+    )
     classes: tuple[str, ...] = setting((), "keep only these classes, by number or name")
-    agnostic_nms: bool = setting(False, "boxes suppress each other across classes")
-    data: Path | None = setting(None, "a dataset, to name the classes of a model that has no names for them")
+    agnostic_nms: bool = setting(False, "class-agnostic NMS: a box also suppresses boxes of other classes")
+    data: Path | None = setting(None, "a dataset that gives the class names, for a model that has none")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_sides(self.imgsz)
 
     def nms_config(self, classes: tuple[int, ...] | None) -> NmsConfig:
-        return self._selection(TO_DETECT, agnostic=self.agnostic_nms, classes=classes)
+        """Return the NMS settings for detection. `classes` are the ids of the classes to keep, or None for all."""
+        return self._nms_config(DETECT_NMS, agnostic=self.agnostic_nms, classes=classes)
 
 
 @dataclass(frozen=True)
 class DetectOptions(FolderOptions, DetectorOptions):
+    """Holds the options of detect."""
+
     source: tuple[str, ...] = setting((), "images, videos, folders, globs, list files, cameras or stream addresses")
-    vid_stride: int = setting(1, "look at every Nth frame of a video", least=1)
+    vid_stride: int = setting(1, "run on every Nth frame of a video", least=1)
     view_img: bool = setting(False, "show the results in a window")
     save_txt: bool = setting(False, "write labels/<image>.txt")
-    save_conf: bool = setting(False, "write the labels with each box's score")
+    save_conf: bool = setting(False, "write the labels with each box's confidence")
     save_csv: bool = setting(False, "write predictions.csv")
     save_crop: bool = setting(False, "write each box's pixels to crops/<class>/")
-    nosave: bool = setting(False, "write no annotated pictures or videos")
-    line_thickness: int | None = setting(None, "of the boxes; unset, fitted to the image", least=1, most=100)
-    hide_labels: bool = setting(False, "draw boxes only")
-    hide_conf: bool = setting(False, "draw names without scores")
-    project: Path = setting(Path("runs/detect"), "folder of runs")
+    nosave: bool = setting(False, "write no annotated images or videos")
+    line_thickness: int | None = setting(
+        None, "the boxes' line width in pixels; default: fitted to the image", least=1, most=100
+    )
+    hide_labels: bool = setting(False, "draw the boxes without class names or confidences")
+    hide_conf: bool = setting(False, "draw the class names without confidences")
+    project: Path = setting(Path("runs/detect"), "the parent folder of the results")
 
     REFUSED: ClassVar[dict[str, str]] = {
         "--visualize": "feature maps are not drawn; hook into ioulab.load(weights).model.network for them",
-        "--update": "a finished run's checkpoints hold no optimiser state, so there is nothing to strip",
+        "--update": "a finished run's checkpoints hold no optimizer state, so there is nothing to strip",
         "--dnn": ValOptions.REFUSED["--dnn"],
     }

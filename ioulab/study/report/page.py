@@ -19,33 +19,37 @@ from ioulab.study.arms import arms_table
 from ioulab.study.report import figures, summary, wording
 from ioulab.study.report.result import ArmResult, StudyResult
 from ioulab.system.files import write_atomically
+from ioulab.utils.boxes import Floats
 
-EXAMPLES, EXAMPLE_SIDE, FIGURE_DPI = 4, 440, 190
+EXAMPLES = 4
+EXAMPLE_PIXELS = 440  # along the longer edge
+FIGURE_DPI = 190
 
 
 @dataclass(frozen=True)
 class Example:
-    """An image on which two arms lie far apart."""
+    """Shows one image on which the arms differ much."""
 
     name: str
-    pictures: list[tuple[str, str]]  # a caption and an address each
+    panels: list[tuple[str, str]]  # the caption and the data URL of each
 
 
-def write_report(outcome: StudyResult, path: Path, main_figure: Path) -> None:
+def write_report(study: StudyResult, path: Path, main_figure: Path) -> None:
+    """Write the report to `path`, and its chart of differences to `main_figure`."""
     charts = {
-        "curves": figures.learning_curves(outcome),
-        "thresholds": figures.by_threshold(outcome, relative=False),
-        "sizes": figures.by_size(outcome),
-        "classes": figures.by_class(outcome),
-        "errors": figures.error_types(outcome),
+        "curves": figures.learning_curves(study),
+        "thresholds": figures.by_threshold(study, relative=False),
+        "sizes": figures.by_size(study),
+        "classes": figures.by_class(study),
+        "errors": figures.error_types(study),
     }
-    if outcome.compared:
+    if study.compared:
         charts |= {
-            "differences": figures.differences(outcome),
-            "threshold_gaps": figures.by_threshold(outcome, relative=True),
+            "differences": figures.differences(study),
+            "threshold_gaps": figures.by_threshold(study, relative=True),
         }
     pngs = {name: _png(figure) for name, figure in charts.items()}
-    if outcome.compared:
+    if study.compared:
         write_atomically(main_figure, pngs["differences"])
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -53,57 +57,76 @@ def write_report(outcome: StudyResult, path: Path, main_figure: Path) -> None:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    names = outcome.info.dataset.names
     page = environment.get_template("report.html").render(
-        outcome=outcome,
-        arms=arms_table([arm.arm for arm in outcome.arms], [one.contrast for _, one in outcome.compared]),
+        study=study,
+        arms=arms_table([arm.arm for arm in study.arms], [comparison.hyp_diff for _, comparison in study.compared]),
         wording=wording,
         summary=summary,
-        charts={name: _address(png, "png") for name, png in pngs.items()},
-        classes=[
-            [names[kind], *(f"{mean:.3f}" for mean in means)] for kind, means in figures.class_means(outcome).items()
-        ],
+        charts={name: _data_url(png, "png") for name, png in pngs.items()},
+        classes=_class_rows(study),
         class_limit=figures.CLASS_LIMIT,
-        examples=_examples(outcome),
+        examples=_examples(study),
         version=__version__,
     )
     write_atomically(path, page)
 
 
+def _class_rows(study: StudyResult) -> list[list[str]]:
+    """Return a row for each class: its name, and each arm's mean mAP50-95 on it."""
+    rows = []
+    for class_id, means in figures.class_means(study).items():
+        cells = [f"{mean:.3f}" for mean in means]
+        rows.append([study.info.dataset.names[class_id], *cells])
+    return rows
+
+
 def _png(figure: Figure) -> bytes:
-    save_figure(figure, buffer := io.BytesIO(), FIGURE_DPI)
+    buffer = io.BytesIO()
+    save_figure(figure, buffer, FIGURE_DPI)
     return buffer.getvalue()
 
 
-def _address(content: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+def _data_url(content: bytes, image_format: str) -> str:
+    return f"data:image/{image_format};base64,{base64.b64encode(content).decode()}"
 
 
-def _examples(outcome: StudyResult) -> list[Example]:
-    """By each image's F1, averaged over the seeds that did not diverge."""
-    arms = [arm for arm in outcome.arms if arm.diverged < len(arm.scores)]
+def _examples(study: StudyResult) -> list[Example]:
+    """Return the images on which the arms' F1 differs most, each with its labels, its best arm and its worst."""
+    arms = [arm for arm in study.arms if arm.diverged < len(arm.scores)]
     if len(arms) < 2:
         return []
-    means = np.array([np.mean([score.image_f1 for score in arm.scores if not score.diverged], axis=0) for arm in arms])
-    gaps, examples = np.ptp(means, axis=0), []
-    for image in np.argsort(-gaps, kind="stable")[: min(EXAMPLES, np.count_nonzero(gaps))].tolist():
-        record, names = outcome.info.dataset.splits[outcome.info.split][image], outcome.info.dataset.names
+    dataset = study.info.dataset
+    mean_f1 = np.array([_mean_image_f1(arm) for arm in arms])  # (arms, images)
+    gaps = np.ptp(mean_f1, axis=0)
+    count = min(EXAMPLES, np.count_nonzero(gaps))
+    examples = []
+    for image_index in np.argsort(-gaps, kind="stable")[:count].tolist():
+        record = dataset.splits[study.info.split][image_index]
         boxes, classes = record.objects()
-        panels = [("The labels", Marks.of_objects(boxes, classes, names))]
-        for number in (means[:, image].argmax(), means[:, image].argmin()):
-            panels.append(_typical_run(outcome, arms[number], image, means[number, image]))
-        examples.append(Example(record.path.name, [(caption, _picture(record, marks)) for caption, marks in panels]))
+        views = [("The labels", Marks.of_objects(boxes, classes, dataset.names))]
+        f1_by_arm = mean_f1[:, image_index]
+        for arm_index in (f1_by_arm.argmax(), f1_by_arm.argmin()):
+            views.append(_typical_run(study, arms[arm_index], image_index, f1_by_arm[arm_index]))
+        panels = [(caption, _annotated_image(record, marks)) for caption, marks in views]
+        examples.append(Example(record.path.name, panels))
     return examples
 
 
-def _typical_run(outcome: StudyResult, arm: ArmResult, image: int, mean: float) -> tuple[str, Marks]:
-    runs = {seed: score for seed, score in zip(outcome.info.seeds, arm.scores, strict=True) if not score.diverged}
-    seed = min(runs, key=lambda seed: abs(runs[seed].image_f1[image] - mean))
-    marks = Marks.of_detections(runs[seed].detections(image), outcome.info.dataset.names)
-    return f"{arm.name}: mean F1 {mean:.2f}, seed {seed} shown", marks
+def _mean_image_f1(arm: ArmResult) -> Floats:
+    """Return each image's F1, averaged over the seeds that did not diverge."""
+    return np.asarray(np.mean([score.image_f1 for score in arm.scores if not score.diverged], axis=0))
 
 
-def _picture(record: Record, marks: Marks) -> str:
-    panel = Panel(read_image(record.path), marks).fitted(EXAMPLE_SIDE)
-    Image.fromarray(annotate(panel.pixels, panel.marks, 2)).save(buffer := io.BytesIO(), "JPEG", quality=85)
-    return _address(buffer.getvalue(), "jpeg")
+def _typical_run(study: StudyResult, arm: ArmResult, image_index: int, mean_f1: float) -> tuple[str, Marks]:
+    """Return a caption and the detections of the seed whose F1 on the image is nearest to the arm's mean."""
+    runs = {seed: score for seed, score in zip(study.info.seeds, arm.scores, strict=True) if not score.diverged}
+    seed = min(runs, key=lambda seed: abs(runs[seed].image_f1[image_index] - mean_f1))
+    marks = Marks.of_detections(runs[seed].detections(image_index), study.info.dataset.names)
+    return f"{arm.name}: mean F1 {mean_f1:.2f}, seed {seed} shown", marks
+
+
+def _annotated_image(record: Record, marks: Marks) -> str:
+    panel = Panel(read_image(record.path), marks).fitted(EXAMPLE_PIXELS)
+    buffer = io.BytesIO()
+    Image.fromarray(annotate(panel.pixels, panel.marks, 2)).save(buffer, "JPEG", quality=85)
+    return _data_url(buffer.getvalue(), "jpeg")

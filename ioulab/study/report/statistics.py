@@ -14,30 +14,39 @@ from scipy import stats
 Verdict = Literal["better", "worse", "no detectable difference", "no verdict"]
 TIE: Verdict = "no detectable difference"
 ALPHA = 0.05  # the chance that a study of equal arms calls any of them better or worse
-POWER, ONE_POINT, SEED_LIMIT = 0.8, 0.01, 1000
+POWER = 0.8  # the chance of detecting a true gap, for which `seeds_to_detect` plans
+ONE_POINT = 0.01  # of mAP
+SEED_LIMIT = 1000
 
 
 @dataclass(frozen=True)
 class Difference:
+    """Holds the mean gap between an arm and the baseline, and its confidence interval."""
+
     mean: float
     low: float | None = None  # one seed gives no interval
     high: float | None = None
 
     @property
     def verdict(self) -> Verdict:
+        """Call the arm better or worse only if the interval excludes zero."""
         if self.low is None or self.high is None:
             return "no verdict"
-        return "better" if self.low > 0 else "worse" if self.high < 0 else TIE
+        if self.low > 0:
+            return "better"
+        return "worse" if self.high < 0 else TIE
 
 
 def spread(values: ArrayLike) -> float | None:
-    """The sample standard deviation."""
+    """Return the sample standard deviation, or None for a single value."""
     return float(np.std(values, ddof=1)) if np.size(values) > 1 else None  # type: ignore[arg-type]
 
 
 def paired_difference(gaps: ArrayLike, comparisons: int) -> Difference:
-    """`gaps` is the arm's figure less the baseline's, seed by seed."""
-    mean, deviation, seeds = float(np.asarray(gaps).mean()), spread(gaps), np.size(gaps)
+    """Return the paired t interval of `gaps`: the arm's score minus the baseline's, seed by seed."""
+    mean = float(np.asarray(gaps).mean())
+    deviation = spread(gaps)
+    seeds = np.size(gaps)
     if deviation is None:
         return Difference(mean)
     margin = float(_critical_t(np.asarray(seeds), comparisons)) * deviation / math.sqrt(seeds)
@@ -45,15 +54,19 @@ def paired_difference(gaps: ArrayLike, comparisons: int) -> Difference:
 
 
 def seeds_to_detect(gaps: ArrayLike, comparisons: int, effect: float = ONE_POINT) -> int | None:
-    """The fewest with which a true gap of that size gets its verdict four times in five; SEED_LIMIT for any more."""
-    if not (deviation := spread(gaps)):
+    """Return the fewest seeds that detect a true gap of `effect` four times in five, up to SEED_LIMIT.
+
+    Return None if the gaps have no spread to estimate it from.
+    """
+    deviation = spread(gaps)
+    if not deviation:
         return None
     seeds = np.arange(2, SEED_LIMIT)
-    shift = np.minimum(effect / deviation * np.sqrt(seeds), 1e4)  # SciPy's series fails far beyond certainty
-    power = stats.nct.sf(_critical_t(seeds, comparisons), seeds - 1, shift)
+    noncentrality = np.minimum(effect / deviation * np.sqrt(seeds), 1e4)  # SciPy fails on larger values
+    power = stats.nct.sf(_critical_t(seeds, comparisons), seeds - 1, noncentrality)
     return int(seeds[power >= POWER].min(initial=SEED_LIMIT))
 
 
 def _critical_t(seeds: np.ndarray, comparisons: int) -> np.ndarray:
-    """Bonferroni's correction, which holds however the comparisons depend on each other."""
+    """Return the critical t with Bonferroni's correction, which holds even if the comparisons are dependent."""
     return np.asarray(stats.t.isf(ALPHA / comparisons / 2, seeds - 1))

@@ -3,13 +3,17 @@
 import re
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 from ioulab.evaluation.matching import COCO_KEYS
-from ioulab.study.report.result import ArmResult, StudyResult
+from ioulab.study.report.result import ArmResult, Comparison, StudyResult
 from ioulab.study.report.wording import caption, legend, seed_count
-from ioulab.system.tables import csv_text, printable, signed, span, spreadsheet_text
+from ioulab.study.score import Score
+from ioulab.system.tables import alignments, csv_text, printable, signed, span, spreadsheet_text
 from ioulab.training.history import SECONDS
 
-FIGURES = ("AP", "AP50", "AP75")
+TEXT_COLUMNS = 3  # of the main table and the table of gains; the other columns hold numbers
+SUMMARY_METRICS = ("AP", "AP50", "AP75")
 DIFFERENCE_COLUMNS = (
     "AP_diff",
     "AP_diff_low",
@@ -18,7 +22,8 @@ DIFFERENCE_COLUMNS = (
     "AP_diff_images_high",
     "seeds_for_one_point",
 )
-LATEX_SPECIALS = {
+LATEX_ESCAPES = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -32,140 +37,157 @@ LATEX_SPECIALS = {
 }
 
 
-def main_table(outcome: StudyResult) -> list[list[str]]:
-    """The header first. The first three columns are text."""
-    rows = [_cells(arm) for arm in outcome.arms]
-    if any(arm.diverged for arm in outcome.arms):
-        rows = [row | {"Diverged": str(arm.diverged)} for row, arm in zip(rows, outcome.arms, strict=True)]
-    return [list(rows[0]), *(list(row.values()) for row in rows)]
+def main_table(study: StudyResult) -> list[list[str]]:
+    """Return the table of each arm's mAP and verdict, with the header first."""
+    rows = [_main_row(arm) for arm in study.arms]
+    if any(arm.diverged for arm in study.arms):
+        for row, arm in zip(rows, study.arms, strict=True):
+            row["Diverged"] = str(arm.diverged)
+    header = list(rows[0])
+    return [header, *(list(row.values()) for row in rows)]
 
 
-def _cells(arm: ArmResult) -> dict[str, str]:
-    one, sd = arm.comparison, arm.sd()
+def _main_row(arm: ArmResult) -> dict[str, str]:
+    comparison = arm.comparison
+    sd = arm.sd()
     return {
         "Arm": arm.name,
-        "Recipe": arm.arm.hyp.recipe.recipe,
+        "Recipe": _recipe(arm),
         "Verdict": arm.verdict,
-        "AP": f"{arm.mean():.3f}" + ("" if sd is None else f" ± {sd:.3f}"),
-        "AP50": f"{arm.mean('AP50'):.3f}",
-        "AP75": f"{arm.mean('AP75'):.3f}",
-        "Difference": signed(one.difference.mean) if one else "-",
-        "95% over seeds": span(one.difference.low, one.difference.high) if one else "-",
-        "95% over images": span(*one.over_images) if one else "-",
-        "Seeds for 0.01": seed_count(one.seeds_for_one_point) if one else "-",
+        "mAP50-95": f"{arm.mean():.3f}" if sd is None else f"{arm.mean():.3f} ± {sd:.3f}",
+        "mAP50": f"{arm.mean('AP50'):.3f}",
+        "mAP75": f"{arm.mean('AP75'):.3f}",
+        "Difference": signed(comparison.difference.mean) if comparison else "-",
+        "95% over seeds": span(comparison.difference.low, comparison.difference.high) if comparison else "-",
+        "95% over images": span(*comparison.over_images) if comparison else "-",
+        "Seeds for 0.01": seed_count(comparison.seeds_for_one_point) if comparison else "-",
     }
 
 
-def gains_table(outcome: StudyResult) -> list[list[str]]:
-    """With --tune-gain."""
-
-    def tried(arm: ArmResult) -> str:
-        scores = sorted(arm.gains_tried.items())
-        return ", ".join(
-            f"{gain:g}: " + ("diverged" if score.diverged else f"{score.figure('AP'):.3f}") for gain, score in scores
-        )
-
-    rows = [[arm.name, arm.arm.hyp.recipe.recipe, tried(arm), f"{arm.arm.hyp.loss.box:g}"] for arm in outcome.arms]
-    return [["Arm", "Recipe", "Gain: AP on held-out training images", "Chosen"], *rows]
+def gains_table(study: StudyResult) -> list[list[str]]:
+    """Return the table of the box gains that --tune-gain tried and chose."""
+    rows = [["Arm", "Recipe", "Gain: mAP50-95 on held-out training images", "Chosen"]]
+    for arm in study.arms:
+        tried = ", ".join(f"{gain:g}: {_run_cell(score)}" for gain, score in sorted(arm.gains_tried.items()))
+        rows.append([arm.name, _recipe(arm), tried, f"{arm.arm.hyp.loss.box:g}"])
+    return rows
 
 
-def seeds_table(outcome: StudyResult) -> list[list[str]]:
-    rows = [
-        [
-            arm.name,
-            arm.arm.hyp.recipe.recipe,
-            *("diverged" if one.diverged else f"{one.figure('AP'):.3f}" for one in arm.scores),
-        ]
-        for arm in outcome.arms
-    ]
-    return [["Arm", "Recipe", *(f"Seed {seed}" for seed in outcome.info.seeds)], *rows]
+def seeds_table(study: StudyResult) -> list[list[str]]:
+    """Return the table of each run's mAP50-95, with a row per arm and a column per seed."""
+    header = ["Arm", "Recipe", *(f"Seed {seed}" for seed in study.info.seeds)]
+    rows = [[arm.name, _recipe(arm), *map(_run_cell, arm.scores)] for arm in study.arms]
+    return [header, *rows]
 
 
-def summary_csv(outcome: StudyResult) -> str:
-    header = [
-        "arm",
-        "loss",
-        "recipe",
-        "box_gain",
-        "seeds",
-        "diverged",
-        *(name for key in FIGURES for name in (key, f"{key}_sd")),
-        *DIFFERENCE_COLUMNS,
-        "verdict",
-    ]
+def _recipe(arm: ArmResult) -> str:
+    return arm.arm.hyp.recipe.recipe
+
+
+def _run_cell(score: Score) -> str:
+    return "diverged" if score.diverged else f"{score.figure('AP'):.3f}"
+
+
+def summary_csv(study: StudyResult) -> str:
+    """Return the text of summary.csv, which has a row per arm."""
     rows = []
-    for arm in outcome.arms:
-        hyp, one = arm.arm.hyp, arm.comparison
-        figures = [figure for key in FIGURES for figure in (arm.mean(key), arm.sd(key))]
-        gap = (
-            [one.difference.mean, one.difference.low, one.difference.high, *one.over_images, one.seeds_for_one_point]
-            if one
-            else [None] * len(DIFFERENCE_COLUMNS)
-        )
-        rows.append(
-            [
-                arm.name,
-                hyp.loss.label,
-                hyp.recipe.recipe,
-                str(hyp.loss.box),
-                len(arm.scores),
-                arm.diverged,
-                *figures,
-                *gap,
-                arm.verdict,
-            ]
-        )
-    return _csv([header, *rows])
+    for arm in study.arms:
+        loss = arm.arm.hyp.loss
+        row: dict[str, object] = {
+            "arm": arm.name,
+            "loss": loss.label,
+            "recipe": _recipe(arm),
+            "box_gain": str(loss.box),
+            "seeds": len(arm.scores),
+            "diverged": arm.diverged,
+        }
+        for key in SUMMARY_METRICS:
+            row[key] = arm.mean(key)
+            row[f"{key}_sd"] = arm.sd(key)
+        row |= _difference_cells(arm.comparison)
+        row["verdict"] = arm.verdict
+        rows.append(row)
+    return _csv(rows)
 
 
-def runs_csv(outcome: StudyResult) -> str:
-    rows = [
-        [
-            *(arm.name, arm.arm.hyp.recipe.recipe, seed, "diverged" if score.diverged else "done", len(score.history)),
-            *(None if score.figure(key) < 0 else score.figure(key) for key in COCO_KEYS),
-            round(sum(row[SECONDS] for row in score.history)),
-            weights.relative_to(outcome.folder).as_posix(),
-        ]
-        for arm in outcome.arms
-        for seed, score, weights in zip(outcome.info.seeds, arm.scores, arm.weights, strict=True)
-    ]
-    return _csv([["arm", "recipe", "seed", "status", "epochs", *COCO_KEYS, "seconds", "weights"], *rows])
+def _difference_cells(comparison: Comparison | None) -> dict[str, object]:
+    if comparison is None:
+        return dict.fromkeys(DIFFERENCE_COLUMNS)
+    difference = comparison.difference
+    values = (difference.mean, difference.low, difference.high, *comparison.over_images, comparison.seeds_for_one_point)
+    return dict(zip(DIFFERENCE_COLUMNS, values, strict=True))
 
 
-def _csv(rows: Sequence[Sequence[object]]) -> str:
-    def cell(value: object) -> object:
-        return (
-            f"{value:.6f}" if isinstance(value, float) else spreadsheet_text(value) if isinstance(value, str) else value
-        )
+def runs_csv(study: StudyResult) -> str:
+    """Return the text of runs.csv, which has a row per run."""
+    rows = []
+    for arm in study.arms:
+        for seed, score, weights in zip(study.info.seeds, arm.scores, arm.weights, strict=True):
+            row: dict[str, object] = {
+                "arm": arm.name,
+                "recipe": _recipe(arm),
+                "seed": seed,
+                "status": "diverged" if score.diverged else "done",
+                "epochs": len(score.history),
+            }
+            for key in COCO_KEYS:
+                value = score.figure(key)
+                row[key] = None if value < 0 else value  # COCO gives -1 for a size with no objects
+            row["seconds"] = round(sum(epoch[SECONDS] for epoch in score.history))
+            row["weights"] = weights.relative_to(study.folder).as_posix()
+            rows.append(row)
+    return _csv(rows)
 
-    return csv_text([cell(value) for value in row] for row in rows)
+
+def _csv(rows: Sequence[dict[str, object]]) -> str:
+    header = list(rows[0])
+    cells = [[_csv_cell(value) for value in row.values()] for row in rows]
+    return csv_text([header, *cells])
 
 
-def markdown(outcome: StudyResult) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", printable(text))
-
-    header, *rows = main_table(outcome)
-    rule = ["---"] * 3 + ["---:"] * (len(header) - 3)
-    lines = ["| " + " | ".join(row) + " |" for row in (header, rule, *(map(escaped, row) for row in rows))]
-    return "\n".join(lines) + f"\n\n{escaped(caption(outcome))} {legend(outcome)}\n"
+def _csv_cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.6f}"
+    return spreadsheet_text(value) if isinstance(value, str) else value
 
 
-def latex(outcome: StudyResult) -> str:
-    def escaped(text: str) -> str:
-        plain = "".join(LATEX_SPECIALS.get(one, f"\\{one}" if one in "&%$#_{}" else one) for one in printable(text))
-        return re.sub(r"(?<!\S)-(?=\d)", "$-$", plain)
+def markdown(study: StudyResult) -> str:
+    """Return the main table and its caption as Markdown."""
+    header, *rows = main_table(study)
+    cells = [[_markdown_text(cell) for cell in row] for row in rows]
+    table = tabulate(cells, header, "pipe", colalign=alignments(rows, TEXT_COLUMNS), disable_numparse=True)
+    return f"{table}\n\n{_markdown_text(caption(study))} {legend(study)}\n"
 
-    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in main_table(outcome))
-    columns = "lll" + "r" * (len(main_table(outcome)[0]) - 3)
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", printable(text))
+
+
+def latex(study: StudyResult) -> str:
+    """Return the main table and its caption as LaTeX.
+
+    tabulate's booktabs format leaves | as it is, and a [ or * that starts a row would be read as part of the last.
+    """
+    table = main_table(study)
+    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in table)
+    columns = "".join(alignment[0] for alignment in alignments(table, TEXT_COLUMNS))
     lines = [
         r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table*}",
         r"\centering",
-        rf"\caption{{{escaped(caption(outcome))} {legend(outcome)}}}",
+        rf"\caption{{{_latex_text(caption(study))} {legend(study)}}}",
         rf"\resizebox{{\textwidth}}{{!}}{{\begin{{tabular}}{{{columns}}}",
-        *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+        r"\toprule",
+        header,
+        r"\midrule",
+        *rows,
+        r"\bottomrule",
         r"\end{tabular}}",
         r"\end{table*}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _latex_text(text: str) -> str:
+    escaped = printable(text).translate(str.maketrans(LATEX_ESCAPES))
+    return re.sub(r"(?<!\S)-(?=\d)", "$-$", escaped)  # a minus sign, not a hyphen
