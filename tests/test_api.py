@@ -54,7 +54,7 @@ def test_every_kind_of_picture_gives_detect_pys_boxes_from_every_kind_of_input(
     upright = np.asarray(ImageOps.exif_transpose(Image.open(name)).convert("RGB"))
     assert np.array_equal(read_image(Path(name)), upright)
     assert read_size(Path(name)) == upright.shape[1::-1]
-    cli("detect", "--weights", demo_weights, "--source", name, "--save-conf")
+    assert cli("detect", "--weights", demo_weights, "--source", name, "--save-conf").code == 0
     label = RUN / "labels" / Path(name).with_suffix(".txt")
     for result in (*detector([name, Path(name), Image.open(name), upright]), next(detector.stream(name))):
         text = yolo_text(result.boxes, result.classes, upright.shape[1::-1], result.scores)
@@ -102,6 +102,7 @@ def test_bad_input_raises(detector, demo_weights, val_images):
             call()
 
 
+@pytest.mark.slow
 def test_train_and_val_return_results_and_leave_the_process_alone(cli, tiny_data, capsys):
     def state():
         loggers = [(log.level, log.handlers[:]) for log in (logging.root, logging.getLogger("ioulab"))]

@@ -43,16 +43,17 @@ def test_a_file_a_glob_a_list_and_a_folder_give_the_same(detect, val_images):
     Path("a [folder]").mkdir()
     shutil.copy(val_images / "val0001.jpg", "a [folder]")
     found = set()
-    for source in (val_images / "val0001.jpg", val_images / "*1.jpg", "list.txt", "a [folder]"):
-        detect("--source", source, "--save-txt", "--nosave", "--exist-ok")
-        assert [path.name for path in RUN.rglob("[!.]*.*")] == ["val0001.txt"]
-        found.add((RUN / "labels/val0001.txt").read_text())
+    for index, source in enumerate((val_images / "val0001.jpg", val_images / "*1.jpg", "list.txt", "a [folder]")):
+        run = RUN.with_name(f"run{index}")
+        assert detect("--source", source, "--save-txt", "--nosave", "--name", run.name).code == 0
+        assert [path.name for path in run.rglob("[!.]*.*")] == ["val0001.txt"]
+        found.add((run / "labels/val0001.txt").read_text())
     assert len(found) == 1
 
 
 def test_filters(detect, val_images):
     def rows(*flags):
-        detect("--source", val_images, "--save-csv", "--nosave", "--exist-ok", *flags)
+        assert detect("--source", val_images, "--save-csv", "--nosave", "--exist-ok", *flags).code == 0
         return table()
 
     usual = rows()
@@ -68,7 +69,7 @@ def test_filters(detect, val_images):
 def test_drawing_flags_change_the_picture(detect, val_images):
     pictures = set()
     for flags in ([], ["--hide-labels"], ["--hide-conf"], ["--line-thickness", 5]):
-        detect("--source", val_images / "val0000.jpg", "--exist-ok", *flags)
+        assert detect("--source", val_images / "val0000.jpg", "--exist-ok", *flags).code == 0
         pictures.add((RUN / "val0000.jpg").read_bytes())
     assert len(pictures) == 4
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,17 +15,18 @@ import torch
 from conftest import ROOT, run_main, snapshot
 from test_nms import candidates_of
 from test_plugins import forget_plugins
+from tiny_networks import random_checkpoint, tiny_yaml
 
 import ioulab
-from ioulab.checkpoints.checkpoint import Checkpoint, save_checkpoint
 from ioulab.imaging.images import read_image, resize, size_of, write_image
 from ioulab.imaging.letterbox import InputGeometry
 from ioulab.inference.backends import runtimes
 from ioulab.models.heads import anchor_export
-from ioulab.models.network import Network
-from ioulab.models.spec import read_model_spec
 from ioulab.utils.nms import select
 
+pytestmark = pytest.mark.slow
+QUICK = ("--opset", 17)  # the older exporter takes a twentieth of the time
+SHAPES = ("ellipse", "rectangle", "triangle")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "load")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 FORMATS = ("onnx", "openvino", "torchscript") if HAS_TORCHSCRIPT else ("onnx", "openvino")
@@ -48,21 +50,30 @@ def fixed(demo_weights, tmp_path_factory):
     )
 
 
+@pytest.fixture(scope="module")
+def by_default(demo_weights, tmp_path_factory):
+    """The folder and the outcome of an export with no flags, in a process of its own."""
+    folder = tmp_path_factory.mktemp("default")
+    command = [sys.executable, "-W", "default", ROOT / "export.py", "--weights", shutil.copy(demo_weights, folder)]
+    return folder, subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture
+def tiny(cli):
+    return random_checkpoint(tiny_yaml(), SHAPES)
+
+
 @pytest.fixture
 def own(demo_weights, cli):
     return Path(shutil.copy(demo_weights, "best.pt"))
 
 
-def random_checkpoint(cfg, names, decode):
-    """With norms and a head that make every output depend on the image."""
-    torch.manual_seed(0)
-    network = Network(read_model_spec(Path(cfg)), len(names), decode)
-    for module in network.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-    network(torch.rand(4, 3, 128, 128))
-    save_checkpoint(Path("model.pt"), Checkpoint(names, 128, decode, None, network=network), {})
-    return Path("model.pt")
+def narrow(cfg):
+    """The built-in model with an eighth of its channels."""
+    text, count = re.subn(r"width_multiple: 1\.0", "width_multiple: 0.125", (ROOT / "models" / cfg).read_text())
+    assert count == 1
+    Path("narrow.yaml").write_text(text)
+    return "narrow.yaml"
 
 
 def assert_same(found, expected):
@@ -90,25 +101,37 @@ def test_a_fixed_export_equals_the_checkpoint_at_its_padding(fixed, val_images, 
         assert_same(*pair)
 
 
-@pytest.mark.parametrize("flags", [[], ["--dynamic"]])
-@pytest.mark.parametrize("hyp", ["hyp.v3.yaml", "hyp.eiou.yaml"])
-def test_opencv_reads_the_onnx_file_as_it_would_yolov5s(cli, quick, demo_weights, val_images, hyp, flags):
-    if flags and cv2.__version__.startswith("4."):
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_opencv_reads_the_onnx_file_as_it_would_yolov5s(by_default, dynamic, val_images, is_dynamic):
+    if is_dynamic and cv2.__version__.startswith("4."):
         pytest.skip("OpenCV 4 reads only a fixed size")
-    cli(*quick, "--hyp", hyp, "--weights", demo_weights, "--img", 128)
-    assert cli("export", *flags).code == 0
-    pixels = resize(read_image(val_images / "val0000.jpg"), (128, 128))
-    network, checkpoint = cv2.dnn.readNetFromONNX("runs/train/exp/weights/best.onnx"), ioulab.load(conf=0.1)
+    folder = dynamic if is_dynamic else by_default[0]
+    pixels = resize(read_image(val_images / "val0000.jpg"), (160, 160))
+    network = cv2.dnn.readNetFromONNX(str(folder / "best.onnx"))
+    checkpoint = ioulab.load(folder / "best.pt", conf=0.1)
     network.setInput(cv2.dnn.blobFromImage(pixels, 1 / 255), "images")
     rows = network.forward("output0")
-    assert rows.shape == (1, 3 * (16**2 + 8**2 + 4**2), 5 + 3)
+    assert rows.shape == (1, 3 * (20**2 + 10**2 + 5**2), 5 + 3)
     found = select(candidates_of(rows[0]), checkpoint.predictor.nms_config)
     assert_same(type(found)(found.boxes.clip(0, size_of(pixels) * 2), found.scores, found.classes), checkpoint(pixels))
 
 
-@pytest.mark.parametrize("cfg", ["yolov5n-cbam.yaml", "yolov3-tiny.yaml"])
-def test_opencv_and_onnx_runtime_agree_on_other_networks(cli, cfg):
-    assert cli("export", "--weights", random_checkpoint(cfg, ("a",), "v5")).code == 0
+NETWORKS = {
+    "cbam": lambda: tiny_yaml(("CBAM", [])),
+    "yolov3-tiny": lambda: narrow("yolov3-tiny.yaml"),
+    "yolov4-tiny": lambda: narrow("yolov4-tiny.yaml"),
+    "yolov5n6": lambda: "yolov5n6.yaml",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "decode", "flags"),
+    [("cbam", 1, "v5", []), ("yolov3-tiny", 2, "v3", []), ("cbam", 2, "v3", ["--dynamic"])],
+)
+def test_opencv_and_onnx_runtime_agree_on_other_networks(cli, name, classes, decode, flags):
+    if flags and cv2.__version__.startswith("4."):
+        pytest.skip("OpenCV 4 reads only a fixed size")
+    assert cli("export", "--weights", random_checkpoint(NETWORKS[name](), SHAPES[:classes], decode), *flags).code == 0
     pixels = np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)
     network = cv2.dnn.readNetFromONNX("model.onnx")
     network.setInput(cv2.dnn.blobFromImage(pixels, 1 / 255))
@@ -117,53 +140,50 @@ def test_opencv_and_onnx_runtime_agree_on_other_networks(cli, cfg):
 
 
 @pytest.mark.parametrize(
-    ("cfg", "classes", "decode", "flags"),
+    ("name", "classes", "decode", "flags"),
     [
-        ("yolov3-tiny.yaml", 1, "v3", ["--dynamic"]),
-        ("yolov4-tiny.yaml", 2, "v3", ["--half"]),
-        ("yolov5n-cbam.yaml", 2, "v5", ["--dynamic", "--simplify"]),
-        ("yolov5n6.yaml", 1, "v5", []),
+        ("yolov3-tiny", 1, "v3", ["--dynamic"]),
+        ("yolov4-tiny", 2, "v3", ["--half"]),
+        ("cbam", 2, "v5", ["--dynamic", "--simplify"]),
+        ("yolov5n6", 1, "v5", QUICK),
     ],
 )
-def test_other_networks_and_odd_names(cli, cfg, classes, decode, flags):
+def test_other_networks_and_odd_names(cli, name, classes, decode, flags):
     names = ('it\'s "<a&b>" {猫}\\', "no")[:classes]
-    outcome = cli("export", "--weights", random_checkpoint(cfg, names, decode), "--include", *FORMATS, *flags)
+    outcome = cli(
+        "export", "--weights", random_checkpoint(NETWORKS[name](), names, decode), "--include", *FORMATS, *flags
+    )
     assert (outcome.code, outcome.err) == (0, "")
     assert ioulab.load("model_openvino_model").names == names
 
 
 @pytest.mark.parametrize("flags", [["--dynamic"], ["--half", "--simplify"]])
 def test_the_rarer_blocks(cli, flags):
-    text = (ROOT / "models/yolov5n.yaml").read_text().replace("Conv, [64, 6, 2, 2]", "Focus, [64, 3]")
-    for block in ("C3Ghost", "BottleneckCSP", "C3", "C3TR"):
-        text = text.replace(" C3,", f" {block} ,", 1)
-    Path("rare.yaml").write_text(text.replace("SPPF, [1024, 5]", "SPP, [1024]"))
-    outcome = cli(
-        "export", "--weights", random_checkpoint("rare.yaml", ("a", "b"), "v5"), "--include", *FORMATS, *flags
-    )
+    blocks = [(block, [32]) for block in ("C3Ghost", "BottleneckCSP", "C3TR", "SPP")]
+    checkpoint = random_checkpoint(tiny_yaml(*blocks, stem=("Focus", [8, 3])))
+    outcome = cli("export", "--weights", checkpoint, "--include", *FORMATS, *flags)
     assert (outcome.code, outcome.err) == (0, "")
-    assert sum(node.op_type == "Cast" for node in onnx.load("model.onnx").graph.node) < 40
+    graph = onnx.shape_inference.infer_shapes(onnx.load("model.onnx")).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    wanted = onnx.TensorProto.FLOAT16 if "--half" in flags else onnx.TensorProto.FLOAT
+    assert {types[node.output[0]] for node in graph.node if node.op_type == "Conv"} == {wanted}
 
 
 @pytest.mark.parametrize("flags", [["--dynamic"], []])
 def test_a_timm_backbone(cli, flags):
-    text = (
-        (ROOT / "models/yolov5-timm.yaml").read_text().replace("resnet18.a1_in1k", "tf_mobilenetv3_small_minimal_100")
-    )
-    Path("timm.yaml").write_text(text)
-    checkpoint = random_checkpoint("timm.yaml", ("a", "b"), "v5")
+    text = (ROOT / "models/yolov5-timm.yaml").read_text()
+    Path("timm.yaml").write_text(text.replace("resnet18.a1_in1k", "tf_mobilenetv3_small_minimal_100"))
+    checkpoint = random_checkpoint("timm.yaml")
     outcome = cli("export", "--weights", checkpoint, "--include", *FORMATS, *flags)
     assert (outcome.code, outcome.err) == (0, "")
 
 
-def test_the_default_is_onnx_and_only_ioulab_speaks(own):
-    result = subprocess.run(
-        [sys.executable, "-W", "default", ROOT / "export.py", "--weights", own], capture_output=True, text=True
-    )
+def test_the_default_is_onnx_and_only_ioulab_speaks(by_default):
+    folder, result = by_default
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.splitlines()[1:3] == ["Writing and checking best.onnx", ""]
     assert len(result.stdout.splitlines()) == 10
-    model = onnx.load("best.onnx")
+    model = onnx.load(folder / "best.onnx")
     assert (model.opset_import[0].version, model.ir_version) == (18, 8)
     assert [output.name for output in model.graph.output] == ["output0"]
 
@@ -178,10 +198,10 @@ def test_a_dynamic_file_names_its_lengths_as_yolov5_does(dynamic):
 
 
 @pytest.mark.parametrize("opset", range(11, 21))
-def test_each_opset_is_written_as_asked(cli, own, opset):
+def test_each_opset_is_written_as_asked(cli, tiny, opset):
     flags = ["--dynamic"] if opset % 2 else []
-    assert cli("export", "--weights", own, "--opset", opset, *flags).code == 0
-    assert [(entry.domain, entry.version) for entry in onnx.load("best.onnx").opset_import] == [("", opset)]
+    assert cli("export", "--weights", tiny, "--opset", opset, *flags).code == 0
+    assert [(entry.domain, entry.version) for entry in onnx.load("model.onnx").opset_import] == [("", opset)]
 
 
 def test_a_block_that_an_exporter_cannot_take_gives_one_line(capfd, monkeypatch, tmp_path):
@@ -191,10 +211,9 @@ def test_a_block_that_an_exporter_cannot_take_gives_one_line(capfd, monkeypatch,
         "    def __init__(self, channels): super().__init__()\n"
         "    def forward(self, x): return x.tril() if x.abs().max() >= 0 else x\n"
     )
-    Path("moody.yaml").write_text((ROOT / "models/yolov5n-se.yaml").read_text().replace("SE, []", "Moody, []"))
     try:
         ioulab.plugins.load_plugins([Path("moody.py")])
-        export = ["export", "--weights", random_checkpoint("moody.yaml", ("a", "b"), "v5")]
+        export = ["export", "--weights", random_checkpoint(tiny_yaml(("Moody", [])))]
         for flags, advice in (([], "--opset 17"), (["--opset", 11], "Try --opset 18")):
             capfd.readouterr()
             assert run_main(*export, *flags) == 1
@@ -206,13 +225,16 @@ def test_a_block_that_an_exporter_cannot_take_gives_one_line(capfd, monkeypatch,
         forget_plugins()
 
 
-@pytest.mark.parametrize("flags", [[], ["--dynamic"], ["--opset", 17]])
-def test_int8_quantises_every_convolution_and_none_of_the_decode(cli, own, own_data, flags):
-    assert cli("export", "--weights", own, "--include", "openvino", "--int8", "--data", own_data, *flags).code == 0
-    assert ioulab.load("best_int8_openvino_model").predictor.backend.layout is not None  # it found the logits
-    model = runtimes.openvino().Core().read_model("best_int8_openvino_model/best.xml")
+@pytest.mark.parametrize(
+    ("model", "convolutions", "flags"), [("tiny", 14, []), ("tiny", 14, ["--dynamic"]), ("own", 60, QUICK)]
+)
+def test_int8_quantises_every_convolution_and_none_of_the_decode(cli, request, own_data, model, convolutions, flags):
+    weights = request.getfixturevalue(model)
+    assert cli("export", "--weights", weights, "--include", "openvino", "--int8", "--data", own_data, *flags).code == 0
+    assert ioulab.load(f"{weights.stem}_int8_openvino_model").predictor.backend.is_cut
+    model = runtimes.openvino().Core().read_model(f"{weights.stem}_int8_openvino_model/{weights.stem}.xml")
     kernels = [node.input_value(1).node for node in model.get_ops() if node.get_type_name() == "Convolution"]
-    assert len(kernels) == 60
+    assert len(kernels) == convolutions
     assert "Constant" not in {kernel.get_type_name() for kernel in kernels}
     pending = [model.get_result()]
     decode = set()
@@ -236,20 +258,19 @@ def test_a_dead_int8_model_is_caught_where_ap_cannot_tell(refused, own, own_data
         write_image(image, np.zeros((256, 256, 3), np.uint8))
     for label in own_data.parent.glob("labels/val/*"):
         label.write_text("0 0.01 0.01 0.01 0.01")
-    refused(
-        ["export", "--weights", own, "--include", "openvino", "--int8", "--data", own_data, "--img", 256], "objectness"
-    )
+    int8 = ["--include", "openvino", "--int8", "--data", own_data]
+    refused(["export", "--weights", own, *int8, "--img", 256, *QUICK], "objectness")
 
 
 def test_files_have_yolov5s_form_and_tell_nothing_of_this_machine(dynamic, fixed):
     model = onnx.load(fixed / "best.onnx")
     shapes = {
-        one.name: [side.dim_value for side in one.type.tensor_type.shape.dim]
-        for one in (*model.graph.input, *model.graph.output)
+        entry.name: [side.dim_value for side in entry.type.tensor_type.shape.dim]
+        for entry in (*model.graph.input, *model.graph.output)
     }
     assert shapes == {"images": [3, 3, 192, 160], "output0": [3, 1890, 8]}
-    assert [(one.domain, one.version) for one in model.opset_import] == [("", 12)]
-    assert {one.key: one.value for one in model.metadata_props}["names"].startswith("{0: '")
+    assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 12)]
+    assert {entry.key: entry.value for entry in model.metadata_props}["names"].startswith("{0: '")
     contents = [
         content for folder in (dynamic, fixed) for name, content in snapshot(folder).items() if name != "best.pt"
     ]
@@ -265,19 +286,19 @@ def test_files_have_yolov5s_form_and_tell_nothing_of_this_machine(dynamic, fixed
 @pytest.mark.parametrize("kept", [("stride", "names"), ()])
 def test_yolov5s_own_onnx_files_are_read(cli, dynamic, val_images, kept):
     model = onnx.load(dynamic / "best.onnx")
-    onnx.helper.set_model_props(model, {one.key: one.value for one in model.metadata_props if one.key in kept})
+    onnx.helper.set_model_props(model, {entry.key: entry.value for entry in model.metadata_props if entry.key in kept})
     onnx.save(model, "theirs.onnx")
     image, theirs = val_images / "val0000.jpg", ioulab.load("theirs.onnx", imgsz=160)
     assert_same(theirs(image), ioulab.load(dynamic / "best.pt", imgsz=160)(image))
     assert (theirs.names == ioulab.load(dynamic / "best.pt").names) == bool(kept)
 
 
-def test_a_wrong_decode_is_caught_and_earlier_exports_stay(cli, own, dynamic, monkeypatch):
-    shutil.copytree(dynamic, ".", dirs_exist_ok=True)
+def test_a_wrong_decode_is_caught_and_earlier_exports_stay(cli, tiny, monkeypatch):
+    assert cli("export", "--weights", tiny, "--include", *FORMATS, *QUICK).code == 0
     before, right = snapshot("."), anchor_export.decode
     monkeypatch.setattr(anchor_export, "decode", lambda _, *arguments: right("v3", *arguments))
     for kind in FORMATS:
-        outcome = cli("export", "--weights", own, "--include", kind)
+        outcome = cli("export", "--weights", tiny, "--include", kind)
         assert (outcome.code, "does not match the checkpoint" in outcome.err) == (1, True)
         assert snapshot(".") == before
 
@@ -288,10 +309,9 @@ def test_a_block_that_traces_wrongly_is_caught(cli):
         "    def __init__(self, channels): super().__init__()\n"
         "    def forward(self, x): return x if x.shape[2] == x.shape[3] else -x\n"
     )
-    Path("sized.yaml").write_text((ROOT / "models/yolov5n-se.yaml").read_text().replace("SE, []", "Sized, []"))
     try:
         ioulab.plugins.load_plugins([Path("sized.py")])
-        flags = ["export", "--weights", random_checkpoint("sized.yaml", ("a", "b"), "v5"), "--include", "onnx"]
+        flags = ["export", "--weights", random_checkpoint(tiny_yaml(("Sized", []))), "--include", "onnx"]
         assert "does not match" in cli(*flags, "--dynamic").err
         assert not Path("model.onnx").exists()
         assert cli(*flags).code == 0
@@ -310,7 +330,7 @@ def test_val_and_detect_need_no_flags_and_speed_compares_the_exports(cli, dynami
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_no_export_or_runtime_opens_a_connection_or_needs_torch(cli, own, val_images, tmp_path):
+def test_no_export_or_runtime_opens_a_connection_or_needs_torch(tiny, tiny_data, val_images, tmp_path):
     def run(*words):
         (home := tmp_path / "home").mkdir(exist_ok=True)
         # The libraries keep quiet by themselves where they see CI.
@@ -333,21 +353,10 @@ def test_no_export_or_runtime_opens_a_connection_or_needs_torch(cli, own, val_im
         assert "AF_INET" not in Path("calls").read_text()
         assert not [path for path in home.rglob("*") if path.is_file() and "matplotlib" not in path.parts]
 
-    run(
-        "-m",
-        "ioulab",
-        "export",
-        "--weights",
-        own,
-        "--include",
-        "onnx",
-        "openvino",
-        "--int8",
-        "--data",
-        ioulab.load(own).model.data,
-    )
+    int8 = ["--int8", "--data", tiny_data]
+    run("-m", "ioulab", "export", "--weights", tiny, "--include", "onnx", "openvino", *int8)
     code = "import sys; from ioulab.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
-    for name in ("best.onnx", "best_int8_openvino_model"):
+    for name in ("model.onnx", "model_int8_openvino_model"):
         run("-c", code, "detect", "--weights", name, "--source", val_images)
 
 
@@ -367,7 +376,7 @@ def test_mistakes_are_refused(refused, own, fixed, monkeypatch, val_images):
     content = torch.load(own)
     content["tensors"]["rows.0.conv.weight"].fill_(torch.nan)
     torch.save(content, "nan.pt")
-    refused(["export", "--weights", "nan.pt"], "not finite")
+    refused(["export", "--weights", "nan.pt", *QUICK], "not finite")
     refused([*detect, "gone.onnx"], "not found")
     for name in ("bad.onnx", "bad.xml", "bad.torchscript"):
         Path(name).write_bytes((fixed / "best.onnx").read_bytes()[:999])
@@ -386,6 +395,6 @@ def test_mistakes_are_refused(refused, own, fixed, monkeypatch, val_images):
 def test_yolov5n_keeps_its_ap_on_coco(cli, shared):
     data, weights = shared / "datasets/coco-val", shutil.copy(shared / "weights/yolov5n.pt", ".")
     paths = ioulab.export(weights, include=["onnx", "openvino"], dynamic=True)
-    paths += ioulab.export(weights, include="openvino", dynamic=True, int8=True, data=data)
-    checkpoint, *scores = (one.metrics.coco["AP"] for one in ioulab.val([weights, *paths], data=data))
+    paths += ioulab.export(weights, include="openvino", dynamic=True, int8=True, data=data, opset=17)
+    checkpoint, *scores = (result.metrics.coco["AP"] for result in ioulab.val([weights, *paths], data=data))
     assert (np.abs(np.subtract(scores, checkpoint)) <= (0.002, 0.002, 0.01)).all()

@@ -1,6 +1,5 @@
 """What an export may replace and remove, and what it does when it cannot write."""
 
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -9,18 +8,21 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import ROOT, snapshot, wait_for
-from test_export import needs_torchscript
+from test_export import QUICK, SHAPES, needs_torchscript
 from test_foreign_exports import miniature, rows_of
+from tiny_networks import random_checkpoint, tiny_yaml
 
 import ioulab
-from ioulab.exporting.places import scratch_beside
+from ioulab.exporting.destinations import scratch_beside
 
-QUICK = ("--opset", 17)  # the older exporter takes a twentieth of the time
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def export(cli, demo_weights):
-    return ["export", "--weights", shutil.copy(demo_weights, "best.pt"), "--img", 64]
+def export(cli):
+    weights = random_checkpoint(tiny_yaml(), SHAPES).rename("best.pt")
+    Path("tiny.yaml").unlink()
+    return ["export", "--weights", weights, "--img", 64]
 
 
 @pytest.mark.parametrize("kind", ["onnx", "openvino", pytest.param("torchscript", marks=needs_torchscript)])
@@ -44,7 +46,7 @@ def test_only_ioulabs_own_export_is_replaced(cli, refused, export, kind):
     refused(command, "in the way")
     place.unlink()
     assert [cli(*command).code, cli(*command, "--img", 96).code] == [0, 0]
-    assert ioulab.load(place).model.frame == (96, 96)
+    assert ioulab.load(place).model.meta.frame == (96, 96)
 
 
 def test_a_users_own_files_in_an_openvino_folder_stay(cli, export):
@@ -72,7 +74,7 @@ def test_a_killed_exports_scratch_goes_and_a_running_ones_stays(cli, export):
 def test_a_write_that_fails_gives_one_message_and_leaves_nothing(refused, export, kind):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
         flags = () if kind == "torchscript" else QUICK
         refused([*export, "--include", kind, *flags], "cannot write best", "Nothing was written")

@@ -17,7 +17,7 @@ from ioulab.inference.backends import runtimes
 
 SIDE = 128
 ROWS = 3 * (16**2 + 8**2 + 4**2)
-BOX_LOSSES = ["onnx", "openvino", pytest.param("torchscript", marks=needs_torchscript)]
+KINDS = ["onnx", "openvino", pytest.param("torchscript", marks=needs_torchscript)]
 
 
 def rows_of(count=ROWS, classes=2):
@@ -101,7 +101,7 @@ FOREIGN = {
 }
 
 
-@pytest.mark.parametrize("kind", BOX_LOSSES)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", FOREIGN)
 def test_other_projects_files_are_refused_as_they_are_opened(refused, picture, kind, case):
     outputs, reason = FOREIGN[case]
@@ -111,7 +111,7 @@ def test_other_projects_files_are_refused_as_they_are_opened(refused, picture, k
         ioulab.load(path)
 
 
-@pytest.mark.parametrize("kind", BOX_LOSSES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_scores_that_leave_their_range_only_on_a_real_image_are_refused(picture, kind):
     detector = ioulab.load(miniature(kind, [rows_of()], gain=[0, 0, 0, 0, 0, 0, 600]))
     with pytest.raises(ValueError, match="probability"):
@@ -127,7 +127,7 @@ YOLOV5S = {
 }
 
 
-@pytest.mark.parametrize("kind", BOX_LOSSES)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", YOLOV5S)
 def test_yolov5s_own_forms_are_read(picture, kind, case):
     found = ioulab.load(miniature(kind, *YOLOV5S[case]))(picture)

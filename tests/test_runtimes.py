@@ -16,40 +16,52 @@ import torch
 from device_checks import DeviceFaults
 from test_export import needs_torchscript
 from test_foreign_exports import miniature, rows_of
+from tiny_networks import tiny_yaml
 
 from ioulab.checkpoints.metadata import ExportMeta
-from ioulab.exporting.tracing import Source
+from ioulab.exporting.tracing import ModelToExport
 from ioulab.exporting.writers import write_torchscript
+from ioulab.imaging.letterbox import InputGeometry
 from ioulab.inference.backends import runtimes, torch_backend, torchscript_backend
 from ioulab.inference.backends.cpu_kernels import PackedConv
 from ioulab.inference.backends.onnx_backend import CPU, CUDA
 from ioulab.inference.backends.torch_backend import TorchBackend
 from ioulab.inference.backends.torch_threads import device_lock
 from ioulab.inference.loading import open_export
+from ioulab.inference.predictor import Predictor
+from ioulab.models.heads.anchor import AnchorHead
 from ioulab.models.network import Network
 from ioulab.models.spec import read_model_spec
+from ioulab.utils.nms import NmsConfig
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8)
 
 
-def network_of(decode="v5", classes=2):
-    return Network(read_model_spec(Path("yolov5n.yaml")), classes, decode)
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
 
 
-def source_of(network, is_fixed, device):
+def network_of(decode="v5", classes=2, cfg=None):
+    return Network(read_model_spec(Path(cfg or tiny_yaml())), classes, decode)
+
+
+def to_export(network, is_fixed, device):
     names = tuple("ab"[: network.head.classes])
     sizes = {"stride": 32, "frame": (96, 64), "is_fixed": is_fixed, "batch_size": 2 if is_fixed else None}
-    return Source(network, ExportMeta(names, 96, "v5", None, **sizes, layout=network.head.spec), torch.device(device))
+    return ModelToExport(
+        network, ExportMeta(names, 96, "v5", None, **sizes, head_spec=network.head.spec), torch.device(device)
+    )
 
 
 @pytest.mark.parametrize("is_fixed", [True, False])
 @pytest.mark.parametrize(("decode", "classes", "half"), [("v3", 1, True), ("v3", 2, False), ("v5", 2, True)])
 def test_the_exported_module_keeps_to_its_device(is_fixed, decode, classes, half):
-    module, example = source_of(network_of(decode, classes), is_fixed, "meta").module(half)
+    module, example = to_export(network_of(decode, classes), is_fixed, "meta").module(half)
     with DeviceFaults() as mode:
         rows = module(example)[0]
     assert not mode.faults
-    assert (rows.device.type, rows.dtype, rows.shape) == ("meta", example.dtype, (2, 378, 5 + classes))
+    assert (rows.device.type, rows.dtype, rows.shape) == ("meta", example.dtype, (2, 90, 5 + classes))
 
 
 @needs_torchscript
@@ -57,7 +69,7 @@ def test_the_exported_module_keeps_to_its_device(is_fixed, decode, classes, half
 @pytest.mark.parametrize(("decode", "classes"), [("v3", 1), ("v5", 2)])
 def test_a_torchscript_file_names_no_device(tmp_path, is_fixed, decode, classes):
     path = tmp_path / "best.torchscript"
-    write_torchscript(path, source_of(network_of(decode, classes), is_fixed, "cpu"), False)
+    write_torchscript(path, to_export(network_of(decode, classes), is_fixed, "cpu"), False)
     with zipfile.ZipFile(path) as archive:
         assert not [name for name in archive.namelist() if name.endswith(".py") and b"cpu" in archive.read(name)]
     assert torchscript_backend.traced_device(path) is None
@@ -67,7 +79,7 @@ def test_a_torchscript_file_names_no_device(tmp_path, is_fixed, decode, classes)
 def test_a_torchscript_file_that_names_its_device_runs_there(tmp_path, monkeypatch):
     network = network_of()
     network.layers[0].register_forward_hook(lambda _block, _inputs, out: out + torch.arange(1, device=out.device))
-    write_torchscript(tmp_path / "best.torchscript", source_of(network, True, "cpu"), False)
+    write_torchscript(tmp_path / "best.torchscript", to_export(network, True, "cpu"), False)
     monkeypatch.setattr(torchscript_backend, "choose_device", lambda name: torch.device(name or "cuda"))
     assert open_export(tmp_path / "best.torchscript", None).device.type == "cpu"
     with pytest.raises(ValueError, match="traced for cpu"):
@@ -145,8 +157,8 @@ def test_threads_take_turns_on_mps(monkeypatch):
 
     backends = [TorchBackend(network_of(), torch.device("cpu")) for _ in range(2)]
     monkeypatch.setattr(torch_backend, "device_lock", lambda _: device_lock(torch.device("mps")))
-    for name in ("network_input", "grid_of"):  # one in each of the two stages
-        monkeypatch.setattr(torch_backend, name, watched(getattr(torch_backend, name)))
+    monkeypatch.setattr(torch_backend, "network_input", watched(torch_backend.network_input))  # in the first stage
+    monkeypatch.setattr(AnchorHead, "candidates", watched(AnchorHead.candidates))  # in the second
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda backend: backend.candidates(backend.forward(PIXELS), (64, 64), 0.1), backends * 4))
     assert crowds == [1] * 16
@@ -190,12 +202,23 @@ def test_plain_convolutions_stand_in_for_torchs_private_ones(monkeypatch, case):
 
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs x86")
 def test_every_convolution_is_packed_on_x86():
-    backend = TorchBackend(network_of(), torch.device("cpu"))
+    backend = TorchBackend(network_of(cfg="yolov5n.yaml"), torch.device("cpu"))
     assert sum(isinstance(module, PackedConv) for module in backend.network.modules()) == 57
 
 
-def test_without_openmp_batches_run_in_the_calling_thread(monkeypatch):
-    monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: False)
+@pytest.mark.parametrize(
+    ("has_openmp", "limit", "images", "runs_here"),
+    [(True, None, 4, False), (False, None, 4, True), (True, 1, 4, True), (True, None, 1, True)],
+    ids=["in parallel", "without OpenMP", "limited to one", "a single batch"],
+)
+def test_which_threads_run_the_batches(monkeypatch, has_openmp, limit, images, runs_here):
+    monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: has_openmp)
+    monkeypatch.setattr(torch_backend, "take_share_of_threads", lambda *_: None)
     backend = TorchBackend(network_of(), torch.device("cpu"))
     backend.threads = 4
-    assert set(backend.map(lambda _: threading.get_ident(), iter(range(4)))) == {threading.get_ident()}
+    predictor = Predictor(backend, InputGeometry.square(64), NmsConfig(0.25, 0.45, 10), max_parallel_batches=limit)
+    inputs = [(index, predictor.prepare(PIXELS[0], (64, 64))) for index in range(images)]
+    threads = []
+    results = predictor.predict(inputs, 1, lambda *_: threads.append(threading.get_ident()))
+    assert [index for index, _ in results] == list(range(images))
+    assert [thread == threading.get_ident() for thread in threads] == [runs_here] * images

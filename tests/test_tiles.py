@@ -59,6 +59,7 @@ def test_tiles_score_as_single_images_do(cli, demo_weights):
     assert tiled > shrunk + 0.3
 
 
+@pytest.mark.slow
 def test_training_suggests_tiles_and_the_checkpoint_remembers_them(cli, quick, tiny_data):
     sheets = write_sheets(tiny_data, Path("sheets"), "train")
     assert "Try --tile 64" in cli(*quick, "--data", sheets).err

@@ -27,7 +27,7 @@ import ioulab
 from ioulab.errors import without_secrets
 from ioulab.imaging.images import read_image, resize, write_image
 from ioulab.inference import live, video
-from ioulab.inference.sources import Source, find_sources
+from ioulab.inference.sources import MediaSource, find_sources
 
 pytestmark = pytest.mark.filterwarnings(
     "error:::ioulab.inference.video"
@@ -145,7 +145,7 @@ class Camera(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         with contextlib.suppress(OSError):
             while self.server.is_up:
-                Image.new("RGB", (96, 64), (self.server.level,) * 3).save(picture := io.BytesIO(), "JPEG")
+                Image.new("RGB", self.server.size, (self.server.level,) * 3).save(picture := io.BytesIO(), "JPEG")
                 header = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % picture.tell()
                 self.wfile.write(header + picture.getvalue() + b"\r\n")
                 time.sleep(self.server.pause)
@@ -158,6 +158,7 @@ class Camera(http.server.BaseHTTPRequestHandler):
 def camera():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
         server.is_up, server.level, server.pause = True, 50, 0.02
+        server.size = (96, 64)
         server.address = f"http://admin:hunter2@127.0.0.1:{server.server_port}/video?key=hunter2"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -183,10 +184,12 @@ def test_a_stream_gives_its_newest_frame_and_outlives_a_cut(camera, demo_weights
     assert "hunter2" not in caplog.text + first.source
 
 
-def test_memory_stays_flat_over_ten_thousand_frames(camera, demo_weights):
-    camera.pause, used = 0.001, []
+def test_memory_stays_flat_over_many_frames(camera, demo_weights):
+    camera.pause = 0.001
+    camera.size = (320, 240)
+    used = []
     with contextlib.closing(ioulab.load(demo_weights, imgsz=32).stream(camera.address)) as results:
-        for mark in (1000, 11_000):
+        for mark in (200, 1000):
             next(result for result in results if result.frame >= mark)
             used.append(psutil.Process().memory_info().rss)
     assert used[1] - used[0] < 30e6  # the frames themselves come to 180 MB
@@ -300,7 +303,7 @@ def encode(path, form, codec, pixel_format="yuv420p", rate=25, count=10, title=N
 
 
 def moments_of(path):
-    return [frame_info for frame_info, _ in video.VideoReader(Source.of_file(Path(path))).frames()]
+    return [frame_info for frame_info, _ in video.VideoReader(MediaSource.of_file(Path(path))).frames()]
 
 
 def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):
@@ -331,7 +334,7 @@ def test_any_video_is_found_whatever_its_suffix(tmp_path, suffix, form, codec, p
         shutil.copy(paths[0], path)
     for written in ([tmp_path], [tmp_path / "*"], paths):
         found = find_sources(list(map(str, written)))
-        assert [(source.kind, source.place) for source in found] == [("video", path) for path in paths]
+        assert [(source.kind, source.location) for source in found] == [("video", path) for path in paths]
     step = 1 / 25 if codec == "mjpeg" else 1 / 30  # Motion JPEG states no rate
     for path in paths:
         assert [frame_info.seconds for frame_info in moments_of(path)] == pytest.approx(np.arange(10) * step, abs=1e-3)
@@ -354,7 +357,7 @@ def test_nothing_else_is_taken_for_video(tmp_path, monkeypatch, val_images):
         for photo in val_images.iterdir():
             archive.write(photo)
     assert [source.name for source in find_sources([str(tmp_path)])] == ["a.jpg"]
-    assert {Source.of_file(path).kind for path in tmp_path.iterdir()} == {"image"}
+    assert {MediaSource.of_file(path).kind for path in tmp_path.iterdir()} == {"image"}
 
 
 def test_every_camera_video_is_read(detect, shared):

@@ -18,6 +18,7 @@ from ioulab.cli.commands import COMMANDS
 from ioulab.imaging.images import write_image
 from ioulab.utils.head_spec import HeadSpec
 
+pytestmark = pytest.mark.slow  # each test starts Python anew
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from ioulab.cli.main import main; sys.exit(main())"
 SIDE, CELL = 64, 32
 CORNERS = [(0, 0), (32, 0), (0, 32), (32, 32)]
@@ -64,9 +65,9 @@ def run(tmp_path, monkeypatch):
 
 @pytest.fixture
 def weights(tmp_path):
-    layout = HeadSpec((CELL,), (((CELL, CELL),),), "v5")
+    spec = HeadSpec((CELL,), (((CELL, CELL),),), "v5")
     meta = ExportMeta(
-        ("lamp",), SIDE, "v5 ciou", None, stride=CELL, frame=(SIDE, SIDE), is_fixed=True, batch_size=1, layout=layout
+        ("lamp",), SIDE, "v5 ciou", None, stride=CELL, frame=(SIDE, SIDE), is_fixed=True, batch_size=1, head_spec=spec
     )
     model = onnx.parser.parse_model(DETECTOR)
     onnx.helper.set_model_props(model, meta.metadata())

@@ -13,17 +13,24 @@ from typing import Any
 from ioulab import __version__
 from ioulab.errors import IoULabError, check_format
 from ioulab.imaging.letterbox import InputGeometry
-from ioulab.models.heads.export_layout import ExportLayout
+from ioulab.models.heads.anchor_layout import AnchorLayout
+from ioulab.models.heads.export_layout import ExportLayout, ForeignLayout, Shape
 from ioulab.models.heads.registry import head_kind
 from ioulab.utils.boxes import Size
-from ioulab.utils.head_spec import HeadSpec
+from ioulab.utils.head_spec import HeadSpec, as_anchors
 
-OWN_KEY, FORMAT_VERSION = "ioulab", 1
-YOLOV5_SIZE, YOLOV5_STRIDE, YOLOV5_LOSS = 640, 32, "YOLOv5's"
+OWN_KEY = "ioulab"
+FORMAT_VERSION = 1
+YOLOV5_SIZE = 640
+YOLOV5_STRIDE = 32
+YOLOV5_LOSS = "YOLOv5's"
+FOREIGN_LAYOUT: type[ForeignLayout] = AnchorLayout  # assumed of a file that another program wrote
 
 
 @dataclass(frozen=True)
 class ModelMeta:
+    """What a model was trained for: its classes, its input size and its loss."""
+
     names: tuple[str, ...]
     image_size: int
     loss: str  # its label, such as "v5 eiou"
@@ -32,16 +39,20 @@ class ModelMeta:
 
     @property
     def geometry(self) -> InputGeometry:
+        """Return how images are fitted to the model's input, unless the user asks otherwise."""
         return InputGeometry.square(self.image_size, self.tile)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportMeta(ModelMeta):
-    """It never names the dataset: the file is made to be given away, and a path tells of its maker."""
+    """What an exported file says about itself.
+
+    It never names the dataset, as the file may be given away and a path tells of its maker.
+    """
 
     stride: int
-    frame: Size  # that images are resized to fit
-    is_fixed: bool  # and padded to fill
+    frame: Size  # images are resized to fit this
+    is_fixed: bool  # the file takes only inputs of exactly that size
     batch_size: int | None  # None for any
     head_spec: HeadSpec | None = None  # None in YOLOv5's files
 
@@ -52,69 +63,98 @@ class ExportMeta(ModelMeta):
     @property
     def layout(self) -> ExportLayout:
         """Return the reader of the file's output. Another program's file is taken to have YOLOv5's."""
-        head = self.head_spec.decode if self.head_spec else "v5"
-        return head_kind(head).export_layout(len(self.names), self.head_spec)
+        layout_class = head_kind(self.head_spec.decode).export_layout if self.head_spec else FOREIGN_LAYOUT
+        return layout_class(len(self.names), self.head_spec)
 
     def metadata(self) -> dict[str, str]:
-        """YOLOv5's keys, spelt as it spells them, and one of our own."""
+        """Return the entries to store in the file: YOLOv5's keys in its spelling, and one key of our own."""
         assert self.head_spec is not None
-        own = {"format": FORMAT_VERSION, "written_by": __version__, "loss": self.loss, "tile": self.tile}
-        own |= {"frame": self.frame, "dynamic": not self.is_fixed} | dataclasses.asdict(self.head_spec)
+        width, height = self.frame
+        own = {
+            "format": FORMAT_VERSION,
+            "written_by": __version__,
+            "loss": self.loss,
+            "tile": self.tile,
+            "frame": self.frame,
+            "dynamic": not self.is_fixed,
+            **dataclasses.asdict(self.head_spec),
+        }
         return {
             "stride": str(self.stride),
             "names": repr(dict(enumerate(self.names))),
-            "imgsz": str(list(self.frame[::-1])),
+            "imgsz": str([height, width]),
             OWN_KEY: json.dumps(own),
         }
 
     @classmethod
     def read(
-        cls, path: Path, metadata: Mapping[str, Any], input_shape: list[int | None], columns: int | None
+        cls, path: Path, metadata: Mapping[str, Any], input_shape: Shape, output_shape: Shape | None
     ) -> ExportMeta:
-        """None in the shape is any length. `columns` is the output's last, if the file states it."""
+        """Read a file's metadata, and check it against the file's shapes, which start with the batch axis.
+
+        `output_shape` is None if the format does not state it.
+        """
         try:
-            meta = cls._parse(path, metadata, input_shape, columns)
+            meta = cls._parse(path, metadata, input_shape, output_shape or ())
         except IoULabError:
             raise
         except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
             raise IoULabError(f"the names and sizes in {path} are damaged. Export it again.") from None
         if "task" in metadata:
             raise not_a_detector(path, "it is an export of Ultralytics")
-        if columns not in (None, 5 + len(meta.names)):
-            raise not_a_detector(path, f"its rows have {columns} columns, and not {5 + len(meta.names)}")
+        if output_shape is not None and not meta.layout.fits(output_shape[1:]):
+            given = _shape_text(output_shape[1:])
+            raise not_a_detector(path, f"its output per image is {given}, and not {_shape_text(meta.layout.shape)}")
         return meta
 
     @classmethod
-    def _parse(
-        cls, path: Path, metadata: Mapping[str, Any], shape: list[int | None], columns: int | None
-    ) -> ExportMeta:
-        if len(shape) != 4 or shape[1] not in (3, None):
+    def _parse(cls, path: Path, metadata: Mapping[str, Any], input_shape: Shape, output_shape: Shape) -> ExportMeta:
+        if len(input_shape) != 4 or input_shape[1] not in (3, None):
             raise not_a_detector(path, "its input is not a batch of RGB images")
-        if "names" not in metadata and (columns or 0) <= 5:
-            raise not_a_detector(path, "neither its metadata nor its output gives its classes")
-        own, (batch, _, height, width) = json.loads(metadata.get(OWN_KEY, "{}")), shape
+        own = json.loads(metadata.get(OWN_KEY, "{}"))
         check_format(path, own.get("format", 0), FORMAT_VERSION, own.get("written_by"))
-        names = metadata.get("names") or numbered_names((columns or 0) - 5)
-        names = ast.literal_eval(names) if isinstance(names, str) else names
-        names = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
-        usual = own.get("frame", (YOLOV5_SIZE, YOLOV5_SIZE))
-        frame = (width, height) if width and height else (int(usual[0]), int(usual[1]))
-        anchors = tuple(tuple((width, height) for width, height in level) for level in own.get("anchors", ()))
+        batch_size, _, height, width = input_shape
+        is_fixed = bool(width and height)
+        if not (width and height):
+            width, height = map(int, own.get("frame", (YOLOV5_SIZE, YOLOV5_SIZE)))
+        head_spec = None
+        if own:
+            head_spec = HeadSpec(tuple(own["strides"]), as_anchors(own.get("anchors", ())), own["decode"])
         return cls(
-            tuple(map(str, names)),
-            max(frame),
-            str(own.get("loss", YOLOV5_LOSS)),
-            None,
-            int(own.get("tile", 0)),
+            names=_class_names(path, metadata, output_shape),
+            image_size=max(width, height),
+            loss=str(own.get("loss", YOLOV5_LOSS)),
+            data=None,
+            tile=int(own.get("tile", 0)),
             stride=int(metadata.get("stride", YOLOV5_STRIDE)),
-            frame=frame,
-            is_fixed=bool(width and height),
-            batch_size=batch,
-            head_spec=HeadSpec(tuple(own["strides"]), anchors, own["decode"]) if own else None,
+            frame=(width, height),
+            is_fixed=is_fixed,
+            batch_size=batch_size,
+            head_spec=head_spec,
         )
 
 
+def _class_names(path: Path, metadata: Mapping[str, Any], output_shape: Shape) -> tuple[str, ...]:
+    """Return the names in the metadata, or else numbered names for as many classes as the output has."""
+    names = metadata.get("names")
+    if not names:
+        count = FOREIGN_LAYOUT.classes_in(output_shape[1:])
+        if count is None:
+            raise not_a_detector(path, "neither its metadata nor its output gives its classes")
+        return numbered_names(count)
+    if isinstance(names, str):
+        names = ast.literal_eval(names)
+    if isinstance(names, dict):
+        names = [names[key] for key in sorted(names, key=int)]
+    return tuple(map(str, names))
+
+
+def _shape_text(shape: Shape) -> str:
+    return "(" + ", ".join("any" if length is None else str(length) for length in shape) + ")"
+
+
 def not_a_detector(path: Path, reason: str) -> IoULabError:
+    """Return the error for a file that cannot be read as a detector."""
     return IoULabError(
         f"{path} is not a detector in YOLOv5's form, from (batch, 3, height, width) to (batch, boxes, 5 + classes): "
         f"{reason}. Segmentation, landmarks, YOLOv8 and later, and exports with NMS inside are not read."
@@ -122,4 +162,5 @@ def not_a_detector(path: Path, reason: str) -> IoULabError:
 
 
 def numbered_names(count: int) -> tuple[str, ...]:
-    return tuple(f"class{number}" for number in range(count))
+    """Return the names class0, class1 and so on, for classes that have none."""
+    return tuple(f"class{class_id}" for class_id in range(count))

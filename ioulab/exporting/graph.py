@@ -7,7 +7,7 @@ from ioulab.models.network import Network
 from ioulab.utils.boxes import Size
 
 
-class Deployed(nn.Module):
+class ExportedNetwork(nn.Module):
     """Takes (batch, 3, height, width) RGB in 0..1, and gives the export's output and then each level's logits."""
 
     def __init__(self, network: Network, fixed_size: Size | None, half: bool) -> None:

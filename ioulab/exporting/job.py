@@ -1,4 +1,4 @@
-"""export.py: each file is written aside, reloaded and checked. Only when all have passed do they take their places."""
+"""export.py: each file is written aside, reloaded and checked. The files are moved into position once all pass."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.config.options.exporting import ExportOptions
 from ioulab.errors import IoULabError
 from ioulab.exporting import writers
+from ioulab.exporting.destinations import destination_of, move_draft, scratch_beside
 from ioulab.exporting.onnx_graph import onnx_model
-from ioulab.exporting.places import place_of, put_in_place, scratch_beside
-from ioulab.exporting.samples import Samples, drawn_pictures
-from ioulab.exporting.tracing import Source
-from ioulab.exporting.verification import MismatchError, check_ap, check_outputs, probes
+from ioulab.exporting.samples import Samples, drawn_images
+from ioulab.exporting.tracing import ModelToExport
+from ioulab.exporting.verification import MismatchError, check_ap, check_outputs, probe_batches
 from ioulab.imaging.letterbox import InputGeometry
 from ioulab.inference.backends.base import Backend
 from ioulab.inference.backends.openvino_backend import OpenVinoBackend
@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurement:
+    """A model's row in the table that export prints."""
+
     name: str
     megabytes: float
     gap: float | None = None  # from the checkpoint's outputs
@@ -42,15 +44,15 @@ class Measured:
 
 
 def run_export(options: ExportOptions) -> list[Path]:
-    """The exports, in the order of --include."""
+    """Write and check each format, and return the paths in the order of --include."""
     writers.import_libraries(options.formats, options.simplify)
     load_plugins(options.plugin)
     checkpoint = options.weights or latest_weights()
     model = load_checkpoint(checkpoint)
-    places = {kind: place_of(kind, checkpoint) for kind in options.formats}
-    export = _Export(options, checkpoint, model)
+    destinations = {kind: destination_of(kind, checkpoint) for kind in options.formats}
+    export = _Exporter(options, checkpoint, model)
     with scratch_beside(checkpoint) as scratch:
-        drafts = {kind: scratch / place.name for kind, place in places.items()}
+        drafts = {kind: scratch / destination.name for kind, destination in destinations.items()}
         rows = export.measure_checkpoint()
         for kind, draft in drafts.items():
             log.info("Writing and checking %s", draft.name)
@@ -58,92 +60,105 @@ def run_export(options: ExportOptions) -> list[Path]:
                 export.write(kind, draft)
             except OSError as error:
                 raise IoULabError(
-                    f"cannot write {places[kind]}: {error.strerror or error}. Nothing was written."
+                    f"cannot write {destinations[kind]}: {error.strerror or error}. Nothing was written."
                 ) from None
             rows.append(export.check(kind, draft))
         for kind, draft in drafts.items():
-            put_in_place(draft, places[kind])
+            move_draft(draft, destinations[kind])
     _log_table(rows)
     log.info("\nSaved in %s", checkpoint.parent)
-    return list(places.values())
+    return list(destinations.values())
 
 
-class _Export:
+class _Exporter:
+    """Writes one checkpoint in any format, and checks each file against that checkpoint."""
+
     def __init__(self, options: ExportOptions, checkpoint: Path, model: Checkpoint) -> None:
         self.options = options
         self.checkpoint = checkpoint
         network = model.network
         geometry = model.geometry.changed(options.imgsz, None, network.stride)
         self.meta = ExportMeta(
-            *(model.names, max(geometry.frame), model.loss, None, geometry.tile),
+            names=model.names,
+            image_size=max(geometry.frame),
+            loss=model.loss,
+            data=None,
+            tile=geometry.tile,
             stride=network.stride,
             frame=geometry.frame,
             is_fixed=not options.dynamic,
             batch_size=None if options.dynamic else options.batch_size,
             head_spec=network.head.spec,
         )
-        self.source = Source(network, self.meta, choose_device(options.device or "cpu"))
-        self.onnx_models: dict[tuple[bool, int | None], Any] = {}  # by --half and --opset
+        self.subject = ModelToExport(network, self.meta, choose_device(options.device or "cpu"))
+        self.onnx_models: dict[bool, Any] = {}  # by whether the model is float16
         self.reference = TorchBackend(network, choose_device("cpu"))  # a GPU's float32 convolutions are not exact
-        self.samples = options.data and Samples.read(options.data, model.names, options)
-        self.pictures = self.samples.pictures() if self.samples else drawn_pictures()
+        self.samples = Samples.read(options.data, model.names, options) if options.data else None
+        self.images = self.samples.images() if self.samples else drawn_images()
         self.reference_ap = 0.0
         shape = "any batch and size" if options.dynamic else f"batch {options.batch_size} and that size only"
         log.info("%s: loss %s, %s, for %s", checkpoint, model.loss, geometry, shape)
 
-    def measure_checkpoint(self) -> list[Measured]:
-        """As it runs and, before a fixed size, padded as that is."""
-        geometry, name = self.meta.geometry, self.checkpoint.name
-        rows = [self._measure(name, self.checkpoint, self.reference, dataclasses.replace(geometry, fills_frame=False))]
+    def measure_checkpoint(self) -> list[Measurement]:
+        """Measure the checkpoint with its usual padding. For a fixed export, also measure it with that one's."""
+        geometry = self.meta.geometry
+        name = self.checkpoint.name
+        usual_padding = dataclasses.replace(geometry, fills_frame=False)
+        rows = [self._measure(name, self.checkpoint, self.reference, usual_padding)]
         if self.samples and geometry.fills_frame:
             rows.append(self._measure(f"{name}, padded alike", self.checkpoint, self.reference, geometry))
         self.reference_ap = rows[-1].coco["AP"] if rows[-1].coco else 0.0
         return rows
 
     def write(self, kind: str, draft: Path) -> None:
+        """Write the draft in that format."""
         options = self.options
         if kind == "onnx":
-            writers.write_onnx(draft, self._onnx_model(options.half, options.opset), options.simplify)
+            writers.write_onnx(draft, self._onnx_model(options.half), options.simplify)
         elif kind == "torchscript":
-            writers.write_torchscript(draft, self.source, options.half)
+            writers.write_torchscript(draft, self.subject, options.half)
         else:
             calibration = self.samples.calibration(self.meta) if self.samples and kind == "int8" else ()
-            in_float32 = self._onnx_model(False, options.opset)
+            in_float32 = self._onnx_model(half=False)
             writers.write_openvino(draft, self.checkpoint.stem, in_float32, self.meta, options.half, calibration)
 
-    def _onnx_model(self, half: bool, opset: int | None) -> Any:
-        """OpenVINO's model is made from an ONNX one, which takes seconds to build."""
-        if (half, opset) not in self.onnx_models:
-            self.onnx_models[half, opset] = onnx_model(self.source, half, opset)
-        return self.onnx_models[half, opset]
+    def _onnx_model(self, half: bool) -> Any:
+        """Build the ONNX model once, as that takes seconds and OpenVINO's model is made from it too."""
+        if half not in self.onnx_models:
+            self.onnx_models[half] = onnx_model(self.subject, half, self.options.opset)
+        return self.onnx_models[half]
 
-    def check(self, kind: str, draft: Path) -> Measured:
-        precision = "int8" if kind == "int8" else "float16" if self.options.half else "float32"
-        # A GPU's float32 convolutions are not exact, but a CPU is slow in float16, and a trace may name its device.
+    def check(self, kind: str, draft: Path) -> Measurement:
+        """Reload the draft and measure it. Raise if it does not match the checkpoint."""
+        precision = "float16" if self.options.half else "float32"
+        if kind == "int8":
+            precision = "int8"
+        # The CPU checks, as a GPU's float32 is not exact. But a CPU is slow in float16, and a trace may name a device.
         stays_on_device = kind == "torchscript" and (self.options.half or traced_device(draft))
-        backend = open_export(draft, str(self.source.device) if stays_on_device else "cpu")
+        backend = open_export(draft, str(self.subject.device) if stays_on_device else "cpu")
         if backend.meta != self.meta:
             raise MismatchError(draft.name, "its names or sizes read back differently")
-        # Our own use of an OpenVINO model stops short of the file's decode, which others will run.
-        backends = [backend, *([OpenVinoBackend(draft, "cpu", False, skips_decode=False)] if draft.is_dir() else [])]
-        batches = list(probes(self.meta, self.pictures, self.options.batch_size))
+        backends = [backend]
+        if isinstance(backend, OpenVinoBackend) and backend.is_cut:  # other programs will run the file's own decode
+            backends.append(OpenVinoBackend(draft, "cpu", half=False, may_cut=False))
+        batches = list(probe_batches(self.meta, self.images, self.options.batch_size))
         gap = check_outputs(draft.name, backends, self.reference, precision, batches)
         measured = self._measure(draft.name, draft, backend, self.meta.geometry)
         if measured.coco:
             check_ap(draft.name, measured.coco["AP"], self.reference_ap, precision)
         return dataclasses.replace(measured, gap=gap)
 
-    def _measure(self, name: str, path: Path, backend: Backend, geometry: InputGeometry) -> Measured:
-        megabytes = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path])) / 1e6
+    def _measure(self, name: str, path: Path, backend: Backend, geometry: InputGeometry) -> Measurement:
+        files = path.iterdir() if path.is_dir() else [path]
+        megabytes = sum(file.stat().st_size for file in files) / 1e6
         if not self.samples:
-            return Measured(name, megabytes)
-        return Measured(
-            name, megabytes, None, self.samples.score(backend, geometry), self.samples.latency(backend, geometry)
-        )
+            return Measurement(name, megabytes)
+        coco = self.samples.score(backend, geometry)
+        return Measurement(name, megabytes, coco=coco, milliseconds=self.samples.latency(backend, geometry))
 
 
-def _log_table(rows: list[Measured]) -> None:
-    def cells(row: Measured) -> dict[str, object]:
+def _log_table(rows: list[Measurement]) -> None:
+    def cells(row: Measurement) -> dict[str, object]:
         columns: dict[str, object] = {
             "Model": row.name,
             "MB": f"{row.megabytes:.1f}",
@@ -153,8 +168,11 @@ def _log_table(rows: list[Measured]) -> None:
             columns |= {"mAP50": row.coco["AP50"], "mAP50-95": row.coco["AP"], "ms": f"{row.milliseconds:.1f}"}
         return columns
 
-    log.info("\n%s", format_table([list(cells(rows[0])), *(list(cells(row).values()) for row in rows)]))
-    log.info(
-        "Largest gap: from the checkpoint, over every output: of a probability, or of a box as a share of its size."
-    )
-    log.info("ms: from one image to its boxes." if rows[0].coco else "With --data, this also compares AP and speed.")
+    header = list(cells(rows[0]))
+    body = [list(cells(row).values()) for row in rows]
+    log.info("\n%s", format_table([header, *body]))
+    log.info("Largest gap: the largest difference from the checkpoint, in a probability or as a share of a box's size.")
+    if rows[0].coco:
+        log.info("ms: the time from one image to its boxes.")
+    else:
+        log.info("With --data, this also compares mAP and speed.")

@@ -7,53 +7,56 @@ from typing import Any
 import numpy as np
 import torch
 
-from ioulab.exporting.tracing import Source, tracing, without_native_stdout
-from ioulab.inference.backends.openvino_backend import LOGITS
+from ioulab.checkpoints.metadata import ExportMeta
+from ioulab.exporting.tracing import ModelToExport, tracing, without_native_stdout
 from ioulab.models.backbone import Timm
 
-INPUT, OUTPUT = "images", "output0"
+# These names are YOLOv5's, which other programs look for.
+INPUT = "images"
+OUTPUT = "output0"
 INPUT_AXES = {0: "batch", 2: "height", 3: "width"}
-OUTPUT_AXES = ("batch", "anchors")
+SLOT_AXIS = "anchors"
 OPSET = 18  # the default, and the lowest that torch.export's exporter writes
 
 
-def onnx_model(source: Source, half: bool, opset: int | None) -> Any:
-    """Gives a model with one output. Inside it, each level's tensor before the decode is named `logits<N>`."""
+def onnx_model(subject: ModelToExport, half: bool, opset: int | None) -> Any:
+    """Return an ONNX model with one output. Inside it, the head's logits keep the layout's `logit_names`."""
     import onnx
 
     opset = opset or OPSET
-    outputs = [OUTPUT, *(LOGITS.format(level) for level in range(len(source.network.head.spec.strides)))]
-    exporter = _traced if _needs_older_exporter(source, opset) else _exported
-    model = exporter(source, half, opset, outputs)
+    outputs = [OUTPUT, *subject.meta.layout.logit_names]
+    exporter = _by_older_exporter if _needs_older_exporter(subject, opset) else _by_torch_export
+    model = exporter(subject, half, opset, outputs)
     del model.graph.output[1:]
-    _declare_shapes(model.graph, source)
+    _declare_shapes(model.graph, subject.meta)
     _state_kernel_shapes(model.graph)
-    if source.meta.is_fixed:
+    if subject.meta.is_fixed:
         _reshape_for_unsqueeze(model.graph)
     _drop_notes(model.graph)
-    # Runtimes refuse a version of the container that is newer than they are, though nothing in it needs that.
+    # Runtimes refuse an IR version that is newer than they are, even if the model does not need it.
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
-    onnx.helper.set_model_props(model, source.meta.metadata())
+    onnx.helper.set_model_props(model, subject.meta.metadata())
     return model
 
 
-def _needs_older_exporter(source: Source, opset: int) -> bool:
-    """Tells whether this is one of the two cases that torch.export cannot serve.
+def _needs_older_exporter(subject: ModelToExport, opset: int) -> bool:
+    """Tell whether this is one of the two cases that torch.export cannot serve.
 
     It writes no opset below 18, and ONNX's converter cannot take its Splits lower. And with sizes left free, it works
     for many minutes on the formulas of timm's 'same' padding.
     """
-    has_timm = any(isinstance(module, Timm) for module in source.network.modules())
-    return opset < OPSET or (has_timm and not source.meta.is_fixed)
+    has_timm = any(isinstance(module, Timm) for module in subject.network.modules())
+    return opset < OPSET or (has_timm and not subject.meta.is_fixed)
 
 
-def _exported(source: Source, half: bool, opset: int, outputs: list[str]) -> Any:
-    module, example = source.module(half)
+def _by_torch_export(subject: ModelToExport, half: bool, opset: int, outputs: list[str]) -> Any:
+    """Export with torch.export, which is torch's current exporter."""
+    module, example = subject.module(half)
     any_length = dict.fromkeys(INPUT_AXES, torch.export.Dim.DYNAMIC)
     with tracing("ONNX", f" Torch's older exporter may take it: try --opset {OPSET - 1}."):
         # Handed a module, torch.onnx would try further ways after a failure, and hide the first one's reason.
         program = torch.export.export(
-            module, (example,), dynamic_shapes=None if source.meta.is_fixed else (any_length,), strict=False
+            module, (example,), dynamic_shapes=None if subject.meta.is_fixed else (any_length,), strict=False
         )
         converted = torch.onnx.export(
             program, input_names=[INPUT], output_names=outputs, opset_version=opset, verbose=False
@@ -66,11 +69,11 @@ def _exported(source: Source, half: bool, opset: int, outputs: list[str]) -> Any
     return model
 
 
-def _traced(source: Source, half: bool, opset: int, outputs: list[str]) -> Any:
-    """Uses torch's older exporter, which is deprecated."""
+def _by_older_exporter(subject: ModelToExport, half: bool, opset: int, outputs: list[str]) -> Any:
+    """Export with torch's older exporter, which is deprecated."""
     import onnx
 
-    module, example = source.module(half)
+    module, example = subject.module(half)
     buffer = io.BytesIO()
     advice = f" Try --opset {OPSET}." if opset < OPSET else " Try it without --dynamic."
     # On a failure it prints its whole graph, and it has no setting against that.
@@ -82,27 +85,30 @@ def _traced(source: Source, half: bool, opset: int, outputs: list[str]) -> Any:
             input_names=[INPUT],
             output_names=outputs,
             opset_version=opset,
-            dynamic_axes=None if source.meta.is_fixed else {INPUT: INPUT_AXES},
+            dynamic_axes=None if subject.meta.is_fixed else {INPUT: INPUT_AXES},
             dynamo=False,
         )
     return onnx.load_from_string(buffer.getvalue())
 
 
-def _declare_shapes(graph: Any, source: Source) -> None:
-    """Gives the free lengths YOLOv5's names, and states the number of columns."""
+def _declare_shapes(graph: Any, meta: ExportMeta) -> None:
+    """State the output's fixed lengths, and name the free lengths of a dynamic model."""
     input_lengths = graph.input[0].type.tensor_type.shape.dim
     output_lengths = graph.output[0].type.tensor_type.shape.dim
-    output_lengths[2].dim_value = 5 + len(source.meta.names)
-    if not source.meta.is_fixed:
+    for axis, length in enumerate(meta.layout.shape, 1):
+        if length is not None:
+            output_lengths[axis].dim_value = length
+        elif not meta.is_fixed:
+            output_lengths[axis].dim_param = SLOT_AXIS
+    if not meta.is_fixed:
         for axis, name in INPUT_AXES.items():
             input_lengths[axis].dim_param = name
-        for axis, name in enumerate(OUTPUT_AXES):
-            output_lengths[axis].dim_param = name
+        output_lengths[0].dim_param = INPUT_AXES[0]
         del graph.value_info[:]  # its shapes are formulas in the exporter's own symbols
 
 
 def _state_kernel_shapes(graph: Any) -> None:
-    """Adds an optional attribute that OpenCV 4 needs, and that some releases of torch leave out."""
+    """Add an optional attribute that OpenCV 4 needs, and that some releases of torch leave out."""
     import onnx
 
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
@@ -113,7 +119,7 @@ def _state_kernel_shapes(graph: Any) -> None:
 
 
 def _reshape_for_unsqueeze(graph: Any) -> None:
-    """Turns each Unsqueeze of several axes, which OpenCV 4 lacks, into a Reshape to its known shape."""
+    """Turn each Unsqueeze of several axes, which OpenCV 4 lacks, into a Reshape to its known shape."""
     import onnx
 
     constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -129,7 +135,7 @@ def _reshape_for_unsqueeze(graph: Any) -> None:
 
 
 def _drop_notes(graph: Any) -> None:
-    """Removes the exporter's notes, whose stack traces hold this machine's paths."""
+    """Remove the exporter's notes, whose stack traces hold this machine's paths."""
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")

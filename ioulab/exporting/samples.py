@@ -14,7 +14,7 @@ from ioulab.config.options.inference import ValOptions
 from ioulab.datasets import shapes
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import describe, load_dataset
-from ioulab.datasets.records import SPLITS, Dataset, Record
+from ioulab.datasets.records import Dataset, Record
 from ioulab.evaluation.predictions import align_classes, match_split
 from ioulab.imaging.images import Pixels, read_image
 from ioulab.imaging.letterbox import InputGeometry
@@ -24,68 +24,77 @@ from ioulab.system.concurrency import default_workers, prefetch
 from ioulab.system.tables import counted
 
 log = logging.getLogger(__name__)
-CHECKED_IMAGES, CALIBRATION_IMAGES, TIMED_RUNS = 4, 300, 12
+CHECKED_IMAGES = 4
+CALIBRATION_IMAGES = 300
+TIMED_RUNS = 12
 
 
-def drawn_pictures() -> list[Pixels]:
-    """For the check without a dataset. Every slot is compared, so they need hold nothing that the model knows."""
+def drawn_images() -> list[Pixels]:
+    """Draw images for a check without a dataset. Every slot is compared, so they need show no known object."""
     return [shapes.draw_scene(np.random.default_rng(seed))[0] for seed in range(CHECKED_IMAGES)]
 
 
 @dataclass(frozen=True)
 class Samples:
+    """The parts of --data that an export is calibrated, checked and scored on."""
+
     dataset: Dataset
-    split: str  # that is scored
-    classes: dict[int, int]
+    split: str  # the one that is scored
+    classes: dict[int, int]  # from the model's class ids to the dataset's
     training: list[Record]  # to calibrate on
     single_class: bool
 
     @classmethod
     def read(cls, data: Path, names: tuple[str, ...], options: ExportOptions) -> Samples:
-        present, calibrates = describe(data).splits, options.int8
-        split = "val" if "val" in present or "train" in present else next(iter(present), SPLITS[1])
-        source = "train" if calibrates and "train" in present else split
-        dataset, (classes,) = align_classes(
-            load_dataset(data, list(dict.fromkeys((source, split))), options.skip_bad), [names], options.single_cls
-        )
-        if calibrates and source == split:
+        """Load the splits that are needed, and match the model's class names to the dataset's."""
+        present = describe(data).splits
+        # A dataset with only training images has a validation split made from them.
+        split = "val" if "val" in present or "train" in present else next(iter(present), "val")
+        calibration_split = "train" if options.int8 and "train" in present else split
+        splits = list(dict.fromkeys((calibration_split, split)))
+        dataset = load_dataset(data, splits, options.skip_bad)
+        dataset, (classes,) = align_classes(dataset, [names], options.single_cls)
+        if options.int8 and calibration_split == split:
             log.info(
                 "The dataset has no training split, so INT8 is calibrated on the %s images that also score it.", split
             )
-        return cls(dataset, split, classes, dataset.splits[source], options.single_cls)
+        return cls(dataset, split, classes, dataset.splits[calibration_split], options.single_cls)
 
-    def pictures(self) -> list[Pixels]:
+    def images(self) -> list[Pixels]:
+        """Return the few images on which every output is compared."""
         return [read_image(record.path) for record in self.dataset.splits[self.split][:CHECKED_IMAGES]]
 
     def calibration(self, meta: ExportMeta) -> list[Pixels]:
-        """Batches, framed as the export will see its images."""
-        random, geometry = np.random.default_rng(0), meta.geometry
-        chosen = ImageCache(
-            [self.training[index] for index in random.permutation(len(self.training))[:CALIBRATION_IMAGES]], geometry
-        )
+        """Return batches of random images, letterboxed as the export's inputs will be."""
+        rng = np.random.default_rng(0)
+        chosen = rng.permutation(len(self.training))[:CALIBRATION_IMAGES]
+        records = [self.training[index] for index in chosen]
+        cache = ImageCache(records, meta.geometry)
+        resized_images = prefetch(cache.__getitem__, range(len(records)), default_workers())
         inputs = []
-        for record, resized in zip(
-            chosen.records, prefetch(chosen.__getitem__, range(len(chosen)), default_workers()), strict=True
-        ):
-            views = geometry.views(record.size, meta.stride)
-            inputs.append(views[random.integers(len(views))].apply(resized).copy())
+        for record, resized in zip(records, resized_images, strict=True):
+            views = meta.geometry.views(record.size, meta.stride)
+            view = views[rng.integers(len(views))]
+            inputs.append(view.apply(resized).copy())  # a tile would keep its whole image in memory
         log.info("Calibrating INT8 on %s", counted(len(inputs), "image"))
-        count = meta.batch_size or 1
-        return [
-            np.stack([inputs[(start + place) % len(inputs)] for place in range(count)])
-            for start in range(0, len(inputs), count)
-        ]
+        batch_size = meta.batch_size or 1
+        batches = []
+        for start in range(0, len(inputs), batch_size):
+            indices = np.arange(start, start + batch_size) % len(inputs)  # the last batch wraps around
+            batches.append(np.stack([inputs[index] for index in indices]))
+        return batches
 
     def score(self, backend: Backend, geometry: InputGeometry) -> dict[str, float]:
-        predictor = Predictor(
-            backend, geometry, ValOptions(single_cls=self.single_class).nms_config(tuple(self.classes))
-        )
+        """Return the back end's COCO metrics on the scored split."""
+        nms_config = ValOptions(single_cls=self.single_class).nms_config(tuple(self.classes))
+        predictor = Predictor(backend, geometry, nms_config)
         return match_split(predictor, self.dataset, self.split, self.classes, None, default_workers()).coco_figures()
 
     def latency(self, backend: Backend, geometry: InputGeometry) -> float:
-        """The median milliseconds from one decoded image to its boxes, with nothing else in flight."""
-        record, milliseconds = self.dataset.splits[self.split][0], []
+        """Return the median milliseconds from one decoded image to its boxes, with nothing else running."""
+        record = self.dataset.splits[self.split][0]
         pixels = read_image(record.path)
+        milliseconds = []
         for _ in range(TIMED_RUNS):
             predictor = Predictor(backend, geometry, ValOptions(task="speed").nms_config())
             list(predictor.predict([(None, predictor.prepare(pixels, record.size))]))

@@ -13,33 +13,39 @@ from torch import Tensor
 
 from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.errors import IoULabError, first_line
-from ioulab.exporting.graph import Deployed
+from ioulab.exporting.graph import ExportedNetwork
 from ioulab.models.network import Network
 
 STDOUT = 1
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelToExport:
+    """A network, what its exported files will say about it, and the device to trace it on."""
+
     network: Network
     meta: ExportMeta
     device: torch.device
 
-    def module(self, half: bool) -> tuple[Deployed, Tensor]:
-        """Gives the module to export, and an input to trace it on."""
+    def module(self, half: bool) -> tuple[ExportedNetwork, Tensor]:
+        """Return the module to export, and an input to trace it on."""
         meta = self.meta
-        module = Deployed(self.network, meta.frame if meta.is_fixed else None, half).to(self.device).eval()
+        module = ExportedNetwork(self.network, meta.frame if meta.is_fixed else None, half).to(self.device).eval()
         width, height = meta.frame
         shape = (meta.batch_size, 3, height, width)
         if not meta.is_fixed:
             # torch.export fixes any length that is 1 in the example, be it the batch or a side of the coarsest map.
             shape = (2, 3, max(height, 2 * meta.stride), max(width, 2 * meta.stride))
-        return module, torch.zeros(shape, dtype=torch.half if half else torch.float32, device=self.device)  # type: ignore[arg-type]
+        dtype = torch.half if half else torch.float32
+        return module, torch.zeros(shape, dtype=dtype, device=self.device)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
 def tracing(kind: str, advice: str = "") -> Iterator[None]:
-    """An exporter warns of whatever might go wrong. Whether it did is for the check of the written file to say."""
+    """Silence an exporter, and turn its failure into one error.
+
+    Its warnings are only about what might go wrong. The check of the written file shows whether anything did.
+    """
     try:
         with quiet(), torch.no_grad():
             yield
@@ -52,7 +58,7 @@ def tracing(kind: str, advice: str = "") -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Drops a library's warnings, logs and prints."""
+    """Drop a library's warnings, logs and prints."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -69,7 +75,7 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_native_stdout() -> Iterator[None]:
-    """Drops what C++ code prints, which does not pass through `sys.stdout`."""
+    """Drop what C++ code prints, which does not pass through `sys.stdout`."""
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         kept = os.dup(STDOUT)
         os.dup2(nowhere.fileno(), STDOUT)

@@ -16,24 +16,27 @@ from torch import Tensor
 
 from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.errors import needs_extra
-from ioulab.exporting.graph import Deployed
-from ioulab.exporting.tracing import Source, quiet, tracing
+from ioulab.exporting.graph import ExportedNetwork
+from ioulab.exporting.tracing import ModelToExport, quiet, tracing
 from ioulab.imaging.images import Pixels
 from ioulab.inference.backends import runtimes
-from ioulab.inference.backends.openvino_backend import LOGITS, METADATA
+from ioulab.inference.backends.openvino_backend import METADATA
 from ioulab.inference.backends.torchscript_backend import CONFIG, require_torchscript
 from ioulab.system.yaml_files import yaml_text
 
 
 def import_libraries(formats: Sequence[str], simplify: bool) -> None:
-    """So that a missing one is named before any work is done."""
+    """Import what those formats need, so that a missing library is reported before any work is done."""
     for kind in formats:
         if kind == "torchscript":
             require_torchscript()
             continue
         runtimes.required("onnx")
         runtimes.required("onnxscript")
-        (runtimes.onnxruntime if kind == "onnx" else runtimes.openvino)()
+        if kind == "onnx":
+            runtimes.onnxruntime()
+        else:
+            runtimes.openvino()
         if kind == "int8":
             runtimes.nncf()
     if simplify:
@@ -42,6 +45,7 @@ def import_libraries(formats: Sequence[str], simplify: bool) -> None:
 
 
 def write_onnx(path: Path, model: Any, simplify: bool) -> None:
+    """Write the ONNX model. With `simplify`, fold its constants first."""
     import onnx
 
     if simplify:
@@ -57,7 +61,7 @@ def write_onnx(path: Path, model: Any, simplify: bool) -> None:
 def write_openvino(
     folder: Path, stem: str, onnx_model: Any, meta: ExportMeta, half: bool, calibration: Sequence[Pixels] = ()
 ) -> None:
-    """Writes INT8 if there are (batch, height, width, 3) inputs to calibrate on."""
+    """Convert the ONNX model and write it. Given (batch, height, width, 3) calibration inputs, write INT8."""
     runtime = runtimes.openvino()
     with tracing("OpenVINO"):
         # Not Core.read_model: this also joins each SiLU into one operator, which INT8 convolutions then absorb.
@@ -69,7 +73,7 @@ def write_openvino(
     folder.mkdir()
     try:
         runtime.save_model(model, folder / f"{stem}.xml", compress_to_fp16=half)
-        # Some releases cut a file short in silence. It is not mapped, as Windows could then not move it.
+        # Some releases truncate a file without an error, so read it back. Windows cannot move a mapped file.
         runtime.Core().read_model(folder / f"{stem}.xml", config={"ENABLE_MMAP": False})
     except RuntimeError:  # its text is that of a C++ stream, without the system's reason
         raise OSError("OpenVINO could not save it, as when the disk is full") from None
@@ -93,20 +97,20 @@ def _quantised(model: Any, meta: ExportMeta, calibration: Sequence[Pixels]) -> A
 
 
 def _decode_nodes(model: Any, meta: ExportMeta) -> set[str]:
-    """Gives the names of the nodes that come after the head's convolutions."""
-    assert meta.head_spec is not None
-    logits = {LOGITS.format(level) for level in range(len(meta.head_spec.strides))}
+    """Return the names of the nodes that come after the head's convolutions."""
+    logits = set(meta.layout.logit_names)
     names: set[str] = set()
     for node in model.get_ordered_ops():
-        if any(source.names & logits or source.node.friendly_name in names for source in node.input_values()):
+        inputs = node.input_values()
+        if any(tensor.names & logits or tensor.node.friendly_name in names for tensor in inputs):
             names.add(node.friendly_name)
     return names
 
 
 class _InTuple(torch.nn.Module):
-    """YOLOv5's TorchScript gives a tuple, whose first item its users take."""
+    """Wraps the output in a tuple, as YOLOv5's TorchScript files do. Their users take its first item."""
 
-    def __init__(self, module: Deployed) -> None:
+    def __init__(self, module: ExportedNetwork) -> None:
         super().__init__()
         self.module = module
 
@@ -114,11 +118,13 @@ class _InTuple(torch.nn.Module):
         return (self.module(images)[0],)
 
 
-def write_torchscript(path: Path, source: Source, half: bool) -> None:
-    module, example = source.module(half)
-    meta = source.meta
+def write_torchscript(path: Path, subject: ModelToExport, half: bool) -> None:
+    """Trace the model, and write it with its metadata."""
+    module, example = subject.module(half)
+    meta = subject.meta
+    width, height = meta.frame
     config = meta.metadata() | {
-        "shape": [meta.batch_size or 1, 3, *meta.frame[::-1]],
+        "shape": [meta.batch_size or 1, 3, height, width],
         "stride": meta.stride,
         "names": dict(enumerate(meta.names)),
     }

@@ -11,12 +11,15 @@ from matplotlib.text import Text
 from ioulab.imaging.drawing import class_colour
 from ioulab.imaging.fonts import legible
 
-INK, FAINT = "#1f2937", "#c4c9d1"
+INK = "#1f2937"
+FAINT = "#c4c9d1"
 DPI = 110
 LEGEND_LIMIT = 20  # classes
+LONGEST_NAME = 40  # characters
 
 
 def new_figure(width: float, height: float, rows: int = 1, columns: int = 1) -> tuple[Figure, list[Axes]]:
+    """Return a figure of that size in inches, and its grid of axes row by row."""
     figure = Figure((width, height), dpi=DPI, layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False).flat)
     for axes in panels:
@@ -25,18 +28,23 @@ def new_figure(width: float, height: float, rows: int = 1, columns: int = 1) -> 
 
 
 def save_figure(figure: Figure, path: Path | BinaryIO, dpi: int = DPI) -> None:
-    """To a file in the format of its suffix, or to a buffer as PNG."""
+    """Save the figure to a file in the format of its suffix, or to a buffer as PNG."""
     for text in figure.findobj(Text):
         if not text.get_text().isascii():
-            text.set_fontproperties(FontProperties(fname=legible(text.get_text())[1], size=text.get_fontsize()))
+            _, font_file = legible(text.get_text())
+            text.set_fontproperties(FontProperties(fname=font_file, size=text.get_fontsize()))
     figure.savefig(path, dpi=dpi)
 
 
-def chart_colour(number: int) -> str:
-    return "#{:02x}{:02x}{:02x}".format(*class_colour(number))
+def chart_colour(index: int) -> str:
+    """Return the colour of that class or series, in matplotlib's notation."""
+    return "#{:02x}{:02x}{:02x}".format(*class_colour(index))
 
 
 def as_text(name: str) -> str:
-    """A user's name that matplotlib will neither set as maths nor leave out of a legend."""
-    shown = legible(" ".join(name.split()) if len(name) <= 40 else name[:37] + "...")[0]
-    return (" " if shown.startswith("_") else "") + shown.replace("$", r"\$")
+    """Escape a user's name, so that matplotlib neither sets it as maths nor leaves it out of a legend."""
+    shortened = " ".join(name.split()) if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 3] + "..."
+    shown, _ = legible(shortened)
+    if shown.startswith("_"):  # a legend skips such labels
+        shown = " " + shown
+    return shown.replace("$", r"\$")

@@ -1,4 +1,4 @@
-"""A font for a name in any script."""
+"""Finding a font for a name in any script."""
 
 import functools
 import importlib.util
@@ -6,24 +6,29 @@ import logging
 from pathlib import Path
 
 log = logging.getLogger(__name__)
+UNWANTED_STYLES = ("italic", "bold", "thin", "light", "serif", "mono")  # the least wanted first
 
 
 def legible(text: str) -> tuple[str, str]:
-    """The text and a font file that has all its characters. With no such font here, the text in Latin letters."""
+    """Return the text and a font file that has all its characters.
+
+    If no installed font has them, the text comes back in Latin letters.
+    """
     font = _font_with(frozenset(character for character in text if not character.isascii()))
     if font is None:
         from anyascii import anyascii
 
-        _say_once()
+        _warn_once()
         return anyascii(text), _usual_font()
     return text, font
 
 
 @functools.cache
 def _usual_font() -> str:
-    """Matplotlib's own, found without the cost of importing it."""
+    """Return the path of matplotlib's own font, without the cost of importing matplotlib."""
     spec = importlib.util.find_spec("matplotlib")
-    assert spec is not None and spec.origin is not None  # noqa: PT018
+    assert spec is not None
+    assert spec.origin is not None
     return str(Path(spec.origin).parent / "mpl-data" / "fonts" / "ttf" / "DejaVuSans.ttf")
 
 
@@ -45,16 +50,17 @@ def _font_with(characters: frozenset[str]) -> str | None:
 
 @functools.cache
 def _installed_fonts() -> list[str]:
-    """Plain sans-serif faces first. A last-resort font draws every character, as a box."""
+    """List the font files, plain sans-serif ones first. A last-resort font, which draws only boxes, is left out."""
     from matplotlib.font_manager import findSystemFonts
 
     paths = sorted(path for path in findSystemFonts() if "lastresort" not in path.lower())
-    paths.sort(key=lambda path: [word in path.lower() for word in ("italic", "bold", "thin", "light", "serif", "mono")])
+    paths.sort(key=lambda path: [word in path.lower() for word in UNWANTED_STYLES])
     return [_usual_font(), *paths]
 
 
 @functools.cache
-def _say_once() -> None:
+def _warn_once() -> None:
     log.warning(
-        "No font here has the letters of some names, so pictures spell them in Latin ones. Noto fonts would do."
+        "No installed font has the letters of some names, so images and charts spell them in Latin letters. "
+        "To fix this, install the Noto fonts."
     )

@@ -19,49 +19,64 @@ TILE_OVERLAP = 0.25  # at least
 
 @dataclass(frozen=True)
 class Letterbox:
-    """One network input cut from an image."""
+    """How one network input is made from an image: the image is resized, and then padded or cut to a tile."""
 
-    source: Size
+    source: Size  # of the original image
     resized: Size
     padded: Size  # depends on this image alone, so a result never depends on the rest of its batch
     offset: tuple[int, int]  # of the resized image within the input; negative for a tile
 
     def apply(self, resized: Pixels) -> Pixels:
-        (left, top), (width, height) = self.offset, self.padded
+        """Pad or cut the resized image to the network's input."""
+        left, top = self.offset
+        width, height = self.padded
         part = resized[max(-top, 0) : height - top, max(-left, 0) : width - left]
         if part.shape[:2] == (height, width):
             return part
         canvas = np.full((height, width, 3), GREY, np.uint8)
-        canvas[max(top, 0) :, max(left, 0) :][: part.shape[0], : part.shape[1]] = part
+        from_corner = canvas[max(top, 0) :, max(left, 0) :]
+        from_corner[: part.shape[0], : part.shape[1]] = part
         return canvas
 
     def to_input(self, boxes: Floats) -> Floats:
-        return np.asarray(boxes * self._zoom() + self.offset * 2)
+        """Map boxes from the original image to the network's input."""
+        return np.asarray(boxes * self._zoom() + self._shift())
 
     def to_source(self, boxes: Floats) -> Floats:
-        """Clipped to what the input shows of the image."""
-        return clip((clip(boxes, self.padded) - self.offset * 2) / self._zoom(), self.source)
+        """Map boxes from the network's input to the original image, clipped to the part that the input shows."""
+        in_resized = clip(boxes, self.padded) - self._shift()
+        return clip(in_resized / self._zoom(), self.source)
 
     def window(self) -> Floats:
-        """What the input shows, as a box in the source."""
+        """Return the part of the original image that the input shows, as a box."""
         return self.to_source(np.array([0, 0, *self.padded], float))
 
     def _zoom(self) -> Floats:
-        return np.asarray(np.divide(self.resized * 2, self.source * 2))
+        """Return the factor for each of a box's four coordinates."""
+        zoom_x = self.resized[0] / self.source[0]
+        zoom_y = self.resized[1] / self.source[1]
+        return np.array((zoom_x, zoom_y, zoom_x, zoom_y))
+
+    def _shift(self) -> tuple[int, int, int, int]:
+        left, top = self.offset
+        return left, top, left, top
 
 
 @dataclass(frozen=True)
 class InputGeometry:
-    frame: Size  # an image is resized to fit it or, with tiles, each tile is
-    tile: int = 0
-    fills_frame: bool = False  # for an export of fixed size; or else an input is padded to the stride alone
+    """The rule that turns an image of any size into one network input, or into tiles."""
+
+    frame: Size  # the image, or each tile, is resized to fit this
+    tile: int = 0  # a tile's side in the original image, or 0 for whole images
+    fills_frame: bool = False  # pad to the whole frame, for a fixed-size export, and not just to the stride
 
     @classmethod
     def square(cls, side: int, tile: int = 0) -> InputGeometry:
+        """Return the geometry of a square frame."""
         return cls((side, side), tile)
 
     def changed(self, sides: Sequence[int], tile: int | None, stride: int) -> InputGeometry:
-        """By --imgsz and --tile. A new tile size alone keeps the zoom that tiles had, or else full resolution."""
+        """Apply --imgsz and --tile. A new tile size alone keeps the tiles' zoom, which is 1 if there were none."""
         if tile and not sides:
             zoom = self.frame[0] / self.tile if self.tile else 1
             side = _stride_multiple(round(tile * zoom), stride, "--tile")
@@ -73,6 +88,7 @@ class InputGeometry:
         return InputGeometry((sides[-1], sides[0]), tile)
 
     def resized(self, source: Size) -> Size:
+        """Return the size that an image is resized to, before padding or tiling."""
         if not self.tile:
             return fitted_size(source, self.frame)
         width, height = (max(round(side * self.frame[0] / self.tile), 1) for side in source)
@@ -81,34 +97,35 @@ class InputGeometry:
         return width, height
 
     def views(self, source: Size, stride: int) -> list[Letterbox]:
-        """One, or the tiles row by row."""
+        """Return the letterbox of the whole image, or those of its tiles row by row."""
         resized = self.resized(source)
-        (width, lefts), (height, tops) = (
-            _spans(length, frame, frame if self.fills_frame else stride)
-            for length, frame in zip(resized, self.frame, strict=True)
-        )
+        frame_width, frame_height = self.frame
+        width, lefts = _spans(resized[0], frame_width, frame_width if self.fills_frame else stride)
+        height, tops = _spans(resized[1], frame_height, frame_height if self.fills_frame else stride)
         return [Letterbox(source, resized, (width, height), (left, top)) for top in tops for left in lefts]
 
     def __str__(self) -> str:
-        size = f"{self.frame[0]} px" if len(set(self.frame)) == 1 else f"{self.frame[0]} x {self.frame[1]} px"
+        width, height = self.frame
+        size = f"{width} px" if width == height else f"{width} x {height} px"
         return f"tiles of {self.tile} at {size}" if self.tile else f"at {size}"
 
 
 def _spans(length: int, frame: int, stride: int) -> tuple[int, list[int]]:
-    """Along one axis, the input's length and the image's offset in each input."""
+    """Return the input's length along one axis, and the image's offset in each input along that axis."""
     if length <= frame:
-        return round_up(length, stride), [(round_up(length, stride) - length) // 2]
+        padded = round_up(length, stride)
+        return padded, [(padded - length) // 2]
     steps = math.ceil((length - frame) / (frame * (1 - TILE_OVERLAP)))
     return frame, [-round(step * (length - frame) / steps) for step in range(steps + 1)]
 
 
 def round_up(length: int, stride: int) -> int:
+    """Round a length up to a multiple of the stride."""
     return -(-length // stride) * stride
 
 
 def _stride_multiple(length: int, stride: int, flag: str) -> int:
-    if length % stride:
-        log.warning(
-            "%s: the network takes multiples of %d, so %d becomes %d.", flag, stride, length, round_up(length, stride)
-        )
-    return round_up(length, stride)
+    rounded = round_up(length, stride)
+    if rounded != length:
+        log.warning("%s: the network takes multiples of %d, so %d becomes %d.", flag, stride, length, rounded)
+    return rounded

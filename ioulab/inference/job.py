@@ -10,25 +10,32 @@ from ioulab.config.options.inference import DetectOptions
 from ioulab.datasets.loading import load_dataset
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import Pixels
-from ioulab.inference.detector import Detector, FrameResult
-from ioulab.inference.outputs import Outputs
-from ioulab.inference.sources import Source, find_sources
+from ioulab.inference.detector import Detector
+from ioulab.inference.frames import FrameResult
+from ioulab.inference.outputs import ResultWriter
+from ioulab.inference.source_reader import SourceReader
+from ioulab.inference.sources import MediaSource, find_sources
 from ioulab.inference.viewer import Viewer
 from ioulab.system.concurrency import prefetch
 from ioulab.system.run_folders import Ledger, make_run_folder
 from ioulab.system.tables import counted, printable
 
 log = logging.getLogger(__name__)
-WRITERS = 2
+WRITING_THREADS = 2
 
 
 def run_detection(options: DetectOptions) -> None:
-    """Unreadable sources are named and passed over, and raise once the others are done."""
+    """Detect in every source, and save the results.
+
+    An unreadable source is reported and skipped. The run then raises once the other sources are done.
+    """
     detector = Detector(options)
-    sources = find_sources(options.source or _validation_images(options.data or detector.weights.training_data()))
-    device = detector.predictor.backend.description
-    log.info("Model: %s, loss %s, on %s", counted(len(detector.names), "class", "classes"), detector.model.loss, device)
-    failures, numbers = [], {source: number for number, source in enumerate(sources, 1)}
+    model = detector.model
+    sources = find_sources(options.source or _validation_images(options.data or model.training_data()))
+    classes = counted(len(detector.names), "class", "classes")
+    log.info("Model: %s, loss %s, on %s", classes, model.meta.loss, model.backend.description)
+    positions = {source: f"{number}/{len(sources)}" for number, source in enumerate(sources, 1)}
+    failures = []
 
     def on_error(error: IoULabError) -> None:
         if len(sources) == 1:
@@ -38,17 +45,16 @@ def run_detection(options: DetectOptions) -> None:
 
     with contextlib.ExitStack() as stack:
         viewer = stack.enter_context(contextlib.closing(Viewer())) if options.view_img else None
-        folder = _claim_folder(options, sources)
-        stack.enter_context(_signing_off(detector, folder))
-        outputs = stack.enter_context(Outputs(Ledger(folder), sources, detector.names, options))
-        # A saved video keeps the source's rate, so the frames between strides are needed too.
-        watch = detector.watch(sources, options.vid_stride, on_error, every_frame=not options.nosave)
-        for frame_result, drawing in _written(stack.enter_context(contextlib.closing(watch)), outputs):
-            outputs.append(frame_result, drawing)
-            if frame_result.is_fresh:
-                frame = f" frame {frame_result.frame_info.number}" if frame_result.frame_info else ""
-                place = f"{frame_result.source.kind} {numbers[frame_result.source]}/{len(sources)} {frame_result.source.shown}"
-                log.info("%s", printable(f"{place}{frame}: {frame_result.result.summary()}"))
+        folder = _output_folder(options, sources)
+        stack.enter_context(_summary_at_end(detector, folder))
+        writer = stack.enter_context(ResultWriter(Ledger(folder), sources, detector.names, options))
+        # A saved video keeps the source's frame rate, so the frames between strides are needed too.
+        reader = SourceReader(detector.frame_detector, options.vid_stride, on_error, not options.nosave)
+        frame_results = stack.enter_context(contextlib.closing(reader.results(sources)))
+        for frame_result, drawing in _written(frame_results, writer):
+            writer.append(frame_result, drawing)
+            if frame_result.is_detected:
+                _log_result(frame_result, positions[frame_result.source])
             if viewer and drawing is not None:
                 viewer.show(drawing, frame_result.source.shown, is_still=not frame_result.frame_info)
                 if viewer.dismissed:
@@ -57,15 +63,25 @@ def run_detection(options: DetectOptions) -> None:
         raise IoULabError(f"{len(failures)} of {counted(len(sources), 'file')} could not be read; see above.")
 
 
-def _written(frame_results: Iterator[FrameResult], outputs: Outputs) -> Iterator[tuple[FrameResult, Pixels | None]]:
-    """Files are written while the network runs on. A live frame must not wait in that queue."""
+def _log_result(frame_result: FrameResult, position: str) -> None:
+    source = frame_result.source
+    frame = f" frame {frame_result.frame_info.number}" if frame_result.frame_info else ""
+    log.info("%s", printable(f"{source.kind} {position} {source.shown}{frame}: {frame_result.result.summary()}"))
+
+
+def _written(frame_results: Iterator[FrameResult], writer: ResultWriter) -> Iterator[tuple[FrameResult, Pixels | None]]:
+    """Write each frame's own files while the network runs on, and yield the frame with its drawing."""
+
+    def write(frame_result: FrameResult) -> tuple[FrameResult, Pixels | None]:
+        return frame_result, writer.write_own_files(frame_result)
+
     for is_live, group in groupby(frame_results, lambda frame_result: frame_result.is_live):
-        yield from prefetch(lambda seen: (seen, outputs.write_own_files(seen)), group, 0 if is_live else WRITERS)
+        yield from prefetch(write, group, 0 if is_live else WRITING_THREADS)  # a live frame must not wait in a queue
 
 
 @contextlib.contextmanager
-def _signing_off(detector: Detector, folder: Path) -> Iterator[None]:
-    """Says where the results are, after Ctrl-C too, which is how a live source ends, but not after an error."""
+def _summary_at_end(detector: Detector, folder: Path) -> Iterator[None]:
+    """Log the speed and the results' folder, except after an error. Ctrl-C is how a live source normally ends."""
     has_failed = False
     try:
         yield
@@ -84,9 +100,9 @@ def _validation_images(data: Path | None) -> list[str]:
     return [str(record.path) for record in load_dataset(data, ("val",), skip_bad=True).splits["val"]]
 
 
-def _claim_folder(options: DetectOptions, sources: Sequence[Source]) -> Path:
+def _output_folder(options: DetectOptions, sources: Sequence[MediaSource]) -> Path:
     folder = make_run_folder(options.project, options.name, options.exist_ok)
-    parents = {source.place.parent for source in sources if isinstance(source.place, Path)}
+    parents = {source.location.parent for source in sources if isinstance(source.location, Path)}
     if folder.resolve() in {parent.resolve() for parent in parents}:
         raise IoULabError(f"{folder} holds sources, which the results would overwrite. Choose another --name.")
     return folder

@@ -22,52 +22,71 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A checkpoint or an export, open in the back end that runs it."""
+
     path: Path
     meta: ModelMeta
     backend: Backend
 
     def training_data(self) -> Path | None:
-        """An export does not name it, but its checkpoint may lie beside it."""
+        """Return the dataset that the model was trained on. For an export, ask the checkpoint beside it, if any."""
         if not isinstance(self.meta, ExportMeta):
             return self.meta.data
         from ioulab.checkpoints.checkpoint import load_checkpoint
 
         path = self.path.absolute().parent if self.path.suffix == ".xml" else self.path.absolute()
-        stems = [path.name.removesuffix(ending) for ending in EXPORT_ENDINGS.values() if path.name.endswith(ending)]
-        checkpoints = [path.with_name(f"{stem}.pt") for stem in stems]
-        return next((load_checkpoint(checkpoint).data for checkpoint in checkpoints if checkpoint.is_file()), None)
+        for ending in EXPORT_ENDINGS.values():
+            if path.name.endswith(ending):
+                checkpoint = path.with_name(path.name.removesuffix(ending) + ".pt")
+                if checkpoint.is_file():
+                    return load_checkpoint(checkpoint).data
+        return None
 
-    def predictor(self, options: InferenceOptions, sides: Sequence[int], nms_config: NmsConfig) -> Predictor:
-        """`sides` is what --imgsz gave."""
-        meta, usual = self.meta, self.meta.geometry
+    def predictor(
+        self,
+        options: InferenceOptions,
+        sides: Sequence[int],
+        nms_config: NmsConfig,
+        max_parallel_batches: int | None = None,
+    ) -> Predictor:
+        """Return a predictor for this model. `sides` is what --imgsz gave."""
+        meta = self.meta
+        usual = meta.geometry
         if usual.fills_frame:
-            geometry = self._fixed_framing(usual, options, sides)
+            geometry = self._fixed_geometry(usual, options, sides)
         else:
             geometry = usual.changed(sides, options.tile, self.backend.stride)
         if geometry.tile and not meta.tile and not sides:
             log.info(
-                "Tiles run at full resolution, but the model learnt from whole images resized to %d px. If that shrank "
-                "them, shrink each tile alike: give --imgsz as %d x %d / their longer side.",
+                "Tiles run at full resolution, but the model was trained on whole images resized to %d px. If that "
+                "shrank the images, shrink the tiles alike: give --imgsz as %d x %d / their longer side.",
                 meta.image_size,
                 geometry.tile,
                 meta.image_size,
             )
-        return Predictor(self.backend, geometry, nms_config, options.augment, options.max_det)
+        return Predictor(self.backend, geometry, nms_config, options.augment, options.max_det, max_parallel_batches)
 
-    def _fixed_framing(self, usual: InputGeometry, options: InferenceOptions, sides: Sequence[int]) -> InputGeometry:
-        # YOLOv5's users repeat the longer side, as its own exports need.
-        same = usual.frame[::-1] if list(sides) == [max(usual.frame)] else sides
-        geometry = usual.changed(same, options.tile, self.backend.stride)
-        if options.augment or geometry.frame != usual.frame:
-            advice = "Leave --augment out" if options.augment else "Leave --imgsz out"
-            if not (options.augment or sides):
-                advice = f"To resize each tile to that, add --imgsz {max(usual.frame)}"
-            size = f"{usual.frame[1]} x {usual.frame[0]} pixels (height x width)"
-            raise IoULabError(f"{self.path} takes only {size}. {advice}, or export it with --dynamic.")
-        return dataclasses.replace(usual, tile=geometry.tile)
+    def _fixed_geometry(self, usual: InputGeometry, options: InferenceOptions, sides: Sequence[int]) -> InputGeometry:
+        """Return the geometry of a fixed-size export, or refuse options that need another input size."""
+        width, height = usual.frame
+        if list(sides) == [max(width, height)]:  # YOLOv5's users repeat the longer side, as its own exports need
+            sides = (height, width)
+        geometry = usual.changed(sides, options.tile, self.backend.stride)
+        if not options.augment and geometry.frame == usual.frame:
+            return dataclasses.replace(usual, tile=geometry.tile)
+        if options.augment:
+            advice = "Leave --augment out"
+        elif sides:
+            advice = "Leave --imgsz out"
+        else:
+            advice = f"To resize each tile to that, add --imgsz {max(width, height)}"
+        raise IoULabError(
+            f"{self.path} takes only {height} x {width} pixels (height x width). {advice}, or export it with --dynamic."
+        )
 
 
 def open_model(path: Path, device: str | None, half: bool) -> LoadedModel:
+    """Open a checkpoint or an export on that device."""
     if export_format(path):
         backend = open_export(path, device, half)
         return LoadedModel(path, backend.meta, backend)
@@ -75,17 +94,17 @@ def open_model(path: Path, device: str | None, half: bool) -> LoadedModel:
     from ioulab.inference.backends.torch_backend import TorchBackend
     from ioulab.system.devices import choose_device
 
-    model = load_checkpoint(path)
-    return LoadedModel(path, model, TorchBackend(model.network, choose_device(device), half))
+    checkpoint = load_checkpoint(path)
+    return LoadedModel(path, checkpoint, TorchBackend(checkpoint.network, choose_device(device), half))
 
 
 def open_export(path: Path, device: str | None, half: bool = False) -> ExportBackend:
+    """Open an exported file in its runtime. Another program's file is refused unless it has YOLOv5's form."""
     if not path.exists():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*")])
-        raise IoULabError(f"model not found: {path}.{near} export writes it beside the checkpoint.")
+        raise IoULabError(f"model not found: {path}.{near} The export command writes it beside the checkpoint.")
     backend = _backend_for(path, device, half)
-    if backend.is_foreign:
-        backend.try_out()
+    backend.check_foreign_file()
     return backend
 
 
@@ -105,5 +124,8 @@ def _backend_for(path: Path, device: str | None, half: bool) -> ExportBackend:
 
 
 def exports_beside(checkpoint: Path) -> list[Path]:
-    paths = (checkpoint.with_name(checkpoint.stem + ending) for ending in EXPORT_ENDINGS.values())
-    return [] if export_format(checkpoint) else [path for path in paths if path.exists()]
+    """List the exports of a checkpoint that lie in its folder."""
+    if export_format(checkpoint):
+        return []
+    paths = [checkpoint.with_name(checkpoint.stem + ending) for ending in EXPORT_ENDINGS.values()]
+    return [path for path in paths if path.exists()]

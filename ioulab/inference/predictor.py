@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby, islice
+from functools import partial
+from itertools import chain, groupby, islice
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ioulab.imaging.images import Pixels, resize
+from ioulab.imaging.images import Pixels, resize, size_of
 from ioulab.imaging.letterbox import InputGeometry, Letterbox
 from ioulab.inference.tta import other_views
+from ioulab.system.concurrency import prefetch
 from ioulab.utils.boxes import Candidates, Detections, Size, areas
 from ioulab.utils.nms import NmsConfig, select, suppress
 from ioulab.utils.tile_merge import join_tiles
@@ -25,24 +26,35 @@ if TYPE_CHECKING:
 
     from ioulab.inference.backends.base import Backend
 
-Tag = TypeVar("Tag")
-Observer = Callable[[Sequence[Tag], Sequence[Letterbox], "Tensor"], None]  # of a batch and its raw output
+Tag = TypeVar("Tag")  # whatever the caller attaches to an image, to know its detections by
+Observer = Callable[[Sequence[Tag], Sequence[Letterbox], "Tensor"], None]  # is shown each batch's raw output
+# A CPU is fastest while a batch's features stay in its cache. A GPU needs many images at once.
+CPU_BATCH_PIXELS = 640 * 640
+GPU_BATCH_PIXELS = 32 * 640 * 640
+LARGEST_BATCH = 32
 
 
-class Input(NamedTuple):
+class PreparedImage(NamedTuple):
+    """A resized image, and the letterbox of each network input that it gives: one, or one per tile."""
+
     resized: Pixels
     views: list[Letterbox]
 
 
+Input = PreparedImage
+
+
 @dataclass(frozen=True)
-class _Piece(Generic[Tag]):
+class _BatchItem(Generic[Tag]):
+    """One network input: a whole image, or one of its tiles."""
+
     tag: Tag
-    input: Input
+    image: PreparedImage
     view: Letterbox
 
 
 class Stopwatch:
-    """Where threads overlap in one stage, that time counts once."""
+    """Adds up the time of each stage. Time in which several threads are in one stage counts once."""
 
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(("pre-process", "inference", "NMS"), 0.0)
@@ -51,6 +63,7 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
+        """Add the time of a `with` block to that stage."""
         start = time.perf_counter()
         yield
         end = time.perf_counter()
@@ -58,6 +71,7 @@ class Stopwatch:
         self._counted_until[stage] = end
 
     def milliseconds_per_image(self) -> dict[str, float]:
+        """Return each stage's mean time."""
         return {stage: 1000 * seconds / max(self.images, 1) for stage, seconds in self.seconds.items()}
 
     def __str__(self) -> str:
@@ -66,85 +80,131 @@ class Stopwatch:
 
 @dataclass
 class Predictor:
+    """Turns images into detections with any back end. It also decides how batches are spread over a CPU's cores.
+
+    `stopwatch` and `most_tiles` are statistics over all calls so far. They never affect a detection.
+    """
+
     backend: Backend
     geometry: InputGeometry
-    nms_config: NmsConfig  # of each tile
+    nms_config: NmsConfig  # for each tile, if there are tiles
     augment: bool = False
     image_limit: int | None = None  # on the detections of all of an image's tiles together
+    max_parallel_batches: int | None = None  # 1 gives each batch all the cores; None takes the back end's limit
 
     def __post_init__(self) -> None:
-        self.stopwatch, self.most_tiles = Stopwatch(), 1
+        self.stopwatch = Stopwatch()
+        self.most_tiles = 1  # in any one image
 
     def views(self, source: Size) -> list[Letterbox]:
+        """Return the letterbox of each network input that an image of that size gives."""
         return self.geometry.views(source, self.backend.stride)
 
-    def prepare(self, pixels: Pixels, source: Size) -> Input:
-        """`pixels` may be resized already; boxes come back in the pixels of `source`."""
+    def prepare(self, pixels: Pixels, source: Size) -> PreparedImage:
+        """Resize an image, unless it is resized already. `source` is its original size, in which boxes come back."""
         with self.stopwatch.timing("pre-process"):
             views = self.views(source)
-            return Input(resize(pixels, views[0].resized), views)
+            return PreparedImage(resize(pixels, views[0].resized), views)
 
     def predict(
-        self, inputs: Iterable[tuple[Tag, Input]], batch_size: int | None = None, observe: Observer[Tag] | None = None
+        self,
+        images: Iterable[tuple[Tag, PreparedImage]],
+        batch_size: int | None = None,
+        observe: Observer[Tag] | None = None,
     ) -> Iterator[tuple[Tag, Detections]]:
-        """In order. Neighbours of one padded shape share a batch."""
-        pieces = (_Piece(tag, one, view) for tag, one in inputs for view in one.views)
-        usual = self.backend.batch_size(self.geometry.frame)
-        batches = _batches(pieces, min(batch_size or usual, self.backend.fixed_batch or sys.maxsize))
+        """Yield each image's tag and detections, in order. Neighbouring inputs of one padded shape share a batch."""
+        items = (_BatchItem(tag, image, view) for tag, image in images for view in image.views)
+        batches = _batches(items, self._batch_size(batch_size))
         tiles = []
-        for done in self.backend.map(lambda batch: zip(batch, self._run(batch, observe), strict=True), batches):
-            for piece, found in done:
-                tiles.append(found)
-                if len(tiles) == len(piece.input.views):
-                    yield piece.tag, self._whole_image(tiles, piece.input.views)
-                    tiles = []
+        for item, found in self._detect_in_batches(batches, observe):
+            tiles.append(found)
+            if len(tiles) == len(item.image.views):
+                yield item.tag, self._whole_image(tiles, item.image.views)
+                tiles = []
 
-    def _run(self, batch: list[_Piece[Tag]], observe: Observer[Tag] | None) -> list[Detections]:
-        views = [piece.view for piece in batch]
+    def warm_up(self) -> None:
+        """Run a blank image, so that the time a runtime takes to compile is not counted as inference."""
+        width, height = self.geometry.frame
+        self._candidates(np.zeros((1, height, width, 3), np.uint8))
+
+    def speed_line(self) -> str:
+        """Return the line that reports the time per image."""
+        return f"Speed: {self.stopwatch} per image, {self.geometry}"
+
+    def _batch_size(self, requested: int | None) -> int:
+        fixed = self.backend.fixed_batch
+        if fixed:
+            return min(requested or fixed, fixed)
+        width, height = self.geometry.frame
+        pixels = CPU_BATCH_PIXELS if self.backend.is_on_cpu else GPU_BATCH_PIXELS
+        return requested or max(1, min(LARGEST_BATCH, pixels // (width * height)))
+
+    def _detect_in_batches(
+        self, batches: Iterator[list[_BatchItem[Tag]]], observe: Observer[Tag] | None
+    ) -> Iterator[tuple[_BatchItem[Tag], Detections]]:
+        """Run the batches, in order. A CPU gets more done with a batch on each core than with all cores on one."""
+
+        def detect(batch: list[_BatchItem[Tag]]) -> Iterator[tuple[_BatchItem[Tag], Detections]]:
+            return zip(batch, self._detect_batch(batch, observe), strict=True)
+
+        first_two = list(islice(batches, 2))
+        batches = chain(first_two, batches)
+        parallel = self._parallel_batches() if len(first_two) == 2 else 1
+        if parallel == 1:
+            results: Iterator[Iterator[tuple[_BatchItem[Tag], Detections]]] = map(detect, batches)
+        else:
+            results = prefetch(detect, batches, parallel, partial(self.backend.share_cores, parallel))
+        for result in results:
+            yield from result
+
+    def _parallel_batches(self) -> int:
+        backend = self.backend
+        if not backend.is_on_cpu:
+            return 1
+        possible = min(backend.threads, backend.max_parallel_batches)
+        return min(possible, self.max_parallel_batches or backend.most_lanes or possible)
+
+    def _detect_batch(self, batch: list[_BatchItem[Tag]], observe: Observer[Tag] | None) -> list[Detections]:
+        views = [item.view for item in batch]
         with self.stopwatch.timing("inference"):
-            pixels = np.stack([piece.view.apply(piece.input.resized) for piece in batch])
+            pixels = np.stack([item.view.apply(item.image.resized) for item in batch])
             raw = self.backend.forward(pixels)
             candidates = self.backend.candidates(raw, views[0].padded, self.nms_config.confidence)
             if self.augment:
-                more = other_views(pixels, self.backend.stride, self._candidates)
-                candidates = [Candidates.join(views) for views in zip(candidates, *more, strict=True)]
+                others = other_views(pixels, self.backend.stride, self._candidates)
+                candidates = [Candidates.join(parts) for parts in zip(candidates, *others, strict=True)]
         if observe:
-            observe([piece.tag for piece in batch], views, raw)
+            observe([item.tag for item in batch], views, raw)
         with self.stopwatch.timing("NMS"):
-            return [
-                _in_source(select(rows, self.nms_config), view) for rows, view in zip(candidates, views, strict=True)
-            ]
-
-    def warm_up(self) -> None:
-        """So that a runtime's compiling is not timed as its inference."""
-        self._candidates(np.zeros((1, *self.geometry.frame[::-1], 3), np.uint8))
+            selected = [select(found, self.nms_config) for found in candidates]
+            return [_in_source(found, view) for found, view in zip(selected, views, strict=True)]
 
     def _candidates(self, pixels: Pixels) -> list[Candidates]:
-        size = pixels.shape[2], pixels.shape[1]
+        size = size_of(pixels[0])
         return self.backend.candidates(self.backend.forward(pixels), size, self.nms_config.confidence)
 
     def _whole_image(self, found: list[Detections], views: list[Letterbox]) -> Detections:
+        """Count a finished image, and merge its tiles' detections."""
         self.stopwatch.images += 1
         self.most_tiles = max(self.most_tiles, len(views))
         if len(views) == 1:
             return found[0]
         with self.stopwatch.timing("NMS"):
             joined = join_tiles(found, np.array([view.window() for view in views]))
-            # Soft-NMS has had its say within each tile, and would only fade the twins that tiles share.
+            # Soft-NMS has run within each tile. Here it would only lower the duplicates that overlapping tiles give.
             method = "standard" if self.nms_config.method == "soft" else self.nms_config.method
             limit = self.image_limit or max(len(joined), 1)
             return suppress(joined, dataclasses.replace(self.nms_config, max_detections=limit, method=method))
 
-    def speed_line(self) -> str:
-        return f"Speed: {self.stopwatch} per image, {self.geometry}"
 
-
-def _batches(pieces: Iterable[_Piece[Tag]], limit: int) -> Iterator[list[_Piece[Tag]]]:
-    for _, run in groupby(pieces, lambda piece: piece.view.padded):
-        while batch := list(islice(run, limit)):
+def _batches(items: Iterable[_BatchItem[Tag]], limit: int) -> Iterator[list[_BatchItem[Tag]]]:
+    for _, same_shape in groupby(items, lambda item: item.view.padded):
+        while batch := list(islice(same_shape, limit)):
             yield batch
 
 
 def _in_source(found: Detections, view: Letterbox) -> Detections:
+    """Map detections from the network's input to the original image."""
     boxes = view.to_source(found.boxes)
-    return Detections(boxes, found.scores, found.classes)[areas(boxes) > 0]  # none that lay wholly in the padding
+    is_in_image = areas(boxes) > 0  # a box that lay wholly in the padding is clipped to nothing
+    return Detections(boxes, found.scores, found.classes)[is_in_image]

@@ -1,9 +1,10 @@
-"""What a detector found in one picture."""
+"""What a detector found in one image."""
 
 from __future__ import annotations
 
 import io
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
@@ -17,7 +18,9 @@ from ioulab.utils.boxes import Detections
 NOTEBOOK_SIDE = 1280
 
 
-class Row(TypedDict):
+class DetectionRow(TypedDict):
+    """One detection, as a row of a table."""
+
     source: str | None
     frame: int | None
     class_id: int
@@ -31,7 +34,10 @@ class Row(TypedDict):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(Detections):
-    """`boxes` (n, 4) are xyxy in the pixels of `image`, with `scores` (n,) and `classes` (n,), best first."""
+    """The detections in one image, best first.
+
+    `boxes` (n, 4) are xyxy in the pixels of `image`. `scores` and `classes` are (n,).
+    """
 
     image: Pixels = field(repr=False)  # upright RGB
     class_names: tuple[str, ...]  # all that the model knows
@@ -40,20 +46,32 @@ class Result(Detections):
 
     @property
     def names(self) -> list[str]:
-        """Of each detection."""
-        return [self.class_names[number] for number in self.classes]
+        """Return each detection's class name."""
+        return [self.class_names[class_id] for class_id in self.classes]
 
-    def rows(self) -> list[Row]:
-        """A row per detection, as `pandas.DataFrame` takes them."""
-        columns = self.classes.tolist(), self.names, self.scores.tolist(), self.boxes.tolist()
+    def rows(self) -> list[DetectionRow]:
+        """Return a dict per detection, as `pandas.DataFrame` takes them."""
+        detections = zip(self.classes.tolist(), self.names, self.scores.tolist(), self.boxes.tolist(), strict=True)
         return [
-            Row(source=self.source, frame=self.frame, class_id=kind, name=name, score=score, x1=x1, y1=y1, x2=x2, y2=y2)
-            for kind, name, score, (x1, y1, x2, y2) in zip(*columns, strict=True)
+            DetectionRow(
+                source=self.source,
+                frame=self.frame,
+                class_id=class_id,
+                name=name,
+                score=score,
+                x1=x1,
+                y1=y1,
+                x2=x2,
+                y2=y2,
+            )
+            for class_id, name, score, (x1, y1, x2, y2) in detections
         ]
 
     def plot(self, *, line_thickness: int | None = None, hide_labels: bool = False, hide_conf: bool = False) -> Pixels:
-        """An RGB copy of the image with the boxes drawn."""
-        label = "" if hide_labels else "{name}" if hide_conf else "{name} {score:.2f}"
+        """Return an RGB copy of the image with the boxes drawn."""
+        label = "{name}" if hide_conf else "{name} {score:.2f}"
+        if hide_labels:
+            label = ""
         return annotate(self.image, Marks.of_detections(self, self.class_names, label), line_thickness)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -63,16 +81,18 @@ class Result(Detections):
         return Path(path)
 
     def summary(self) -> str:
-        counts = {self.class_names[number]: int((self.classes == number).sum()) for number in sorted(set(self.classes))}
-        return ", ".join(f"{count} {name}" for name, count in counts.items()) or "no detections"
+        """Return the count of each class, such as "2 cat, 1 dog"."""
+        counts = Counter(self.classes.tolist())
+        parts = [f"{counts[class_id]} {self.class_names[class_id]}" for class_id in sorted(counts)]
+        return ", ".join(parts) or "no detections"
 
     def __repr__(self) -> str:
         return f"<Result: {self.summary()}>"
 
     def _repr_png_(self) -> bytes:
-        picture = self.plot()
-        side = min(max(size_of(picture)), NOTEBOOK_SIDE)
-        Image.fromarray(resize(picture, fitted_size(size_of(picture), (side, side)))).save(
-            buffer := io.BytesIO(), "PNG"
-        )
+        drawing = self.plot()
+        side = min(max(size_of(drawing)), NOTEBOOK_SIDE)
+        shrunk = resize(drawing, fitted_size(size_of(drawing), (side, side)))
+        buffer = io.BytesIO()
+        Image.fromarray(shrunk).save(buffer, "PNG")
         return buffer.getvalue()

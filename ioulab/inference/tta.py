@@ -12,10 +12,11 @@ VIEWS = ((1.25, True), (0.8, False))  # zoom, and whether mirrored
 
 
 def other_views(pixels: Pixels, stride: int, run: Callable[[Pixels], list[Candidates]]) -> Iterator[list[Candidates]]:
-    """For each view, each image's candidates in the coordinates of `pixels`, which is (batch, height, width, 3)."""
+    """Yield each image's candidates for each view, in the coordinates of the (batch, height, width, 3) `pixels`."""
     height, width = pixels.shape[1:3]
     for zoom, mirrored in VIEWS:
-        (view,) = InputGeometry((round(width * zoom), round(height * zoom))).views((width, height), stride)
+        geometry = InputGeometry((round(width * zoom), round(height * zoom)))
+        (view,) = geometry.views((width, height), stride)
         images = (np.ascontiguousarray(image[:, ::-1]) if mirrored else image for image in pixels)
         candidates = run(np.stack([view.apply(resize(image, view.resized)) for image in images]))
         restored = []

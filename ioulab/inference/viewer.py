@@ -12,6 +12,8 @@ SCREEN_SHARE = 0.85
 
 
 class Viewer:
+    """A window that shows one image at a time. `dismissed` tells whether the user has asked to stop."""
+
     def __init__(self) -> None:
         try:
             import tkinter
@@ -19,7 +21,8 @@ class Viewer:
             self.window = tkinter.Tk()
         except Exception as error:  # noqa: BLE001, as TclError cannot be named where tkinter is missing
             raise IoULabError(f"--view-img needs a display and Python's tkinter: {first_line(error)}.") from None
-        self.label, self.dismissed = tkinter.Label(self.window), False
+        self.dismissed = False
+        self.label = tkinter.Label(self.window)
         self.label.pack()
         self.window.protocol("WM_DELETE_WINDOW", self._dismiss)
         for key in ("q", "<Escape>"):
@@ -29,20 +32,22 @@ class Viewer:
         self.dismissed = True
 
     def show(self, pixels: Pixels, title: str, is_still: bool) -> None:
+        """Show the image, shrunk to fit the screen. A still image stays for a second."""
         from PIL import ImageTk
 
-        screen = self.window.winfo_screenwidth(), self.window.winfo_screenheight()
-        width, height = (
-            min(side, int(room * SCREEN_SHARE)) for side, room in zip(size_of(pixels), screen, strict=True)
-        )
-        self.photo = ImageTk.PhotoImage(Image.fromarray(resize(pixels, fitted_size(size_of(pixels), (width, height)))))
+        width, height = size_of(pixels)
+        room_width = min(width, int(self.window.winfo_screenwidth() * SCREEN_SHARE))
+        room_height = min(height, int(self.window.winfo_screenheight() * SCREEN_SHARE))
+        shown = resize(pixels, fitted_size((width, height), (room_width, room_height)))
+        self.photo = ImageTk.PhotoImage(Image.fromarray(shown))  # Tk keeps no reference of its own
         self.label.configure(image=self.photo)
         self.window.title(f"{title} (q stops)")
         self.window.update()
-        until = time.monotonic() + STILL_SECONDS * is_still
-        while time.monotonic() < until and not self.dismissed:
+        until = time.monotonic() + STILL_SECONDS
+        while is_still and time.monotonic() < until and not self.dismissed:
             time.sleep(0.02)
             self.window.update()
 
     def close(self) -> None:
+        """Close the window."""
         self.window.destroy()

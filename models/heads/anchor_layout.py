@@ -5,20 +5,29 @@ Each slot has four box values, objectness, and then a value per class.
 
 import math
 from collections.abc import Sequence
+from itertools import combinations
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ioulab.models.heads.export_layout import ExportLayout
-from ioulab.utils.boxes import Candidates, Floats, from_cxcywh
+from ioulab.models.heads.export_layout import CuttableLayout, ForeignLayout, Shape
+from ioulab.utils.boxes import Candidates, Floats, Size, from_cxcywh
 
 Array = TypeVar("Array")
 BOX = slice(0, 4)
+CENTRE = slice(0, 2)
+SIZE = slice(2, 4)
 OBJECTNESS = 4
 FIRST_CLASS = 5
 LOG_SIZE_CAP = 10  # logits reach 25, whose boxes' areas overflow
 LOGIT_ROUNDING = 1e-3  # the threshold is applied again, exactly, to the probabilities
+SMALLEST_SIDE = 8  # pixels; a smaller box's error is measured against this side
+YOLOV5_ANCHORS = 3  # per cell
+YOLOV5_STRIDES = (4, 8, 16, 32, 64, 128)  # a model uses two or more neighbouring ones
+RAW_LEVEL_AXES = 5  # (batch, anchors, height, width, columns)
+PROBABILITY_SLACK = 0.02  # for the rounding of a quantised model
+LARGEST_FRACTION = 2  # centres that all lie below this are not in pixels
 NUMPY = SimpleNamespace(
     sigmoid=lambda logits: np.exp(-np.logaddexp(0, -logits)),
     exp=np.exp,
@@ -56,11 +65,13 @@ def probabilities(logits: Any, classes: int, maths: Any) -> Any:
     return maths.concat((objectness, maths.ones_like(objectness)), -1)  # a lone class is never trained, and is certain
 
 
-class AnchorLayout(ExportLayout):
+class AnchorLayout(CuttableLayout, ForeignLayout):
     """YOLOv5's layout: a row per slot, of cx, cy, w and h in pixels, objectness and the class probabilities."""
 
+    SLOT_SCORE = "objectness"
+
     @property
-    def shape(self) -> tuple[int | None, ...]:
+    def shape(self) -> Shape:
         return None, columns_for(self.classes)
 
     def candidates(self, output: Floats, confidence: float) -> Candidates:
@@ -69,6 +80,16 @@ class AnchorLayout(ExportLayout):
         if self.classes > 1:  # YOLOv5's own exports give a lone class a value that was never trained
             scores = scores * rows[:, FIRST_CLASS:]
         return Candidates(from_cxcywh(rows[:, BOX]), scores)
+
+    def largest_gap(self, outputs: Floats, expected: Floats) -> float:
+        largest = np.finfo(np.float16).max  # a float16 export clamps its sizes there
+        expected = expected.clip(max=largest)
+        gaps = np.abs(outputs.clip(max=largest) - expected)
+        gaps[..., BOX] /= np.tile(expected[..., SIZE].clip(SMALLEST_SIDE), 2)
+        return float(gaps.max())
+
+    def slot_scores(self, outputs: Floats) -> Floats:
+        return outputs[..., OBJECTNESS]
 
     def decode_logits(self, levels: Sequence[Floats], confidence: float) -> Floats:
         assert self.spec is not None
@@ -82,7 +103,49 @@ class AnchorLayout(ExportLayout):
             chosen = slots[row, column, anchor]
             cells = np.stack((column, row), axis=1, dtype=np.float32)
             anchor_sizes = np.array(anchors, np.float32)[anchor]
-            centre, size = decode(self.spec.decode, chosen[:, :2], chosen[:, 2:4], cells, stride, anchor_sizes, NUMPY)
+            centre, size = decode(
+                self.spec.decode, chosen[:, CENTRE], chosen[:, SIZE], cells, stride, anchor_sizes, NUMPY
+            )
             scores = probabilities(chosen[:, OBJECTNESS:], self.classes, NUMPY)
             parts.append(np.concatenate((centre, size, scores), axis=1))
         return np.concatenate(parts)
+
+    @classmethod
+    def classes_in(cls, shape: Shape) -> int | None:
+        columns = shape[-1] if shape else None
+        return columns - FIRST_CLASS if columns and columns > FIRST_CLASS else None
+
+    def fault_in_further_outputs(self, axis_counts: Sequence[int]) -> str | None:
+        # YOLOv5's older exports also give each level's raw logits.
+        if any(count != RAW_LEVEL_AXES for count in axis_counts):
+            return "it has further outputs, such as masks"
+        return None
+
+    def fault_in_trial(self, output: Floats, input_size: Size, has_names: bool) -> str | None:
+        # Class names confirm the columns, so a model that has them may have any number of anchors.
+        if not has_names and len(output) not in _yolov5_slot_counts(input_size):
+            return f"it names no classes, and its {len(output)} rows fit none of YOLOv5's grids"
+        fault = _fault_in_probabilities(output)
+        if fault:
+            return fault
+        if not len(output) or output[:, CENTRE].max() < LARGEST_FRACTION or output[:, SIZE].min() < 0:
+            return "its first four columns are not boxes in pixels"
+        return None
+
+    def fault_in_scores(self, output: Floats, confidence: float) -> str | None:
+        return _fault_in_probabilities(output[output[:, OBJECTNESS] > confidence])
+
+
+def _fault_in_probabilities(rows: Floats) -> str | None:
+    scores = rows[:, OBJECTNESS:]
+    is_probability = (scores >= -PROBABILITY_SLACK) & (scores <= 1 + PROBABILITY_SLACK)  # NaN is not one
+    if is_probability.all():
+        return None
+    return f"it gives {scores[~is_probability][0]:.3g} where a probability from 0 to 1 belongs"
+
+
+def _yolov5_slot_counts(input_size: Size) -> set[int]:
+    """Return every number of slots that a YOLOv5 model can have at that input size."""
+    width, height = input_size
+    cells = [math.ceil(width / stride) * math.ceil(height / stride) for stride in YOLOV5_STRIDES]
+    return {YOLOV5_ANCHORS * sum(cells[first : last + 1]) for first, last in combinations(range(len(cells)), 2)}

@@ -5,109 +5,123 @@ from __future__ import annotations
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from ioulab.checkpoints.metadata import ExportMeta, not_a_detector
+from ioulab.checkpoints.metadata import ExportMeta, not_a_detector, numbered_names
 from ioulab.errors import IoULabError, first_line
 from ioulab.imaging.images import GREY, Pixels
-from ioulab.inference.backends.foreign import check_probabilities, check_trial
-from ioulab.system.concurrency import prefetch
+from ioulab.models.heads.export_layout import ForeignLayout
 from ioulab.utils.boxes import Candidates, Floats, Size
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class Backend(ABC):
+    """Runs a network in one runtime, and hands over boxes and scores. Several threads may call it at once."""
+
     stride: int
-    threads: int  # that it may use on a CPU
+    threads: int  # how many it may use on a CPU
     description: str  # of the runtime and the device
     is_on_cpu = True
-    most_lanes = 4  # batches in flight on a CPU; more would queue for the interpreter
-    fixed_batch: int | None = None
-
-    def batch_size(self, frame: Size) -> int:
-        """A CPU is fastest while a batch's features stay in its cache; a GPU wants many images at once."""
-        pixels = 640 * 640 * (1 if self.is_on_cpu else 32)
-        return self.fixed_batch or max(1, min(32, pixels // (frame[0] * frame[1])))
-
-    def map(self, run: Callable[[T], R], batches: Iterator[T]) -> Iterator[R]:
-        """In order. A CPU gets more done with a batch on each core than with all its cores on one batch."""
-        first = list(islice(batches, 2))
-        lanes = min(self.threads, self.most_lanes) if self.is_on_cpu and len(first) > 1 else 1
-        yield from prefetch(run, chain(first, batches), lanes if lanes > 1 else 0, lambda: self.enter_lane(lanes))
+    max_parallel_batches = 4  # on a CPU; more would queue for the interpreter
+    most_lanes: int | None = None
+    fixed_batch: int | None = None  # the only batch size that it takes, if there is one
 
     @abstractmethod
-    def enter_lane(self, lanes: int) -> None:
-        """Called in each of that many threads, to give it its share of the cores."""
+    def share_cores(self, parallel_batches: int) -> None:
+        """Give the calling thread its share of the cores, as one of that many threads that each run a batch."""
 
     @abstractmethod
     def forward(self, pixels: Pixels) -> Any:
-        """From (batch, height, width, 3) uint8 to whatever `candidates` takes."""
+        """Run the network on (batch, height, width, 3) uint8 pixels, and return what `candidates` takes."""
 
     @abstractmethod
     def candidates(self, raw: Any, input_size: Size, confidence: float) -> list[Candidates]:
         """Return each image's boxes and scores, for the slots that could score above `confidence`."""
 
 
+class _ThreadState(threading.local):
+    """What each thread that runs an export keeps for itself."""
+
+    parallel_batches = 1
+    request: Any = None  # for a runtime that needs an object per thread
+
+
 class ExportBackend(Backend):
-    meta: ExportMeta
+    """Runs an exported file, whose head's `ExportLayout` reads the output.
+
+    Other projects' files often have YOLOv5's shapes with other contents, so a foreign file's output is checked.
+    IoULab's own files were checked as they were written.
+    """
 
     def __init__(self, path: Path, meta: ExportMeta) -> None:
         self.path = path
         self.meta = meta
         self.stride = meta.stride
         self.fixed_batch = meta.batch_size
-        self.is_foreign = meta.head_spec is None  # our own files were checked as they were written
         self.layout = meta.layout
-        self.own_thread = threading.local()
+        self.this_thread = _ThreadState()
+        self._foreign_layout: ForeignLayout | None = None
+        if meta.head_spec is None:
+            assert isinstance(self.layout, ForeignLayout)
+            self._foreign_layout = self.layout
 
-    def enter_lane(self, lanes: int) -> None:
-        self.own_thread.lanes = lanes
-
-    @property
-    def lanes(self) -> int:
-        return int(getattr(self.own_thread, "lanes", 1))
+    def share_cores(self, parallel_batches: int) -> None:
+        self.this_thread.parallel_batches = parallel_batches
 
     @abstractmethod
     def run(self, pixels: Pixels) -> Any:
-        """On a batch of a size that the file takes. Gives something with a place for each image."""
+        """Run a batch of a size that the file takes, and return a sequence with an item per image."""
 
     def forward(self, pixels: Pixels) -> Any:
-        if self.fixed_batch in (None, len(pixels)):
+        if self.fixed_batch is None or self.fixed_batch == len(pixels):
             return self.run(pixels)
-        assert self.fixed_batch and len(pixels) < self.fixed_batch  # noqa: PT018
-        return self.run(np.resize(pixels, (self.fixed_batch, *pixels.shape[1:])))[: len(pixels)]
-
-    def try_out(self) -> None:
-        """Runs the file on a blank image, and refuses it unless what comes out has YOLOv5's form."""
-        width, height = self.meta.frame
-        try:
-            rows = np.asarray(self.forward(np.full((1, height, width, 3), GREY, np.uint8))[0], np.float32)
-        except IoULabError:
-            raise
-        except Exception as error:  # noqa: BLE001, each runtime has errors of its own
-            raise not_a_detector(self.path, f"it fails on a blank image ({first_line(error)[:200]})") from None
-        check_trial(self.path, self.meta, rows)
-
-    def candidates(self, raw: Any, input_size: Size, confidence: float) -> list[Candidates]:
-        outputs = self.outputs(raw, confidence)
-        if self.is_foreign:
-            for rows in outputs:  # a blank image may not have shown what the columns hold
-                check_probabilities(self.path, rows[rows[:, 4] > confidence])
-        return [self.layout.candidates(output, confidence) for output in outputs]
+        assert len(pixels) < self.fixed_batch
+        full_batch = np.resize(pixels, (self.fixed_batch, *pixels.shape[1:]))  # repeats the images
+        return self.run(full_batch)[: len(pixels)]
 
     def outputs(self, raw: Any, confidence: float) -> list[Floats]:
         """Return the file's output for each image. What cannot score above `confidence` may be left out."""
         return list(raw)
 
+    def candidates(self, raw: Any, input_size: Size, confidence: float) -> list[Candidates]:
+        outputs = self.outputs(raw, confidence)
+        if self._foreign_layout:
+            for output in outputs:
+                self._refuse_for(self._foreign_layout.fault_in_scores(output, confidence))
+        return [self.layout.candidates(output, confidence) for output in outputs]
 
-def note_fixed_precision(half: bool) -> None:
-    if half:
-        log.warning("--half: this file runs in the type that it was exported in.")
+    def check_foreign_file(self) -> None:
+        """Run another program's file on a blank image, and refuse the file unless its output has the layout."""
+        if not self._foreign_layout:
+            return
+        width, height = self.meta.frame
+        blank = np.full((1, height, width, 3), GREY, np.uint8)
+        try:
+            output = np.asarray(self.forward(blank)[0], np.float32)
+        except IoULabError:
+            raise
+        except Exception as error:  # noqa: BLE001, each runtime has errors of its own
+            raise not_a_detector(self.path, f"it fails on a blank image ({first_line(error)[:200]})") from None
+        if not self.layout.fits(output.shape):
+            raise not_a_detector(self.path, f"its output for one image has the shape {output.shape}")
+        has_names = self.meta.names != numbered_names(len(self.meta.names))
+        self._refuse_for(self._foreign_layout.fault_in_trial(output, self.meta.frame, has_names))
+
+    def check_further_outputs(self, axis_counts: Sequence[int]) -> None:
+        """Refuse another program's file unless its outputs after the first can be ignored."""
+        if self._foreign_layout:
+            self._refuse_for(self._foreign_layout.fault_in_further_outputs(axis_counts))
+
+    def _refuse_for(self, fault: str | None) -> None:
+        if fault:
+            raise not_a_detector(self.path, fault)
+
+
+def warn_that_half_is_ignored() -> None:
+    """Tell the user that --half cannot change an exported file's precision."""
+    log.warning("--half: this file runs in the type that it was exported in.")

@@ -33,7 +33,7 @@ class PackedConv(nn.Module):
 
 
 def pack_convolutions(module: nn.Module) -> None:
-    """Replaces the Convs of a fused network on the CPU."""
+    """Replace the Convs of a fused network on the CPU with packed ones, in place."""
     if not (torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2")):
         return
     for parent in list(module.modules()):
@@ -45,6 +45,7 @@ def pack_convolutions(module: nn.Module) -> None:
 
 @torch.no_grad()
 def _packed_if_it_works(block: Conv) -> nn.Module:
+    """Return the packed block if it gives the same result on a trial input, or else the block itself."""
     shape = (1, TRIAL_SIDE, TRIAL_SIDE, block.conv.in_channels)
     trial = torch.randn(shape, generator=torch.Generator()).permute(0, 3, 1, 2).to(block.conv.weight.dtype)
     try:

@@ -15,28 +15,29 @@ from ioulab.system.files import EXPORT_ENDINGS
 def remove_own_exports(checkpoint: Path) -> None:
     """Remove IoULab's exports of a checkpoint that is being replaced, as they would pass for the new model's."""
     for kind, ending in EXPORT_ENDINGS.items():
-        place = checkpoint.with_name(checkpoint.stem + ending)
-        if not place.exists() or not may_replace(kind, place, checkpoint.stem):
+        export = checkpoint.with_name(checkpoint.stem + ending)
+        if not export.exists() or not may_replace(kind, export, checkpoint.stem):
             continue
-        if place.is_file():
-            place.unlink()
+        if export.is_file():
+            export.unlink()
             continue
         for suffix in (".bin", ".yaml", ".xml"):
-            (place / (checkpoint.stem + suffix)).unlink(missing_ok=True)
+            (export / (checkpoint.stem + suffix)).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # the user keeps something else there
-            place.rmdir()
+            export.rmdir()
 
 
-def may_replace(kind: str, place: Path, stem: str) -> bool:
-    """Tell whether an export of that kind can go to `place`, which exists, without replacing another program's."""
+def may_replace(kind: str, export: Path, stem: str) -> bool:
+    """Tell whether an export of that kind can go to `export`, which exists, without replacing another program's."""
     if kind == "onnx":
-        return place.is_file() and _is_own_onnx(place)
+        return export.is_file() and _is_own_onnx(export)
     if kind == "torchscript":
-        return place.is_file() and _is_own_torchscript(place)
-    if not place.is_dir():
+        return export.is_file() and _is_own_torchscript(export)
+    if not export.is_dir():
         return False
-    holds_a_model = any(place.glob("*.xml")) or any((place / (stem + end)).exists() for end in (".bin", ".yaml"))
-    return not holds_a_model or _is_own_openvino(place / f"{stem}.xml")
+    has_model_files = any((export / (stem + suffix)).exists() for suffix in (".bin", ".yaml"))
+    holds_a_model = has_model_files or any(export.glob("*.xml"))
+    return not holds_a_model or _is_own_openvino(export / f"{stem}.xml")
 
 
 def _is_own_onnx(path: Path) -> bool:
@@ -50,7 +51,7 @@ def _is_own_onnx(path: Path) -> bool:
 
 
 def _is_own_torchscript(path: Path) -> bool:
-    """Reads the archive's metadata, and runs none of its code."""
+    """Read the archive's metadata, and run none of its code."""
     try:
         with zipfile.ZipFile(path) as archive:
             configs = [name for name in archive.namelist() if name.endswith(f"/extra/{CONFIG}")]

@@ -1,4 +1,4 @@
-"""Importing ONNX Runtime and OpenVINO. Left alone, both report their use to their makers."""
+"""Importing ONNX Runtime, OpenVINO and NNCF. By default they report their use to their makers."""
 
 import contextlib
 import importlib
@@ -16,7 +16,7 @@ GPU_STEPS = "run: pip uninstall -y onnxruntime onnxruntime-gpu, and then: pip in
 
 
 def required(package: str) -> Any:
-    """Imports one of IoULab's own requirements, which a checkout that was only updated may lack."""
+    """Import one of IoULab's own requirements, which an updated checkout may not have installed yet."""
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
@@ -24,7 +24,8 @@ def required(package: str) -> Any:
 
 
 def onnxruntime() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read as it starts; its call for this comes too late for the first event
+    """Import ONNX Runtime with its telemetry off."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # disable_telemetry_events() comes too late for the first event
     runtime = required("onnxruntime")
     if not hasattr(runtime, "InferenceSession"):
         raise IoULabError(
@@ -36,6 +37,7 @@ def onnxruntime() -> Any:
 
 
 def openvino() -> Any:
+    """Import OpenVINO with its telemetry off."""
     with needs_extra("openvino"), _without_telemetry():
         runtime = importlib.import_module("openvino")
     runtime.Type.u8.to_dtype()  # its first use of NumPy deadlocks if two threads make it at once
@@ -43,14 +45,15 @@ def openvino() -> Any:
 
 
 def nncf() -> Any:
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # which it imports, to warn of no CUDA
+    """Import NNCF, OpenVINO's quantiser, with its telemetry off."""
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # NNCF imports it, and it warns of no CUDA
     with needs_extra("int8"), _without_telemetry():
         return importlib.import_module("nncf")
 
 
 @contextlib.contextmanager
 def _without_telemetry() -> Iterator[None]:
-    """Where that package cannot be imported, every release of both uses a stub that sends nothing."""
+    """Hide the telemetry package. OpenVINO and NNCF then use a stub that sends nothing."""
     loaded = sys.modules.get(TELEMETRY)
     sys.modules[TELEMETRY] = None  # type: ignore[assignment]
     try:

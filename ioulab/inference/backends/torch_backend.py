@@ -10,7 +10,7 @@ from torch import Tensor
 from ioulab.imaging.images import Pixels
 from ioulab.inference.backends.base import Backend
 from ioulab.inference.backends.cpu_kernels import pack_convolutions
-from ioulab.inference.backends.torch_threads import device_lock, most_lanes, take_share_of_threads
+from ioulab.inference.backends.torch_threads import device_lock, max_parallel_batches, take_share_of_threads
 from ioulab.models.network import Network
 from ioulab.system.devices import describe_device, half_type, memory_format, network_input
 from ioulab.utils.boxes import Candidates, Size
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class TorchBackend(Backend):
+    """Runs a fused copy of a torch network on any device."""
+
     def __init__(self, network: Network, device: torch.device, half: bool = False) -> None:
         self.device = device
         self.dtype = half_type(device) if half else torch.float32
@@ -30,16 +32,16 @@ class TorchBackend(Backend):
             pack_convolutions(self.network)
         self.stride = network.stride
         self.threads = torch.get_num_threads()
-        self.most_lanes = most_lanes()
+        self.max_parallel_batches = max_parallel_batches()
         self.is_on_cpu = device.type == "cpu"
         self.description = describe_device(device)
 
-    def enter_lane(self, lanes: int) -> None:
-        take_share_of_threads(self.threads, lanes)
+    def share_cores(self, parallel_batches: int) -> None:
+        take_share_of_threads(self.threads, parallel_batches)
 
     @torch.inference_mode()
     def forward(self, pixels: Pixels) -> Tensor:
-        """(batch, height, width, 3) uint8 to the head's raw predictions."""
+        """Return the head's raw predictions for (batch, height, width, 3) uint8 pixels."""
         with device_lock(self.device):
             raw: Tensor = self.network(network_input(torch.from_numpy(pixels), self.device, self.dtype))
         return raw
@@ -48,6 +50,6 @@ class TorchBackend(Backend):
     def candidates(self, raw: Tensor, input_size: Size, confidence: float) -> list[Candidates]:
         with device_lock(self.device):
             found = self.network.head.candidates(raw, input_size, confidence)
-            images, boxes, scores = (tensor.cpu().numpy() for tensor in found)
-        starts = np.searchsorted(images, range(len(raw) + 1))
+            image_indices, boxes, scores = (tensor.cpu().numpy() for tensor in found)
+        starts = np.searchsorted(image_indices, range(len(raw) + 1))
         return [Candidates(boxes[start:end], scores[start:end]) for start, end in pairwise(starts)]

@@ -12,15 +12,15 @@ import torch
 from ioulab.checkpoints.metadata import OWN_KEY, ExportMeta
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import Pixels
-from ioulab.inference.backends.base import ExportBackend, note_fixed_precision
-from ioulab.inference.backends.foreign import check_further_outputs
-from ioulab.inference.backends.torch_threads import device_lock, most_lanes, take_share_of_threads
+from ioulab.inference.backends.base import ExportBackend, warn_that_half_is_ignored
+from ioulab.inference.backends.torch_threads import device_lock, max_parallel_batches, take_share_of_threads
 from ioulab.system.devices import choose_device, describe_device, network_input
 
 CONFIG = "config.txt"  # YOLOv5's name for the metadata
 
 
 def require_torchscript() -> None:
+    """Raise if this release of torch has no TorchScript."""
     if not hasattr(torch.jit, "load"):
         raise IoULabError(
             f"torch {torch.__version__} no longer writes or runs TorchScript. "
@@ -29,7 +29,7 @@ def require_torchscript() -> None:
 
 
 def traced_device(path: Path) -> str | None:
-    """Gives the device that the file's code names, if any. Such a file runs nowhere else.
+    """Return the device that the file's code names, if any. Such a file runs nowhere else.
 
     A trace keeps the device of each tensor made with `device=`, which a plugin's block or an older export may do.
     """
@@ -40,6 +40,8 @@ def traced_device(path: Path) -> str | None:
 
 
 class TorchScriptBackend(ExportBackend):
+    """Runs a TorchScript file on any device, or on the one that its code names."""
+
     def __init__(self, path: Path, device: str | None, half: bool) -> None:
         require_torchscript()
         extras = {CONFIG: ""}
@@ -50,7 +52,7 @@ class TorchScriptBackend(ExportBackend):
                 self.module = torch.jit.load(path, self.device, extras).eval()
             config = json.loads(extras[CONFIG])
             dynamic = json.loads(config.get(OWN_KEY, "{}")).get("dynamic")
-            shape = [None, 3, None, None] if dynamic else config.get("shape", [])
+            shape = (None, 3, None, None) if dynamic else config.get("shape", ())
         except IoULabError:
             raise
         except (RuntimeError, ValueError, KeyError, AttributeError, zipfile.BadZipFile):
@@ -58,22 +60,23 @@ class TorchScriptBackend(ExportBackend):
         super().__init__(path, ExportMeta.read(path, config, shape, None))
         self.dtype = next(self.module.parameters(), torch.zeros(0)).dtype
         self.threads = torch.get_num_threads()
-        self.most_lanes = most_lanes()
+        self.max_parallel_batches = max_parallel_batches()
         self.is_on_cpu = self.device.type == "cpu"
         self.description = f"TorchScript, {describe_device(self.device)}"
-        note_fixed_precision(half and self.dtype is torch.float32)
+        if half and self.dtype is torch.float32:
+            warn_that_half_is_ignored()
 
-    def enter_lane(self, lanes: int) -> None:
-        take_share_of_threads(self.threads, lanes)
+    def share_cores(self, parallel_batches: int) -> None:
+        take_share_of_threads(self.threads, parallel_batches)
 
     @torch.inference_mode()
     def run(self, pixels: Pixels) -> Any:
         # Optimised, it would profile and compile again for each shape.
         with device_lock(self.device), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             outputs = self.module(network_input(torch.from_numpy(pixels), self.device, self.dtype))
-            rows, *further = _tensors_in(outputs)
-            check_further_outputs(self.path, [output.ndim for output in further])
-            return rows.cpu().numpy()
+            output, *further_outputs = _tensors_in(outputs)
+            self.check_further_outputs([further.ndim for further in further_outputs])
+            return output.cpu().numpy()
 
 
 def _device_for(path: Path, asked: str | None) -> torch.device:

@@ -17,19 +17,19 @@ DRAFTS = "drafts"  # made within the scratch folder once its lock is held
 LOCK = "lock"
 
 
-def place_of(kind: str, checkpoint: Path) -> Path:
-    """Gives the export's path, or refuses if something else is there."""
-    place = checkpoint.with_name(checkpoint.stem + EXPORT_ENDINGS[kind])
-    if place.exists() and not may_replace(kind, place, checkpoint.stem):
+def destination_of(kind: str, checkpoint: Path) -> Path:
+    """Return the export's path, or raise if something that is not ours is there."""
+    destination = checkpoint.with_name(checkpoint.stem + EXPORT_ENDINGS[kind])
+    if destination.exists() and not may_replace(kind, destination, checkpoint.stem):
         raise IoULabError(
-            f"{place} is in the way: it is not an export that IoULab wrote, so it is not replaced. Move or rename it."
+            f"{destination} is in the way. IoULab did not write it, so it is not replaced. Move or rename it."
         )
-    return place
+    return destination
 
 
 @contextlib.contextmanager
 def scratch_beside(checkpoint: Path) -> Iterator[Path]:
-    """Gives an empty hidden folder, having removed any that a killed export left."""
+    """Give an empty hidden folder for drafts, after removing any that a killed export left."""
     _remove_stale_scratch(checkpoint.parent)
     try:
         scratch = tempfile.TemporaryDirectory(DRAFT_SUFFIX, SCRATCH_PREFIX, checkpoint.parent)
@@ -44,7 +44,7 @@ def scratch_beside(checkpoint: Path) -> Iterator[Path]:
 
 
 def _remove_stale_scratch(folder: Path) -> None:
-    """The system lets go of a lock when its process ends, however it ends."""
+    """Remove the scratch folders that are not locked. The system frees a lock however its process ends."""
     for drafts in folder.glob(f"{SCRATCH_PREFIX}*{DRAFT_SUFFIX}/{DRAFTS}"):
         try:
             with FileLock(drafts.parent / LOCK, blocking=False):
@@ -54,12 +54,12 @@ def _remove_stale_scratch(folder: Path) -> None:
         shutil.rmtree(drafts.parent, ignore_errors=True)
 
 
-def put_in_place(draft: Path, place: Path) -> None:
-    """Moves a folder file by file, so that whatever else its user keeps there stays."""
+def move_draft(draft: Path, destination: Path) -> None:
+    """Move a draft to its destination. A folder moves file by file, so the user's other files there stay."""
     if not draft.is_dir():
-        move_into_place(draft, place)
+        move_into_place(draft, destination)
         return
-    place.mkdir(exist_ok=True)
+    destination.mkdir(exist_ok=True)
     # The .xml goes first: it marks the folder as ours, should this be cut short.
     for file in sorted(draft.iterdir(), key=lambda file: file.suffix != ".xml"):
-        move_into_place(file, place / file.name)
+        move_into_place(file, destination / file.name)

@@ -1,0 +1,73 @@
+"""From decoded images and video frames to `Result`s."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from ioulab.imaging.images import Pixels, size_of
+from ioulab.inference.predictor import Predictor, PreparedImage
+from ioulab.inference.result import Result
+from ioulab.inference.sources import MediaSource
+from ioulab.utils.boxes import Detections
+
+if TYPE_CHECKING:
+    from ioulab.inference.video import FrameInfo
+
+
+class Frame(NamedTuple):
+    """A decoded image or video frame, and where it came from."""
+
+    pixels: Pixels
+    source: MediaSource | None = None  # None for an array or a PIL image
+    frame_info: FrameInfo | None = None  # None for a still image
+
+
+class FrameResult(NamedTuple):
+    """The result for an image or a video frame of a source."""
+
+    source: MediaSource
+    frame_info: FrameInfo | None  # None for a still image
+    result: Result
+    is_detected: bool = True  # False if --vid-stride skipped this frame, which then has the last detected one's boxes
+    is_live: bool = False
+
+
+PreparedFrame = tuple[Frame, PreparedImage]
+
+
+class FrameDetector:
+    """Runs frames through a predictor, and gives the detections their image and their class names."""
+
+    def __init__(self, predictor: Predictor, names: tuple[str, ...]) -> None:
+        self.predictor = predictor
+        self.names = names
+        backend = predictor.backend
+        # On a CPU batches gain little, and without them an image's boxes are the same to the bit from any interface.
+        self.batch_size = 1 if backend.is_on_cpu and not backend.fixed_batch else None
+
+    def prepare(self, frame: Frame) -> PreparedFrame:
+        """Resize a frame for the network. Any thread may call this."""
+        return frame, self.predictor.prepare(frame.pixels, size_of(frame.pixels))
+
+    def detect(self, frames: Iterable[PreparedFrame]) -> Iterator[tuple[Frame, Result]]:
+        """Yield each frame with its result, in order. This reads ahead, to fill batches and cores."""
+        for frame, detections in self.predictor.predict(frames, self.batch_size):
+            yield frame, self.result_for(frame, detections)
+
+    def detect_now(self, frame: Frame) -> Result:
+        """Return the result for a single frame."""
+        _, result = next(self.detect([self.prepare(frame)]))
+        return result
+
+    def result_for(self, frame: Frame, detections: Detections) -> Result:
+        """Return a result that puts these detections on the frame."""
+        return Result(
+            detections.boxes,
+            detections.scores,
+            detections.classes,
+            image=frame.pixels,
+            class_names=self.names,
+            source=frame.source.shown if frame.source else None,
+            frame=frame.frame_info.number if frame.frame_info else None,
+        )
