@@ -128,9 +128,11 @@ def test_synchronised_norms_keep_the_weights_names_and_the_outputs():
     assert torch.allclose(network.fused()(images), expected, atol=1e-4)
 
 
-def test_each_rank_gets_a_card_of_its_own(monkeypatch):
+def test_each_rank_gets_a_gpu_of_its_own(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _device: (8, 0))
     assert str(device_of_rank(None, 1, 2)) == "cuda:1"
     assert str(device_of_rank(TrainOptions(device="2, 3").device, 1, 2)) == "cuda:3"
     with pytest.raises(ioulab.IoULabError, match="need a GPU each"):

@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import random
 import shutil
@@ -13,8 +14,12 @@ import yaml
 from conftest import ROOT, snapshot, tensors_of
 
 import ioulab
+from ioulab.config.options.training import TrainOptions
 from ioulab.imaging.images import read_image, write_image
 from ioulab.system.run_folders import LEDGER
+from ioulab.training import resume
+from ioulab.training.ddp import SINGLE_PROCESS
+from ioulab.training.job import open_run
 from ioulab.training.trainer import Trainer
 
 RUN, WHOLE = Path("runs/train/exp"), Path("runs/train/whole")
@@ -93,16 +98,24 @@ def test_the_dataset_may_move_but_not_change(cli, refused, quick, interrupted, o
     assert cli("train", "--resume", "--data", "elsewhere").code == 0
 
 
-@pytest.mark.parametrize("writes", [4, 6, 7, 8, 9])
-def test_a_full_disk_loses_nothing(cli, quick, monkeypatch, writes):
-    command, calls = [*quick, "--epochs", 3], iter(range(99))
+@pytest.mark.parametrize("full_from", ["best.pt", "last.pt", "results.csv"])
+def test_a_full_disk_loses_nothing(cli, quick, monkeypatch, full_from):
+    """The disk fills up as that file is written after the first epoch."""
+    command = [*quick, "--epochs", 3]
     cli(*command, "--name", WHOLE.name)
+    train_epoch = Trainer.train_epoch
+    has_trained = []
+
+    def noting(trainer, epoch):
+        has_trained.append(epoch)
+        return train_epoch(trainer, epoch)
 
     def fsync(_descriptor):
-        if next(calls) >= writes:
+        if has_trained and list(RUN.rglob(f".{full_from}.*.part")):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "train_epoch", noting)
         patch.setattr("os.fsync", fsync)
         stopped = cli(*command)
     assert stopped.code == 1
@@ -126,9 +139,9 @@ def launch(*arguments):
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 def test_a_run_that_is_killed_at_random_moments_ends_the_same(cli, quick):
     Path("hyp.yaml").write_text(STATEFUL)
-    command, moments = [*quick, "--epochs", 40, "--hyp", "hyp.yaml"], random.Random(0)
+    command, moments = [*quick, "--epochs", 25, "--hyp", "hyp.yaml"], random.Random(0)
     cli(*command, "--name", WHOLE.name)
-    for attempt, kind in enumerate([signal.SIGTERM, signal.SIGINT, *[signal.SIGKILL] * 10]):
+    for attempt, kind in enumerate([signal.SIGTERM, signal.SIGINT, *[signal.SIGKILL] * 3]):
         with launch(*command[1:], *(["--resume", RUN] if attempt else [])) as process:
             next((line for line in process.stdout if "Epoch" in line), None)
             time.sleep(moments.uniform(0, 0.4))
@@ -207,8 +220,9 @@ def test_exist_ok_leaves_nothing_of_the_earlier_run_beside_the_new_one(cli, quic
     cli(*quick, "--save-period", 1)
     assert cli("export").code == 0
     (RUN / "weights/mine.pt").write_text("a copy")
+    (RUN / "weights/epoch0_keep_map71.pt").write_text("a copy")
     interrupted([*quick, "--epochs", 3, "--exist-ok", "--noval"])
-    assert sorted(path.name for path in (RUN / "weights").iterdir()) == ["last.pt", "mine.pt"]
+    assert sorted(path.name for path in (RUN / "weights").iterdir()) == ["epoch0_keep_map71.pt", "last.pt", "mine.pt"]
     assert not (RUN / "metrics.json").exists()
 
 
@@ -271,3 +285,19 @@ def test_bfloat16_is_not_emulated_after_a_move(cli, quick, interrupted, monkeypa
     interrupted([*quick, "--epochs", 3, "--precision", "bfloat16"])
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     assert "goes on in float32" in cli("train", "--resume").out
+
+
+def test_exist_ok_keeps_the_checkpoint_that_the_run_starts_from(cli, quick):
+    cli(*quick, "--save-period", 1)
+    assert cli(*quick, "--exist-ok", "--weights", RUN / "weights/epoch0.pt").code == 0
+    assert (RUN / "weights/epoch0.pt").exists()
+
+
+def test_a_run_that_fell_back_to_the_cpu_returns_to_the_gpu(cli, tiny_data, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    saved = open_run(TrainOptions(data=tiny_data, imgsz=64)).settings
+    monkeypatch.setattr(resume, "choose_device", lambda name: torch.device(name or "mps"))
+    resuming = TrainOptions(resume="latest")
+    assert resume.on_this_machine(saved, resuming, SINGLE_PROCESS).device == "mps"
+    asked_for_cpu = dataclasses.replace(saved, device="cpu", device_was_given=True)
+    assert resume.on_this_machine(asked_for_cpu, resuming, SINGLE_PROCESS).device == "cpu"

@@ -60,7 +60,7 @@ def test_what_is_off_or_unread_is_not_searched():
 def test_mistakes_are_refused(refused, quick, monkeypatch):
     refused([*quick, "--jobs", 2], "--evolve")
     refused([*quick, "--evolve", 2, "--hyp", "hyp.v3.yaml", "--evolve-losses", "eiou"], "no box loss")
-    for name in [name for name in sys.modules if name.startswith(("optuna", "ioulab.search.job"))]:
+    for name in [name for name in sys.modules if name.startswith(("optuna", "ioulab.search"))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "optuna", None)
     refused([*quick, "--evolve"], "pip install optuna")

@@ -19,9 +19,13 @@ from test_plugins import forget_plugins
 
 import ioulab
 from ioulab.config.hyp import build_hyp
+from ioulab.config.options.training import CompareOptions
 from ioulab.datasets.shapes import draw_dataset
 from ioulab.study.arms import HypDiff
+from ioulab.study.context import StudyContext
 from ioulab.study.report.figures import learning_curves
+from ioulab.study.score import Score
+from ioulab.study.worker import Worker
 from ioulab.training.history import History
 
 ARMS = ("--box-loss", "ciou", "eiou")
@@ -278,7 +282,7 @@ def test_a_resumed_study_keeps_its_arms_its_report_and_true_curves(cli, tiny_dat
 
 
 def test_patience_waits_for_a_validation_and_is_reported(cli, small):
-    history = History([{"metrics/mAP_0.5": 0.5, "metrics/mAP_0.5:0.95": 0.5}, {}, {}])
+    history = History(("box",), [{"metrics/mAP_0.5": 0.5, "metrics/mAP_0.5:0.95": 0.5}, {}, {}])
     assert history.epochs_since_best() == 0
     history.rows.append({"metrics/mAP_0.5": 0.1, "metrics/mAP_0.5:0.95": 0.1})
     assert history.epochs_since_best() == 3
@@ -344,3 +348,59 @@ def test_exist_ok_never_overwrites_a_table_of_the_users(refused, small):
     Path("paper").mkdir()
     Path("paper/table.tex").write_text("mine")
     refused([*small, "--project", ".", "--name", "paper", "--exist-ok"], "table.tex", "did not write")
+
+
+def test_an_arm_that_wins_becomes_the_winner(cli, tmp_path, demo_weights):
+    data = draw_dataset(tmp_path / "data", {"train": 32, "val": 24})
+    Path("nobox.yaml").write_text("loss: v4\nbox: 0")  # another decode than the weights have, so boxes must be learnt
+    Path("good.yaml").write_text("loss: v4")
+    flags = [*flags_of(data, 6), "--weights", demo_weights, "--img", 128, "--seeds", 3, "--val-period", 6]
+    outcome = cli(*flags, "--hyp", "nobox.yaml", "good.yaml")
+    study = Path("runs/compare/exp")
+    assert [row["verdict"] for row in table(study / "summary.csv")] == ["baseline", "better"]
+    assert "winner.pt is a run of good" in outcome.out
+    first_seed = next(run for run in table(study / "runs.csv") if run["arm"] == "good")
+    assert (study / "winner.pt").read_bytes() == (study / first_seed["weights"]).read_bytes()
+    assert ioulab.val(study / "winner.pt").metrics.coco["AP"] == pytest.approx(float(first_seed["AP"]), abs=1e-4)
+
+
+def test_a_study_keeps_the_settings_that_it_began_with_and_lends_them_to_no_other(cli, small, monkeypatch):
+    flags = [*small, "--epochs", 1, "--box-loss", "ciou"]
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    assert "bfloat16" in cli(*flags, "--seeds", 1).out
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    extended = cli(*flags, "--seeds", 2)
+    assert re.search("bfloat16.*exp\n1 of 2 runs are done", extended.out, re.DOTALL)
+    assert "emulates" in extended.err
+    assert "float32" in cli(*flags, "--seeds", 1, "--name", "other").out
+
+
+def test_a_model_yaml_that_is_edited_during_a_study_never_reaches_it(cli, small, monkeypatch):
+    text = (ROOT / "models/yolov5n.yaml").read_text()
+    Path("model.yaml").write_text(text)
+    write_score = Score.write
+
+    def editing(score, path):
+        Path("model.yaml").write_text(text.replace("width_multiple: 0.25", "width_multiple: 0.125"))
+        write_score(score, path)
+
+    monkeypatch.setattr(Score, "write", editing)
+    assert cli(*small, "--epochs", 1, "--box-loss", "ciou", "--seeds", 2, "--cfg", "model.yaml").code == 0
+    assert Path("model.yaml").read_text() != text
+    widths = [torch.load(path)["yaml"]["width_multiple"] for path in Path("runs").rglob("last.pt")]
+    assert widths == ["0.25", "0.25"]
+
+
+@pytest.mark.parametrize("changed", ["labels", "weights"])
+def test_a_worker_refuses_inputs_that_changed_after_the_study_began(cli, own_data, quick, changed):
+    cli(*quick)
+    weights = Path("runs/train/exp/weights/last.pt")
+    options = CompareOptions(data=own_data, weights=weights, imgsz=64, device="cpu")
+    spec = StudyContext.resolve(options, [build_hyp({})], runs=1).spec
+    assert Worker(spec, None).inputs().pretrained
+    if changed == "labels":
+        (own_data.parent / "labels/train/train0000.txt").write_text("0 0.5 0.5 0.2 0.2")
+    else:
+        cli(*quick, "--seed", 1, "--exist-ok")
+    with pytest.raises(ioulab.IoULabError, match="changed while the runs went on"):
+        Worker(spec, None).inputs()

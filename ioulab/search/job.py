@@ -52,9 +52,8 @@ class Search:
         self.start = read_hyp(options.hyp, options.hyp_flags())
         box_losses = parse_box_losses(options.evolve_losses)
         if box_losses and not self.start.loss.family.has_box_loss:
-            raise IoULabError(
-                f"--evolve-losses: the hyp file has loss {self.start.loss.loss}, which has no box loss. Use hyp.v4.yaml."
-            )
+            family = self.start.loss.loss
+            raise IoULabError(f"--evolve-losses: the hyp file's loss {family} has no box loss. Use hyp.v4.yaml.")
         self.options = dataclasses.replace(options, hyp=self.start.written_values())
         self.trials = trials
         self.seed = options.seed or 0

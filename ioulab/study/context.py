@@ -58,7 +58,7 @@ class StudyContext:
 
     @classmethod
     def resolve(cls, options: StudyOptions, hyps: Sequence[Hyp], runs: int) -> StudyContext:
-        """Read the inputs, and resolve the settings for that many runs. The first hyp's recipe chooses the batch size."""
+        """Read the inputs, and resolve the settings of that many runs. The first hyp chooses the batch size."""
         if is_under_torchrun():
             raise IoULabError("a study or a search spreads its own runs over the devices. Start it without torchrun.")
         if options.cluster:

@@ -134,7 +134,7 @@ class Trainer:
         log.info("Compiling the network, which takes a minute or two.")
         before = {key: tensor.clone() for key, tensor in self.network.state_dict().items()}
         mode = "reduce-overhead" if self.uses_cuda_graphs else None
-        # Compiling happens in the first forward and backward pass. A graph is recorded in the second, and then replayed.
+        # The first forward and backward pass compiles. The second records a CUDA graph, and the third replays it.
         passes = 3 if self.uses_cuda_graphs else 1
         try:
             self.loader.compile_renderer(True)
