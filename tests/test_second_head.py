@@ -17,7 +17,7 @@ from ioulab.models.heads.base import Head
 from ioulab.models.heads.export_layout import ExportLayout
 from ioulab.models.heads.registry import HEADS, HeadKind
 from ioulab.utils.assign import Matches
-from ioulab.utils.boxes import Candidates
+from ioulab.utils.boxes import Candidates, sizes
 from ioulab.utils.families import FAMILIES, LossFamily
 from ioulab.utils.grid import grid_of, send
 from ioulab.utils.head_output import HeadOutput, Logits
@@ -146,16 +146,13 @@ class PointLayout(ExportLayout):
         rows = output[output[:, 4:].max(axis=1) > confidence]
         return Candidates(rows[:, :4], rows[:, 4:])
 
-    def decode_logits(self, levels, confidence):
-        decoded = []
-        for logits, stride in zip(levels, self.spec.strides, strict=True):
-            scores = np.exp(-np.logaddexp(0, -logits[..., 4:]))
-            row, column = np.nonzero(scores.max(axis=2) > confidence)
-            centres = np.column_stack((column, row)) + 0.5
-            distances = np.logaddexp(0, logits[row, column, :4])
-            boxes = np.hstack((centres - distances[:, :2], centres + distances[:, 2:])) * stride
-            decoded.append(np.hstack((boxes, scores[row, column])))
-        return np.concatenate(decoded, dtype=np.float32)
+    def largest_gap(self, outputs, expected):
+        gaps = np.abs(outputs - expected)
+        gaps[..., :4] /= np.tile(sizes(expected[..., :4]).clip(min=1), 2)
+        return float(gaps.max())
+
+    def slot_scores(self, outputs):
+        return outputs[..., 4:].max(axis=-1)
 
 
 class PointLoss(DetectionLoss):
@@ -262,10 +259,12 @@ def test_the_anchor_heads_keys_are_refused(refused, train, line):
     refused(train, line.partition(":")[0], "loss point")
 
 
-def test_its_export_detects_the_same(cli, train, val_images):
+def test_its_exports_detect_the_same(cli, train, val_images):
     pytest.importorskip("onnxruntime")
+    pytest.importorskip("openvino")
     cli(*train, "--epochs", 1, "--noplots")
-    outcome = cli("export", "--weights", WEIGHTS, "--include", "onnx", "--dynamic")
+    outcome = cli("export", "--weights", WEIGHTS, "--include", "onnx", "openvino")
     assert outcome.code == 0, outcome.err
     expected = detected_scores(cli, WEIGHTS, val_images, "checkpoint")
-    assert detected_scores(cli, WEIGHTS.with_suffix(".onnx"), val_images, "onnx") == pytest.approx(expected, abs=1e-4)
+    for name in ("last.onnx", "last_openvino_model"):
+        assert detected_scores(cli, WEIGHTS.with_name(name), val_images, name) == pytest.approx(expected, abs=1e-4)

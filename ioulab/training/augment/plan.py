@@ -73,7 +73,7 @@ class Augmenter:
 
     def targets(self, plans: Sequence[AugmentPlan]) -> Targets:
         """Return the objects that a batch of plans shows. The plans have one size."""
-        patches = []
+        patches: list[Patch] = []
         samples = []  # the index in the batch of each patch's plan
         for sample, plan in enumerate(plans):
             for scene in plan.scenes:
