@@ -45,7 +45,7 @@ class Score:
             errors=matching.error_costs(),
             resampled=resampled_ap(rankings).round(7).tolist(),
             image_f1=image_f1(rankings, confidence).round(4).tolist(),
-            shown=[_rows_to_show(detections, confidence) for detections in matching.found],
+            shown=[_rows_to_show(detections, confidence) for detections in matching.image_detections],
         )
 
     @classmethod
