@@ -11,7 +11,7 @@ import pytest
 from conftest import ROOT
 
 from ioulab.datasets import yolo
-from ioulab.datasets.discovery import describe_folder
+from ioulab.datasets.discovery import config_from_folder
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import load_dataset
 from ioulab.errors import IoULabError
@@ -89,7 +89,7 @@ def test_a_huge_yaml_in_a_folder_is_refused_unread(tmp_path):
     tracemalloc.start()
     try:
         with pytest.raises(IoULabError, match=r"data\.yaml is larger than"):
-            describe_folder(tmp_path)
+            config_from_folder(tmp_path)
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()

@@ -1,12 +1,12 @@
 import json
 import random
-import runpy
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import SHARED, snapshot
+from conftest import snapshot
+from dataset_cases import CASES
 
 from ioulab import IoULabError
 from ioulab.datasets.loading import load_dataset
@@ -14,12 +14,9 @@ from ioulab.datasets.shapes import NAMES, draw_dataset
 from ioulab.evaluation.matching import Matching
 from ioulab.utils.boxes import Detections
 
-SCRIPT = SHARED / "scripts/make_dataset_cases.py"
-CASES = runpy.run_path(str(SCRIPT))["CASES"] if SCRIPT.exists() else {}
-
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_sixty_forms(cli, case):
+def test_each_form_of_a_dataset_is_read_or_refused(cli, case):
     expected = CASES[case](Path("case"))
     before = snapshot("case")
     outcome = cli("convert", Path("case", expected["data"]), "--to", "coco", "--out", "out")
@@ -196,6 +193,7 @@ def test_damaged_labels_are_read_or_refused_and_never_crash(cli, original, expor
     assert 0 < refusals < 150
 
 
+@pytest.mark.slow
 def test_a_held_out_split_is_stable_and_keeps_copies_together(cli, quick):
     draw_dataset(Path("few"), {"train": 30})
     draw_dataset(Path("more"), {"train": 60})
@@ -213,9 +211,21 @@ def test_a_held_out_split_is_stable_and_keeps_copies_together(cli, quick):
     assert len(snapshot("whole/train")) == 30
 
 
+@pytest.mark.slow
 def test_validating_on_training_images_is_never_silent(cli, quick, own_data):
     own_data.write_text(own_data.read_text().replace("images/val", "images/train"))
     assert "also training images" in cli(*quick, "--data", own_data).err
+
+
+def test_a_copy_of_a_training_image_in_val_is_reported(cli, own_data):
+    train, val = own_data.parent / "images/train", own_data.parent / "images/val"
+    shutil.copy(train / "train0001.jpg", val / "val0000.jpg")
+    lookalike = bytearray((train / "train0001.jpg").read_bytes())
+    lookalike[15] ^= 2  # the pixel density: the file keeps its length and its last bytes
+    (val / "val0001.jpg").write_bytes(lookalike)
+    warning = cli("check", own_data).err.partition("also training images")[2]
+    assert "(1)" in warning
+    assert f"{val / 'val0000.jpg'} = {train / 'train0001.jpg'}" in warning
 
 
 def test_a_difficult_box_is_neither_wanted_nor_a_cover_for_false_alarms(cli, original):
@@ -237,6 +247,7 @@ def test_resized_images_with_pixel_labels_are_a_fault(cli, refused, original):
     refused(["convert", "voc", "--to", "yolo", "--out", "out"], "640 x 240", "320 x 240")
 
 
+@pytest.mark.slow
 def test_check_lists_every_fault_and_skip_bad_goes_on(cli, quick, own_data):
     labels = own_data.parent / "labels"
     write(labels / "train/train0000.txt", "9 0.5 0.5 0.1 0.1\n0 0.5 0.5 0.1 0.1\n0 50 50 10 10\n0 1.5 0.5 0.1 0.1")
@@ -316,6 +327,7 @@ def test_hand_made_layouts(cli, original, export):
     test_tools_exports_as_folders(cli, original, export)
 
 
+@pytest.mark.slow
 def test_a_run_inside_the_datasets_folder_is_no_part_of_it(cli, original):
     roboflow_voc(".", original.splits["train"])
     assert cli("check", ".").code == cli("train", "--data", ".", "--img", 64, "--epochs", 1).code == 0
@@ -343,7 +355,7 @@ def test_ambiguous_folders_are_refused(cli, original):
         json_of([first, second], "day1/").replace(f"day1/{second.path.name}", f"day2/{first.path.name}"),
     )
     copy(first, "twice/images")
-    assert "two entries" in cli("check", "twice").out
+    assert "matches two entries" in cli("check", "twice").out
     roboflow_voc("mixed", original.splits["train"])
     write(copy(first, "mixed").with_suffix(".txt"), label_of(first))
     assert "another format" in cli("check", "mixed").out

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 import os
@@ -10,8 +11,8 @@ from PIL import Image
 from ioulab.datasets import scan_cache, sources
 from ioulab.datasets.headers import read_header
 from ioulab.datasets.image_cache import ImageCache
-from ioulab.datasets.loading import load_whole
-from ioulab.datasets.records import fingerprint, table_of
+from ioulab.datasets.loading import load_all_splits
+from ioulab.datasets.records import fingerprint, object_rows
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.imaging.images import read_size
 from ioulab.imaging.letterbox import InputGeometry
@@ -19,10 +20,10 @@ from ioulab.system import machine
 
 
 def scanned(data):
-    dataset = load_whole(data, scan_report := ScanReport())
+    dataset = load_all_splits(data, scan_report := ScanReport())
     records = [record for split in dataset.splits.values() for record in split]
-    about = [(one.path, one.id, one.tail) for one in records], dataset.category_ids
-    return fingerprint(dataset), table_of(records).tobytes(), about, scan_report.faults, scan_report.repairs
+    about = [(one.path, one.id, one.tail_crc) for one in records], dataset.category_ids
+    return fingerprint(dataset), object_rows(records).tobytes(), about, scan_report.faults, scan_report.repairs
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -50,7 +51,8 @@ def test_labels_read_in_bulk_equal_those_read_with_care(own_data, monkeypatch, s
             (random.choice(["\n", "\r\n"]).join(rows) + "\n" * random.integers(2)).encode()
         )
     in_bulk = scanned(own_data)
-    monkeypatch.setattr(sources, "plain_records", lambda pairs, _: [None] * len(pairs))
+    formats = [dataclasses.replace(label_format, read_in_bulk=None) for label_format in sources.PER_IMAGE_FORMATS]
+    monkeypatch.setattr(sources, "PER_IMAGE_FORMATS", formats)
     assert in_bulk == scanned(own_data)
 
 
@@ -88,14 +90,14 @@ def test_many_folders_are_each_listed_a_few_times(own_data, monkeypatch, mirrore
         os.link(root / "images/train/train0000.jpg", image)
         label.write_text("0 0.5 0.5 0.5 0.5")
     monkeypatch.setattr(os, "listdir", lambda folder: listed.extend(names := listdir(folder)) or names)
-    assert sum(len(record.boxes) == 1 for record in load_whole(own_data, ScanReport()).splits["train"]) == 200
+    assert sum(len(record.boxes) == 1 for record in load_all_splits(own_data, ScanReport()).splits["train"]) == 200
     assert len(listed) < 20 * 200
 
 
 @pytest.fixture
 def eager_cache(monkeypatch):
     monkeypatch.setattr(scan_cache, "LEAST_IMAGES", 1)
-    monkeypatch.setattr(scan_cache, "SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(scan_cache, "LEAST_AGE_NANOSECONDS", 0)
     reads, load = [], scan_cache._load
     monkeypatch.setattr(scan_cache, "_load", lambda *arguments: reads.append(load(*arguments)) or reads[-1])
     return reads
@@ -142,7 +144,7 @@ def test_a_damaged_or_unwritable_cache_costs_time_alone(own_data, eager_cache, m
 
 
 def test_the_image_cache_keeps_what_fits(tiny_data):
-    records, geometry = load_whole(tiny_data, ScanReport()).splits["train"], InputGeometry.square(64)
+    records, geometry = load_all_splits(tiny_data, ScanReport()).splits["train"], InputGeometry.square(64)
     whole = ImageCache(records, geometry)
     store = ImageCache(records, geometry, "ram", room=0.3 * whole.whole_bytes)
     assert all(np.array_equal(*pair) for pair in zip(store.read(), whole.read(), strict=True))

@@ -60,7 +60,7 @@ def coco_document(records, class_count):
 def by_pycocotools(document, predictions):
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO()
-        truth.dataset = document
+        truth.dataset = {"info": {}} | document  # pycocotools 2.0.9 needs this key
         truth.createIndex()
         evaluation = COCOeval(truth, truth.loadRes(predictions), "bbox")
         evaluation.evaluate()
@@ -143,7 +143,7 @@ def test_threshold_false_alarms_and_confusion():
     assert (first.P, first.R, first.best_f1) == pytest.approx((2 / 3, 1, 0.8))
     assert (first.images, first.instances, first.false_alarms_per_background_image) == (1, 2, 0.5)
     assert (second.instances, second.AP) == (0, None)
-    assert matching.outcomes.finder_scores[:2].tolist() == [0.9, 0.6]
+    assert matching.matches.object_scores[:2].tolist() == [0.9, 0.6]
     assert matching.confusion(0.25, [0, 1]).tolist() == [[2, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0], [1, 1, 0, 0]]
     assert matching.confusion(0.25, [1]).tolist() == [[0, 0, 0], [0, 2, 0], [1, 1, 0]]
 
@@ -171,6 +171,7 @@ def score_and_plot_many_classes(objects_per_image, folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
 @pytest.mark.parametrize("objects_per_image", [3, 1250])
+@pytest.mark.slow
 def test_20000_classes_are_scored_and_plotted_in_little_memory(tmp_path, objects_per_image):
     program = (
         "import pathlib, test_metrics\n"
@@ -185,7 +186,7 @@ def test_20000_classes_are_scored_and_plotted_in_little_memory(tmp_path, objects
     assert len(list(tmp_path.glob("*.png"))) == 5
 
 
-def test_classes_with_no_objects_change_no_figure():
+def test_classes_with_no_objects_change_no_metric():
     records, detections = random_case(np.random.default_rng(0))
     spread = np.array([7, 300, 15_000, 19_999])
     few = Matching(records, detections, 4)

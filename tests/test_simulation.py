@@ -6,7 +6,7 @@ from PIL import Image
 from test_plugins import forget_plugins
 from test_study import table
 
-from ioulab.simulation.regression import errors, start_points
+from ioulab.simulation.regression import regression_errors, start_points
 
 MEAN_ERRORS = {  # at steps 0, 20, 50, 100 and 200
     "iou": (3.878, 3.673, 3.535, 3.475, 3.436),
@@ -17,6 +17,7 @@ MEAN_ERRORS = {  # at steps 0, 20, 50, 100 and 200
 }
 
 
+@pytest.mark.slow
 def test_the_classic_five_give_the_known_errors(cli):
     assert cli("simulate").code == 0
     rows = table("runs/simulate/exp/errors.csv")
@@ -28,9 +29,12 @@ def test_the_classic_five_give_the_known_errors(cli):
 
 def test_many_points_keep_their_order():
     points = start_points(130)
-    assert torch.allclose(errors("diou", points, 10)[:, -3:], errors("diou", points[-3:], 10), atol=1e-5)
+    assert torch.allclose(
+        regression_errors("diou", points, 10)[:, -3:], regression_errors("diou", points[-3:], 10), atol=1e-5
+    )
 
 
+@pytest.mark.slow
 def test_plugins_mixes_and_losses_with_state(cli):
     Path("mine.py").write_text(
         "import ioulab\n@ioulab.register_box_loss\ndef mine(a, b): return ioulab.box_loss(a, b, 'diou')"

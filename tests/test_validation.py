@@ -14,11 +14,11 @@ def metrics(folder=RUN):
     return json.loads((folder / "metrics.json").read_text())
 
 
-def test_with_no_flags_it_repeats_the_latest_runs_figures(cli, demo_run):
+def test_with_no_flags_it_repeats_the_latest_runs_metrics(cli, demo_run):
     shutil.copytree(demo_run, "runs/train/mine")
     outcome = cli("val")
     assert "runs/train/mine/weights/best.pt" in outcome.out
-    assert "Class Images Instances P R mAP50 mAP50-95 AP75" in " ".join(outcome.out.split())
+    assert "Class Images Instances P R mAP50 mAP50-95 mAP75" in " ".join(outcome.out.split())
     assert list(metrics())[:13] == [*COCO_KEYS, "per_class"]
     assert [metrics()[key] for key in COCO_KEYS] == pytest.approx([metrics(demo_run)[key] for key in COCO_KEYS])
     assert (RUN / "worst_misses.jpg").exists()
@@ -45,7 +45,7 @@ def test_several_weights_give_a_row_each(cli, quick, demo_weights, tiny_data):
     ]
 
 
-def test_pycocotools_gives_the_same_figures_from_the_saved_files(cli, demo_weights, tiny_data):
+def test_pycocotools_gives_the_same_metrics_from_the_saved_files(cli, demo_weights, tiny_data):
     cli("val", "--weights", demo_weights, "--data", tiny_data, "--save-json", "--save-txt", "--save-conf")
     cli("convert", tiny_data, "--to", "coco", "--out", "coco")
     truth, found = (
@@ -78,6 +78,7 @@ def test_tasks(cli, refused, demo_weights, tiny_data):
     refused([*command, "--task", "test"], "no test split")
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_plots(cli, quick, own_data):
     own_data.write_text(own_data.read_text().replace("ellipse", r"'$\nope{$'").replace("triangle", "_猫"))
     outcome = cli(*(argument for argument in quick if argument != "--noplots"), "--data", own_data)

@@ -1,1 +1,1 @@
-"""Reading datasets into one in-memory form."""
+"""Reading datasets into one in-memory form. Start at `loading`; `sources` lists the label formats."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from ioulab.config.options.datasets import CheckOptions
 from ioulab.datasets.image_cache import ImageCache
-from ioulab.datasets.loading import load_whole, note_shared_images, with_held_out_val
+from ioulab.datasets.loading import load_all_splits, note_shared_images, with_held_out_val
 from ioulab.datasets.records import Dataset, Record
-from ioulab.datasets.scan_report import ScanReport
+from ioulab.datasets.scan_report import ScanReport, indented_list
 from ioulab.errors import IoULabError
 from ioulab.imaging.drawing import Marks, Panel, contact_sheet
 from ioulab.imaging.images import read_image, write_image
@@ -26,101 +26,121 @@ from ioulab.utils.loss_settings import LossSettings
 log = logging.getLogger(__name__)
 SHEET = "samples.jpg"
 SHEET_IMAGES = 16
-PERCENTILES = (0, 5, 50, 95, 100)
+PERCENTILES = {"min": 0, "5%": 5, "median": 50, "95%": 95, "max": 100}
 
 
 def run_check(options: CheckOptions) -> None:
-    """Raises at the end if the dataset has faults."""
-    spec, scan_report = read_model_spec(options.cfg), ScanReport()
-    dataset = _decodable(load_whole(options.data, scan_report), scan_report)
+    """Log the dataset's statistics, repairs and faults, and draw some of its images. Raise if it has faults."""
+    spec = read_model_spec(options.cfg)
+    scan_report = ScanReport()
+    dataset = load_all_splits(options.data, scan_report)
+    dataset = _without_undecodable_images(dataset, scan_report)
     log.info("%s: %s", dataset.source, counted(len(dataset.names), "class", "classes"))
     labelled = [record for records in dataset.splits.values() for record in records if not record.ignored.all()]
     if len(labelled) > 1 and "train" in dataset.splits:
-        dataset = dataset if "val" in dataset.splits else with_held_out_val(dataset)
+        if "val" not in dataset.splits:
+            dataset = with_held_out_val(dataset)
         note_shared_images(dataset, scan_report)
+
     _log_counts(dataset)
     if labelled:
-        _log_sizes(ImageCache(labelled, InputGeometry.square(options.imgsz)).box_sizes(), options.imgsz, spec)
+        box_sizes = ImageCache(labelled, InputGeometry.square(options.imgsz)).box_sizes()
+        _log_box_sizes(box_sizes, options.imgsz)
+        _log_anchor_fit(box_sizes, spec)
         sheet = make_run_folder(options.project, options.name, options.exist_ok, [SHEET]) / SHEET
         _draw_sheet(sheet, labelled, dataset.names)
-        log.info("Pictures with their boxes: %s", sheet)
+        log.info("Images with their boxes: %s", sheet)
+
     scan_report.log_repairs(limit=None)
     if faults := scan_report.all_faults():
-        log.info("\nFaults:%s", "".join(f"\n  {printable(fault)}" for fault in faults))
-        raise IoULabError(f"{counted(len(faults), 'fault')}. Mend them, or train with --skip-bad.")
+        log.info("\nFaults:%s", indented_list(faults))
+        raise IoULabError(f"{counted(len(faults), 'fault')}. Fix them, or train with --skip-bad.")
     if not labelled:
         raise IoULabError("no labels: none of the images has a box.")
     log.info("No faults.")
 
 
-def _decodable(dataset: Dataset, scan_report: ScanReport) -> Dataset:
-    """Without the images that fail to decode, which a scan's look at their two ends cannot tell."""
-
-    def fault_of(path: Path) -> str | None:
-        try:
-            read_image(path)
-        except IoULabError as fault:
-            return str(fault)
-        return None
-
+def _without_undecodable_images(dataset: Dataset, scan_report: ScanReport) -> Dataset:
+    """Decode every image, and leave out those that fail. A scan reads only the two ends of a file."""
     paths = list(dict.fromkeys(record.path for records in dataset.splits.values() for record in records))
-    for path, fault in zip(
-        paths, progress(prefetch(fault_of, paths, default_workers()), "Decoding", len(paths)), strict=True
-    ):
+    faults = progress(prefetch(_decoding_fault, paths, default_workers()), "Decoding", len(paths))
+    for path, fault in zip(paths, faults, strict=True):
         if fault:
             scan_report.faults[path].append(fault)
     splits = {
-        split: [one for one in records if one.path not in scan_report.faults]
+        split: [record for record in records if record.path not in scan_report.faults]
         for split, records in dataset.splits.items()
     }
     return dataclasses.replace(dataset, splits=splits)
 
 
+def _decoding_fault(path: Path) -> str | None:
+    try:
+        read_image(path)
+    except IoULabError as fault:
+        return str(fault)
+    return None
+
+
 def _log_counts(dataset: Dataset) -> None:
-    splits = dataset.splits.values()
-    counts = [
-        np.bincount([kind for one in records for kind in one.objects()[1]], minlength=len(dataset.names))
-        for records in splits
-    ]
-    rows = [
+    """Log a table of images and objects, with a column for each split."""
+    splits = list(dataset.splits.values())
+    class_counts = [_objects_per_class(records, len(dataset.names)) for records in splits]
+    backgrounds = [sum(len(record.boxes) == 0 for record in records) for records in splits]
+    ignored = [sum(int(record.ignored.sum()) for record in records) for records in splits]
+    rows: list[tuple[object, ...]] = [
         ("", *dataset.splits),
         ("Images", *map(len, splits)),
-        ("  with no boxes", *(sum(not len(one.boxes) for one in records) for records in splits)),
-        ("Crowd or difficult boxes", *(sum(int(one.ignored.sum()) for one in records) for records in splits)),
-        ("Objects", *(int(of_split.sum()) for of_split in counts)),
-        *((f"  {name}", *row) for name, row in zip(dataset.names, np.transpose(counts).tolist(), strict=True)),
+        ("  with no boxes", *backgrounds),
+        ("Crowd or difficult boxes", *ignored),
+        ("Objects", *map(sum, class_counts)),
     ]
+    for class_id, name in enumerate(dataset.names):
+        rows.append((f"  {name}", *(counts[class_id] for counts in class_counts)))
     log.info("\n%s", format_table(rows))
-    for split, of_split in zip(dataset.splits, counts, strict=True):
-        if absent := [name for name, count in zip(dataset.names, of_split, strict=True) if not count]:
+
+    for split, counts in zip(dataset.splits, class_counts, strict=True):
+        absent = [name for name, count in zip(dataset.names, counts, strict=True) if not count]
+        if absent:
             log.warning("The %s split has no object of: %s.", split, printable(", ".join(absent)))
 
 
-def _log_sizes(sizes: Floats, image_size: int, spec: ModelSpec) -> None:
-    widths, heights = np.percentile(sizes, PERCENTILES, axis=0).round().astype(int).T.tolist()
+def _objects_per_class(records: list[Record], class_count: int) -> list[int]:
+    class_ids = [class_id for record in records for class_id in record.classes[~record.ignored]]
+    return [int(count) for count in np.bincount(np.array(class_ids, int), minlength=class_count)]
+
+
+def _log_box_sizes(box_sizes: Floats, image_size: int) -> None:
+    widths, heights = np.percentile(box_sizes, list(PERCENTILES.values()), axis=0).round().astype(int).T.tolist()
     rows = [
-        (f"Boxes at {image_size} px", "least", "5%", "median", "95%", "most"),
+        (f"Boxes at {image_size} px", *PERCENTILES),
         ("Width", *widths),
         ("Height", *heights),
     ]
     log.info("\n%s\n", format_table(rows))
-    if small := (sizes.min(axis=1) < HARD_TO_SEE).mean():
+    small_share = (box_sizes.min(axis=1) < HARD_TO_SEE).mean()
+    if small_share:
         log.info(
-            "%.1f%% of the boxes are under %d pixels on a side. A larger --imgsz or --tile helps those.",
-            100 * small,
+            "%.1f%% of the boxes are under %d pixels on a side. A larger --imgsz or --tile helps to find them.",
+            100 * small_share,
             HARD_TO_SEE,
         )
+
+
+def _log_anchor_fit(box_sizes: Floats, spec: ModelSpec) -> None:
     if isinstance(spec.anchors, int):
         log.info("Anchors: %s has none of its own, so training fits them.", spec.origin)
-    else:
-        recall = best_possible_recall(sizes, np.reshape(spec.anchors, (-1, 2)), LossSettings().anchor_t)
-        verdict = "they fit" if recall >= ENOUGH_RECALL else "training will try to fit better ones"
-        log.info("Anchors of %s: best possible recall %.3f, so %s.", spec.origin, recall, verdict)
+        return
+    recall = best_possible_recall(box_sizes, np.reshape(spec.anchors, (-1, 2)), LossSettings().anchor_t)
+    conclusion = "they fit" if recall >= ENOUGH_RECALL else "training will try to fit better ones"
+    log.info("Anchors of %s: best possible recall %.3f, so %s.", spec.origin, recall, conclusion)
 
 
 def _draw_sheet(path: Path, records: list[Record], names: tuple[str, ...]) -> None:
-    spread = [records[index] for index in np.unique(np.linspace(0, len(records) - 1, SHEET_IMAGES).astype(int))]
-    panels = [
-        Panel.shrunk(read_image(one.path), Marks.of_objects(*one.objects(), names), one.path.name) for one in spread
-    ]
+    """Draw images from all through the dataset, with their boxes."""
+    panels = []
+    for index in np.unique(np.linspace(0, len(records) - 1, SHEET_IMAGES).astype(int)):
+        record = records[index]
+        boxes, classes = record.objects()
+        panels.append(Panel.shrunk(read_image(record.path), Marks.of_objects(boxes, classes, names), record.path.name))
     write_image(path, contact_sheet(panels))

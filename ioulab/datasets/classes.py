@@ -1,4 +1,4 @@
-"""One list of classes for a dataset whose parts each have their own, and matching a model's classes to it."""
+"""One list of classes for a dataset whose files each have their own, and matching a model's classes to it."""
 
 import dataclasses
 import logging
@@ -9,53 +9,65 @@ import numpy as np
 
 from ioulab.checkpoints.metadata import numbered_names
 from ioulab.datasets.dataset_config import DatasetConfig, names_problem
-from ioulab.datasets.records import Dataset, Part, Record
+from ioulab.datasets.records import Dataset, Record, RecordGroup
 from ioulab.errors import IoULabError
 
 log = logging.getLogger(__name__)
 SINGLE_CLASS = ("item",)
 
 
-def dataset_classes(description: DatasetConfig, parts: Sequence[Part]) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """Names and category ids: those declared, or else COCO's by id, VOC's by name, or mere numbers."""
-    ids: dict[str, int] = {}
-    for part in reversed(parts):  # val comes after train, and its ids are the ones that predictions need
-        ids = dict(zip(part.names or (), part.category_ids or (), strict=False)) | ids
-    found = {name for part in parts for name in part.names or ()}
-    names = description.names
-    if names is None or (found and is_numbered(names)):
-        if any(part.names is None for part in parts):
-            highest = max(
-                (int(one.classes.max()) for part in parts for one in part.records if len(one.classes)), default=0
-            )
-            log.warning(
-                "The classes have no names. Put them in classes.txt, one a line, or under 'names' in a data yaml."
-            )
-            names = numbered_names(highest + 1)
-        else:
-            names = tuple(sorted(found, key=lambda name: (ids.get(name, 0), name)))
-    for part in parts:
-        if part.names and (problem := names_problem(part.names)):
-            raise IoULabError(f"{part.origin}: {problem}")
-    own_ids = tuple(ids[name] for name in names if name in ids)
-    return names, own_ids if len(set(own_ids)) == len(names) else tuple(range(len(names)))
+def dataset_classes(config: DatasetConfig, groups: Sequence[RecordGroup]) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """Return the dataset's class names, and each class's category id for COCO files."""
+    ids_by_name: dict[str, int] = {}
+    for group in groups:  # val comes after train and so wins: saved predictions must use its ids
+        if group.names and group.category_ids:
+            ids_by_name.update(zip(group.names, group.category_ids, strict=True))
+    names = _class_names(config, groups, ids_by_name)
+    for group in groups:
+        if group.names and (problem := names_problem(group.names)):
+            raise IoULabError(f"{group.origin}: {problem}")
+
+    category_ids = tuple(ids_by_name[name] for name in names if name in ids_by_name)
+    if len(set(category_ids)) < len(names):
+        category_ids = tuple(range(len(names)))
+    return names, category_ids
 
 
-def renumbered(part: Part, names: tuple[str, ...]) -> list[Record]:
-    if part.names is None or part.names == names:
-        return part.records
-    numbers = {name: number for number, name in enumerate(names)}
-    table = np.array([numbers.get(name, -1) for name in part.names], int)
-    for record in part.records:
-        for kind in record.classes[table[record.classes] < 0]:
+def _class_names(config: DatasetConfig, groups: Sequence[RecordGroup], ids_by_name: dict[str, int]) -> tuple[str, ...]:
+    """Return the config's names, or else the labels' names (COCO's sorted by id, VOC's by name), or else numbers."""
+    label_names = {name for group in groups for name in group.names or ()}
+    if config.names is not None and not (label_names and is_numbered(config.names)):
+        return config.names
+    if all(group.names is not None for group in groups):
+        return tuple(sorted(label_names, key=lambda name: (ids_by_name.get(name, 0), name)))
+
+    log.warning("The classes have no names. Put them in classes.txt, one a line, or under 'names' in a data yaml.")
+    labelled = (record for group in groups for record in group.records if len(record.classes))
+    highest_id = max((int(record.classes.max()) for record in labelled), default=0)
+    return numbered_names(highest_id + 1)
+
+
+def renumbered(group: RecordGroup, names: tuple[str, ...]) -> list[Record]:
+    """Return the group's records with class ids that index the dataset's `names` in place of the group's own."""
+    if group.names is None or group.names == names:
+        return group.records
+    class_ids = {name: class_id for class_id, name in enumerate(names)}
+    new_ids = np.array([class_ids.get(name, -1) for name in group.names], int)
+    records = []
+    for record in group.records:
+        classes = new_ids[record.classes]
+        unknown = record.classes[classes < 0]
+        if len(unknown):
             raise IoULabError(
-                f"{part.origin}: {record.path.name} has the class '{part.names[kind]}', which is not among the "
-                f"dataset's names ({', '.join(names)}). Add it there, or correct the label."
+                f"{group.origin}: {record.path.name} has the class '{group.names[unknown[0]]}', which is not among "
+                f"the dataset's names ({', '.join(names)}). Add the class to the names, or correct the label."
             )
-    return [dataclasses.replace(record, classes=table[record.classes]) for record in part.records]
+        records.append(dataclasses.replace(record, classes=classes))
+    return records
 
 
 def as_single_class(dataset: Dataset) -> Dataset:
+    """Return the dataset with every object in class 0."""
     splits = {
         split: [dataclasses.replace(record, classes=np.zeros_like(record.classes)) for record in records]
         for split, records in dataset.splits.items()
@@ -64,32 +76,41 @@ def as_single_class(dataset: Dataset) -> Dataset:
 
 
 def is_numbered(names: Sequence[str]) -> bool:
+    """Tell whether these are the placeholders that classes with no names get."""
     return tuple(names) == numbered_names(len(names))
 
 
 def same_classes(first: Sequence[str], second: Sequence[str]) -> dict[int, int]:
-    """The number in `second` of each class of `first` that it has. Case, '_' and '-' make no difference."""
+    """Map class ids of `first` to those of `second`, by name. Case, '_' and '-' make no difference."""
     if len(first) == len(second) and (tuple(first) == tuple(second) or is_numbered(first) or is_numbered(second)):
-        return {number: number for number in range(len(first))}
-    exact, loose = ({spell(name): number for number, name in enumerate(second)} for spell in (str, _loosely))
-    return {
-        number: exact.get(name, loose[_loosely(name)]) for number, name in enumerate(first) if _loosely(name) in loose
-    }
+        return {class_id: class_id for class_id in range(len(first))}
+    exact_ids = {name: class_id for class_id, name in enumerate(second)}
+    loose_ids = {_loose_name(name): class_id for class_id, name in enumerate(second)}
+    mapping = {}
+    for class_id, name in enumerate(first):
+        if name in exact_ids:
+            mapping[class_id] = exact_ids[name]
+        elif _loose_name(name) in loose_ids:
+            mapping[class_id] = loose_ids[_loose_name(name)]
+    return mapping
 
 
-def _loosely(name: str) -> str:
+def _loose_name(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).casefold()
 
 
-def match_classes(model: Sequence[str], dataset: Sequence[str]) -> dict[int, int]:
-    """The dataset's class for each of the model's that it has. One list must hold the other."""
-    matches = same_classes(model, dataset)
-    if len(set(matches.values())) < max(len(matches), min(len(model), len(dataset))):
+def match_classes(model_names: Sequence[str], dataset_names: Sequence[str]) -> dict[int, int]:
+    """Map the model's class ids to the dataset's. One list of names must hold all of the other."""
+    mapping = same_classes(model_names, dataset_names)
+    matched_ids = set(mapping.values())
+    is_one_to_one = len(matched_ids) == len(mapping)
+    if not is_one_to_one or len(mapping) < min(len(model_names), len(dataset_names)):
         raise IoULabError(
-            f"the model's classes do not match the dataset's by name. Model: {', '.join(model)}. "
-            f"Dataset: {', '.join(dataset)}. Give them the model's names, or score boxes alone with --single-cls."
+            f"the model's classes do not match the dataset's by name. Model: {', '.join(model_names)}. "
+            f"Dataset: {', '.join(dataset_names)}. Give the dataset the model's names, or ignore classes with "
+            "--single-cls."
         )
-    if len(matches) < len(dataset):
-        unknown = [name for number, name in enumerate(dataset) if number not in matches.values()]
+    unknown = [name for class_id, name in enumerate(dataset_names) if class_id not in matched_ids]
+    if unknown:
         log.warning("The model does not know these classes, whose objects count as missed: %s.", ", ".join(unknown))
-    return matches
+    return mapping

@@ -1,63 +1,71 @@
 """Text files with a line per image: its path, its VOC id, or Keras YOLOv3's `path x1,y1,x2,y2,class ...`."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
+from ioulab.datasets.formats import ReadContext
 from ioulab.datasets.headers import read_header
-from ioulab.datasets.paths import child_folder, find_image, numbered_lines, pictures_under
-from ioulab.datasets.records import Part
-from ioulab.datasets.repair import Box, class_number, make_record, number
+from ioulab.datasets.paths import child_folder, find_image, images_under, numbered_lines
+from ioulab.datasets.records import RecordGroup
+from ioulab.datasets.repair import RawBox, checked_class_id, make_record, parse_number
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import SUFFIXES
 from ioulab.system.concurrency import progress
 
-# The path may hold spaces, so it ends at its suffix.
-KERAS_LINE = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, SUFFIXES))}))(?:\s+([-\d][^/\\]*,[^/\\]*))?", re.IGNORECASE)
+ANY_SUFFIX = "|".join(map(re.escape, SUFFIXES))
+# An image's path, perhaps followed by Keras boxes. The path may hold spaces, so it ends at its suffix.
+IMAGE_LINE = re.compile(rf"(?P<path>.+?(?:{ANY_SUFFIX}))(?:\s+(?P<boxes>[-\d][^/\\]*,[^/\\]*))?", re.IGNORECASE)
 KERAS_FORM = "A box is x1,y1,x2,y2,class in pixels, with spaces only between boxes"
 
 
-def is_keras_list(listing: Path) -> bool:
-    return any((match := KERAS_LINE.fullmatch(line)) and match[2] for _, line in numbered_lines(listing))
-
-
-def listed_images(listing: Path, root: Path, scan_report: ScanReport) -> list[Path]:
-    """Paths count from the list's folder or from `root`."""
-    by_id, images = _voc_images(listing), []
-    for place, line in numbered_lines(listing):
-        with scan_report.catching(Path(place)):
-            images.append(by_id.get(line) or find_image(line.strip('"'), (listing.parent, root), place))
+def listed_images(list_file: Path, root: Path, scan_report: ScanReport) -> list[Path]:
+    """Return the images that a list names. A path is relative to the list's folder or to `root`."""
+    images_by_id = _voc_images(list_file)
+    images = []
+    for location, line in numbered_lines(list_file):
+        with scan_report.catching(Path(location)):
+            images.append(images_by_id.get(line) or find_image(line.strip('"'), (list_file.parent, root), location))
     return images
 
 
-def _voc_images(listing: Path) -> dict[str, Path]:
-    """By id, for a list in ImageSets."""
-    for folder in listing.parents[:2]:
+def _voc_images(list_file: Path) -> dict[str, Path]:
+    """Return a VOC dataset's images by id if the list is in its ImageSets folder, and otherwise nothing."""
+    for folder in list_file.parents[:2]:
         if folder.name.lower() == "imagesets" and (images := child_folder(folder.parent, "jpegimages", "images")):
-            return {path.relative_to(images).with_suffix("").as_posix(): path for path in pictures_under(images)}
+            return {path.relative_to(images).with_suffix("").as_posix(): path for path in images_under(images)}
     return {}
 
 
-def read_keras(listing: Path, root: Path, class_count: int, scan_report: ScanReport) -> Part:
-    records, seen = [], set[Path]()
-    for place, line in progress(numbered_lines(listing), "Reading labels"):
-        with scan_report.catching(Path(place)):
-            if not (match := KERAS_LINE.fullmatch(line)):
-                raise IoULabError(f"{place}: expected an image's path, then its boxes. {KERAS_FORM}.")
-            image = find_image(match[1], (listing.parent, root), place)
+def is_keras_list(path: Path) -> bool:
+    """Tell whether any line of the file has boxes after an image's path."""
+    matches = (IMAGE_LINE.fullmatch(line) for _, line in numbered_lines(path))
+    return any(match and match["boxes"] for match in matches)
+
+
+def read_keras(list_file: Path, context: ReadContext) -> RecordGroup:
+    """Return a record for each line of a Keras YOLOv3 list."""
+    scan_report = context.scan_report
+    records = []
+    seen: set[Path] = set()
+    for location, line in progress(numbered_lines(list_file), "Reading labels"):
+        with scan_report.catching(Path(location)):
+            match = IMAGE_LINE.fullmatch(line)
+            if not match:
+                raise IoULabError(f"{location}: expected an image's path, then its boxes. {KERAS_FORM}.")
+            image = find_image(match["path"], (list_file.parent, context.root), location)
             if image in seen:
-                scan_report.faults[image].append(
-                    f"{place}: {image.name} has an earlier line too. Put its boxes on one."
-                )
+                fault = f"{location}: {image.name} has an earlier line too. Put all its boxes on one line."
+                scan_report.faults[image].append(fault)
             seen.add(image)
-            boxes = [_keras_box(text.split(","), class_count, place) for text in (match[2] or "").split()]
+            boxes = [_keras_box(text, context.class_count, location) for text in (match["boxes"] or "").split()]
             records.append(make_record(image, read_header(image), boxes, scan_report))
-    return Part(records, listing)
+    return RecordGroup(records, list_file)
 
 
-def _keras_box(cells: Sequence[str], class_count: int, place: str) -> Box:
+def _keras_box(text: str, class_count: int, location: str) -> RawBox:
+    cells = text.split(",")
     if len(cells) != 5:
-        raise IoULabError(f"{place}: '{','.join(cells)[:60]}' is not a box. {KERAS_FORM}.")
-    left, top, right, bottom, kind = (number(cell, place, KERAS_FORM) for cell in cells)
-    return Box(place, class_number(kind, class_count, place), (left, top, right, bottom))
+        raise IoULabError(f"{location}: '{text[:60]}' is not a box. {KERAS_FORM}.")
+    left, top, right, bottom, class_value = (parse_number(cell, location, KERAS_FORM) for cell in cells)
+    return RawBox(location, checked_class_id(class_value, class_count, location), (left, top, right, bottom))

@@ -21,51 +21,59 @@ from ioulab.system.yaml_files import YamlFile
 
 log = logging.getLogger(__name__)
 FOLDER_VARIABLE = "IOULAB_DATASETS"
-UNPACKED_LIMIT, FILE_LIMIT = 64 * 10**9, 1_000_000  # per archive
+UNPACKED_LIMIT = 64 * 10**9  # bytes per archive
+FILE_LIMIT = 1_000_000  # per archive
 
 
 def is_named(file: YamlFile) -> bool:
-    """Only our own yamls can ask for a download."""
+    """Tell whether this is a bundled yaml with archives. No other yaml can cause a download."""
     return "archives" in file.values and file.path.resolve().parent == BUNDLED["dataset"].resolve()
 
 
 def fetch_if_missing(file: YamlFile) -> Path:
-    """The dataset's root. Its folder appears whole or not at all; whole archives are kept until it does."""
-    home = Path(os.environ.get(FOLDER_VARIABLE) or platformdirs.user_data_path("ioulab") / "datasets").absolute()
-    folder, archives = home / file.path.stem, []
+    """Return the dataset's root, and download the dataset first if its folder is missing."""
+    default_home = platformdirs.user_data_path("ioulab") / "datasets"
+    home = Path(os.environ.get(FOLDER_VARIABLE) or default_home).absolute()
+    folder = home / file.path.stem
     if not folder.exists():
         log.info("Downloading the dataset %s to %s", file.path.stem, folder)
-        for entry in file.values["archives"]:
-            archives.append(home / entry["address"].rpartition("/")[2])
-            if not archives[-1].exists():
-                download(mirrored(entry["address"]), archives[-1])
-            _verify(archives[-1], entry.get("md5"))
+        archives = [_fetch_archive(entry["address"], entry.get("md5"), home) for entry in file.values["archives"]]
+        # The folder appears only when it is complete. Until then the archives stay, so a retry need not fetch them.
         with building(folder) as draft:
             for archive in archives:
-                unpack(archive, draft)
+                _unpack(archive, draft)
         for archive in archives:
             archive.unlink()
     return folder / str(file.values.get("path", ""))
 
 
-def _verify(archive: Path, md5: str | None) -> None:
+def _fetch_archive(address: str, md5: str | None, home: Path) -> Path:
+    archive = home / address.rpartition("/")[2]
+    if not archive.exists():
+        download(mirrored(address), archive)
     if md5:
-        digest = hashlib.md5(usedforsecurity=False)
-        with archive.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-        if digest.hexdigest() != md5:
-            raise IoULabError(f"{archive} does not have its published checksum. Delete it and try again.")
+        _verify(archive, md5)
+    return archive
 
 
-def unpack(archive: Path, folder: Path) -> None:
-    """Plain files only, and only within `folder`."""
+def _verify(archive: Path, md5: str) -> None:
+    digest = hashlib.md5(usedforsecurity=False)
+    with archive.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    if digest.hexdigest() != md5:
+        raise IoULabError(f"{archive} does not have its published checksum. Delete it and try again.")
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Unpack the archive's regular files. Links are skipped, and a path that leaves `folder` is an error."""
     try:
         for name, content in _members(archive):
-            parts = PureWindowsPath(name).parts  # which knows both separators, and drives
-            if PureWindowsPath(name).anchor or ".." in parts:
+            member_path = PureWindowsPath(name)  # this class knows both separators, and drives
+            if member_path.anchor or ".." in member_path.parts:
                 raise IoULabError(f"{archive} was not unpacked: '{name}' would land outside its folder.")
-            (path := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
+            path = folder.joinpath(*member_path.parts)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with content, path.open("wb") as file:
                 shutil.copyfileobj(content, file)
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error) as error:
@@ -73,11 +81,13 @@ def unpack(archive: Path, folder: Path) -> None:
 
 
 def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """Yield the name and content of each regular file in a zip or tar archive."""
     if archive.suffix == ".zip":
         with zipfile.ZipFile(archive) as bundle:
             entries = [entry for entry in bundle.infolist() if not entry.is_dir()]
             _check_size(archive, [entry.file_size for entry in entries])
-            yield from ((entry.filename, bundle.open(entry)) for entry in progress(entries, "Unpacking", unit="file"))
+            for entry in progress(entries, "Unpacking", unit="file"):
+                yield entry.filename, bundle.open(entry)
     else:
         with tarfile.open(archive, "r:") as tar:
             members = [member for member in tar if member.isfile()]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ioulab.datasets.headers import Header
+from ioulab.datasets.headers import ImageHeader
 from ioulab.system.files import files_digest, unique_names
 from ioulab.utils.boxes import Flags, Floats, Ints, Size
 
@@ -19,88 +19,107 @@ CLASS_LIMIT = 20_000
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One image and its objects."""
+    """A record holds one image's path and size, and the objects in that image."""
 
     path: Path
-    size: Size  # upright
+    size: Size  # after the EXIF rotation
     boxes: Floats  # (n, 4) pixel xyxy
     classes: Ints  # (n,)
     ignored: Flags  # (n,) neither trained on nor scored: crowds, and VOC's `difficult`
-    crowds: Flags  # (n,) the ignored ones that hold many objects
-    areas: Floats  # (n,) what COCO's size ranges go by
-    id: int | str | None = None  # the dataset's own, where its format has one
+    crowds: Flags  # (n,) the ignored boxes that hold many objects
+    areas: Floats  # (n,) these decide whether COCO calls an object small, medium or large
+    id: int | str | None = None  # the dataset's own image id, where its format has one
     file_bytes: int = 0
-    tail: int = 0  # as its `Header` has it
+    tail_crc: int = 0  # see `ImageHeader`
 
     def objects(self, resized: Size | None = None) -> tuple[Floats, Ints]:
-        """The boxes and classes that count, in the image as it is or once resized."""
+        """Return the boxes and classes that are not ignored. With `resized`, the boxes are scaled to that size."""
         boxes = self.boxes[~self.ignored]
-        return boxes * np.divide(resized * 2, self.size * 2) if resized else boxes, self.classes[~self.ignored]
+        if resized:
+            boxes = boxes * np.divide((*resized, *resized), (*self.size, *self.size))
+        return boxes, self.classes[~self.ignored]
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A dataset holds the records of each split, and one list of classes that all splits share."""
+
     source: Path
     names: tuple[str, ...]
     splits: dict[str, list[Record]]
     category_ids: tuple[int, ...]  # each class's id in COCO files
-    held_out: bool = False  # the val split is ours, as the dataset has none
+    held_out: bool = False  # the dataset has no val split, so one was taken from the train split
     skipped: tuple[str, ...] = ()  # the faults of the images that were left out
 
 
 @dataclass(frozen=True)
-class Part:
-    """The records of one folder or file, in its own numbering of the classes."""
+class RecordGroup:
+    """A group holds the records that were read from one folder or file. Its class ids index its own `names`."""
 
     records: list[Record]
     origin: Path
-    names: tuple[str, ...] | None = None  # None where the labels hold only numbers
+    names: tuple[str, ...] | None = None  # None where the labels hold only class ids
     category_ids: tuple[int, ...] | None = None
 
 
-def record_of(table: Floats) -> Callable[[Path, Header, slice, int | str | None], Record]:
-    """Makes records that share one table of objects, whose rows are xyxy, class, ignored, crowd and area."""
-    boxes, classes, ignored, crowds, areas = (
-        table[:, :4],
-        table[:, 4].astype(int),
-        table[:, 5] > 0,
-        table[:, 6] > 0,
-        table[:, 7],
-    )
+class ObjectTable:
+    """This holds the objects of many images in one array. Records are views of its rows, which are quick to make."""
 
-    def make(image: Path, header: Header, rows: slice, image_id: int | str | None) -> Record:
-        columns = boxes[rows], classes[rows], ignored[rows], crowds[rows], areas[rows]
-        return Record(image, header.size, *columns, image_id, header.file_bytes, header.tail)
+    COLUMNS = 8  # x1, y1, x2, y2, class id, ignored, crowd, area
 
-    return make
+    def __init__(self, rows: Floats) -> None:
+        self._boxes = rows[:, :4]
+        self._classes = rows[:, 4].astype(int)
+        self._ignored = rows[:, 5] > 0
+        self._crowds = rows[:, 6] > 0
+        self._areas = rows[:, 7]
+
+    def record(self, image: Path, header: ImageHeader, rows: slice, image_id: int | str | None = None) -> Record:
+        """Return the record of an image whose objects are in those rows."""
+        return Record(
+            image,
+            header.size,
+            self._boxes[rows],
+            self._classes[rows],
+            self._ignored[rows],
+            self._crowds[rows],
+            self._areas[rows],
+            image_id,
+            header.file_bytes,
+            header.tail_crc,
+        )
 
 
-def table_of(records: Sequence[Record]) -> Floats:
-    """All their objects, as `record_of` takes them."""
+def object_rows(records: Sequence[Record]) -> Floats:
+    """Return all the records' objects as the rows that `ObjectTable` takes."""
     columns = ("boxes", "classes", "ignored", "crowds", "areas")
     return np.column_stack([np.concatenate([getattr(record, name) for record in records]) for name in columns])
 
 
 def counted_objects(records: Sequence[Record]) -> tuple[Ints, Floats, Ints]:
-    """The image's place, the box and the class of every object that is not ignored."""
-    counts = ~np.concatenate([record.ignored for record in records])
+    """Return the image index, the box and the class id of every object that is not ignored."""
+    is_counted = ~np.concatenate([record.ignored for record in records])
     images = np.repeat(np.arange(len(records)), [len(record.boxes) for record in records])
-    boxes, classes = np.concatenate([one.boxes for one in records]), np.concatenate([one.classes for one in records])
-    return images[counts], boxes[counts], classes[counts]
+    boxes = np.concatenate([record.boxes for record in records])
+    classes = np.concatenate([record.classes for record in records])
+    return images[is_counted], boxes[is_counted], classes[is_counted]
 
 
 def image_ids(records: Sequence[Record]) -> list[int | str]:
-    """The dataset's own ids, or else the file names' stems: as numbers if all are, as COCO's are."""
-    own = [record.id for record in records if record.id is not None]
-    if len(set(own)) == len(records) and len(set(map(type, own))) == 1:
-        return own
+    """Return the dataset's own image ids, or else the files' stems. Stems become integers if all are, as in COCO."""
+    own_ids = [record.id for record in records if record.id is not None]
+    if len(set(own_ids)) == len(records) and len(set(map(type, own_ids))) == 1:
+        return own_ids
     stems = unique_names([record.path.stem for record in records])
     numbers: list[int | str] = [int(stem) for stem in stems if stem.isdecimal()]
     return numbers if len(set(numbers)) == len(stems) else list(stems)
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Changes with the images' names and sizes and with the labels, but not when the dataset is moved."""
+    """Return a digest of the labels and of the images' names and sizes. Moving the dataset does not change it.
+
+    Runs store this digest, so the way it is computed must not change.
+    """
     digest = hashlib.sha256(repr(dataset.names).encode())
     for split, records in dataset.splits.items():
         for record in records:

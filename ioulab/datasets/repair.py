@@ -7,105 +7,116 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ioulab.datasets.headers import Header
-from ioulab.datasets.records import Record, record_of
+from ioulab.datasets.headers import ImageHeader
+from ioulab.datasets.records import ObjectTable, Record
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
 from ioulab.utils.boxes import Size
 
-ROUNDING = 0.5  # pixels past the edge that are no one's mistake
-OVERHANG_LIMIT = 0.25  # of the image's side; past it, the numbers probably mean something else
+ROUNDING = 0.5  # a box that passes the edge by this many pixels is clipped with no warning
+OVERHANG_LIMIT = 0.25  # of the image's side; further out, the numbers probably mean something else
 BOX_LIMIT = 100_000  # per image
-Corners = tuple[float, float, float, float]
+Corners = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 
-class Box(NamedTuple):
-    """As its file has it."""
+class RawBox(NamedTuple):
+    """This is a box as a reader found it, in pixels, before any check or repair."""
 
-    place: str  # the file, and where in it
-    kind: int
+    location: str  # the file, and the line or entry in it
+    class_id: int
     corners: Corners
     ignored: bool = False
     crowd: bool = False
-    area: float = 0.0  # the file's own, if it gives one
+    area: float = 0.0  # 0 if the file gives none
 
 
-def number(written: object, place: str, advice: str) -> float:
+def parse_number(written: object, location: str, advice: str) -> float:
+    """Return the value as a finite number, or raise an error that ends with the advice."""
     try:
         value = float(written)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         value = math.nan
     if not math.isfinite(value):
-        raise IoULabError(f"{place}: {str(written)[:40]!r} is not a number. {advice}.")
+        raise IoULabError(f"{location}: {str(written)[:40]!r} is not a number. {advice}.")
     return value
 
 
-def class_number(value: float, class_count: int, place: str) -> int:
+def checked_class_id(value: float, class_count: int, location: str) -> int:
+    """Return the value as a class id, or raise if the dataset has no such class."""
     if not value.is_integer() or not 0 <= value < class_count:
         raise IoULabError(
-            f"{place}: class {value:g} is not one of the classes 0 to {class_count - 1}. "
-            "Correct it, or add the class to the dataset's names."
+            f"{location}: class {value:g} is not one of the classes 0 to {class_count - 1}. "
+            "Correct the label, or add the class to the dataset's names."
         )
     return int(value)
 
 
-def check_stated_size(stated: Sequence[object], size: Size, place: str, image: Path) -> None:
-    """Pixel boxes are only right for the size that they were drawn at. Some tools state none, or zeros."""
-    width, height = (number(side or 0, place, "A size is in pixels") for side in stated)
-    if width and height and (abs(width - size[0]) > 1 or abs(height - size[1]) > 1):
-        cause = "turned, or labelled without its EXIF rotation" if (height, width) == size else "resized"
+def check_stated_size(stated: Sequence[object], size: Size, location: str, image: Path) -> None:
+    """Raise if the label states another size than the image has, since its pixel boxes would then be wrong."""
+    width, height = (parse_number(side or 0, location, "A size is in pixels") for side in stated)
+    if not width or not height:  # some tools state no size, or zeros
+        return
+    if abs(width - size[0]) > 1 or abs(height - size[1]) > 1:
+        cause = "rotated, or labelled without its EXIF rotation" if (height, width) == size else "resized"
         raise IoULabError(
-            f"{place}: the size is given as {width:g} x {height:g}, but {image.name} is {size[0]} x {size[1]}. Was it "
-            f"{cause}? Use the image that was labelled or, if the boxes fit this one, correct the size."
+            f"{location}: the size is given as {width:g} x {height:g}, but {image.name} is {size[0]} x {size[1]}. "
+            f"Was the image {cause}? Use the image that was labelled. If the boxes fit this image, correct the size."
         )
 
 
-def check_box_count(boxes: Sequence[Box] | Sequence[tuple[str, str]]) -> None:
-    """Takes an image's boxes or its label file's lines, each of which starts with its place."""
-    if len(boxes) > BOX_LIMIT:
-        raise IoULabError(f"{boxes[BOX_LIMIT][0]}: past the limit of {BOX_LIMIT:,} boxes in one image.")
+def too_many_boxes(location: str) -> IoULabError:
+    """Return the error for the first box past `BOX_LIMIT`."""
+    return IoULabError(f"{location}: past the limit of {BOX_LIMIT:,} boxes in one image.")
 
 
 def make_record(
-    image: Path, header: Header, boxes: Sequence[Box], scan_report: ScanReport, image_id: int | str | None = None
+    image: Path,
+    header: ImageHeader,
+    boxes: Sequence[RawBox],
+    scan_report: ScanReport,
+    image_id: int | str | None = None,
 ) -> Record:
-    check_box_count(boxes)
-    kept: dict[tuple[object, ...], tuple[float, ...]] = {}
+    """Return the image's record. Boxes are clipped, empty and duplicate ones are dropped, and faults are noted."""
+    if len(boxes) > BOX_LIMIT:
+        raise too_many_boxes(boxes[BOX_LIMIT].location)
+    rows: dict[tuple[object, ...], tuple[float, ...]] = {}
     for box in boxes:
         try:
-            inside = _inside(box, header.size, scan_report)
+            corners = _clipped(box, header.size, scan_report)
         except IoULabError as fault:
             scan_report.faults[image].append(str(fault))
             continue
-        if inside is None:
-            scan_report.note("Boxes with no area were left out", box.place)
-        elif box[1:] in kept:
-            scan_report.note("Duplicate boxes were left out", box.place)
+        content = box[1:]  # all except the location
+        if corners is None:
+            scan_report.note("Boxes with no area were left out", box.location)
+        elif content in rows:
+            scan_report.note("Duplicate boxes were left out", box.location)
         else:
-            area = box.area if box.area > 0 else (inside[2] - inside[0]) * (inside[3] - inside[1])
-            kept[box[1:]] = (*inside, box.kind, box.ignored or box.crowd, box.crowd, area)
-    return record_of(np.array(list(kept.values()), float).reshape(-1, 8))(image, header, slice(None), image_id)
+            left, top, right, bottom = corners
+            area = box.area if box.area > 0 else (right - left) * (bottom - top)
+            rows[content] = (*corners, box.class_id, box.ignored or box.crowd, box.crowd, area)
+    table = ObjectTable(np.array(list(rows.values()), float).reshape(-1, ObjectTable.COLUMNS))
+    return table.record(image, header, slice(None), image_id)
 
 
-def _inside(box: Box, size: Size, scan_report: ScanReport) -> Corners | None:
-    """The box clipped to the image, or None if it has no area."""
-    (left, top, right, bottom), (width, height) = box.corners, size
+def _clipped(box: RawBox, size: Size, scan_report: ScanReport) -> Corners | None:
+    """Return the box clipped to the image, or None if it has no area."""
+    left, top, right, bottom = box.corners
+    width, height = size
     if 0 <= left < right <= width and 0 <= top < bottom <= height:
         return box.corners
-    described = f"{box.place}: the box from ({left:.0f}, {top:.0f}) to ({right:.0f}, {bottom:.0f})"
+    subject = f"{box.location}: the box from ({left:.0f}, {top:.0f}) to ({right:.0f}, {bottom:.0f})"
     if right < left or bottom < top:
-        raise IoULabError(f"{described} has a negative width or height. Correct or remove it.")
+        raise IoULabError(f"{subject} has a negative width or height. Correct or remove it.")
     if right == left or bottom == top:
         return None
-    across, down = max(-left, right - width), max(-top, bottom - height)
-    inside = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
-    if (
-        across > OVERHANG_LIMIT * width
-        or down > OVERHANG_LIMIT * height
-        or inside[2] <= inside[0]
-        or inside[3] <= inside[1]
-    ):
-        raise IoULabError(f"{described} lies far outside the {width} x {height} image. Correct or remove it.")
-    if max(across, down) > ROUNDING:
-        scan_report.note("Boxes over the image's edge were clipped", box.place)
-    return inside
+
+    overhang_x = max(-left, right - width)
+    overhang_y = max(-top, bottom - height)
+    is_far_out = overhang_x > OVERHANG_LIMIT * width or overhang_y > OVERHANG_LIMIT * height
+    misses_image = right <= 0 or bottom <= 0 or left >= width or top >= height
+    if is_far_out or misses_image:
+        raise IoULabError(f"{subject} lies far outside the {width} x {height} image. Correct or remove it.")
+    if max(overhang_x, overhang_y) > ROUNDING:
+        scan_report.note("Boxes over the image's edge were clipped", box.location)
+    return max(left, 0), max(top, 0), min(right, width), min(bottom, height)

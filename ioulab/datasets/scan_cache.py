@@ -1,4 +1,4 @@
-"""What reading a large source gave, kept in the user's cache folder until any of its files changes."""
+"""The records of a large folder or file, kept in the user's cache folder until any of their files changes."""
 
 from __future__ import annotations
 
@@ -8,95 +8,118 @@ import json
 import os
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ioulab import __version__
-from ioulab.datasets.headers import Header
-from ioulab.datasets.records import Part, Record, record_of, table_of
+from ioulab.datasets.headers import ImageHeader
+from ioulab.datasets.records import ObjectTable, RecordGroup, object_rows
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.system.files import cache_folder, replacing
 
 SCAN_FORMAT = 1  # raise it when a reader changes
 LEAST_IMAGES = 2000  # fewer are read in well under a second
-SETTLED_NANOSECONDS = 2_000_000_000  # a younger file could change again within one tick of a coarse clock
+LEAST_AGE_NANOSECONDS = 2_000_000_000  # a younger file could change again within one tick of a coarse clock
 
 
-def cached_part(
+class _Stamp(NamedTuple):
+    digest: str  # changes whenever one of the files does
+    last_change: int  # in nanoseconds
+
+
+def read_with_cache(
     origin: Path,
     settings: object,
     files: Sequence[str],
     images: Sequence[Path] | None,
     scan_report: ScanReport,
-    read: Callable[[ScanReport], Part],
-) -> Part:
-    """`read` depends on the `settings`, the `files` and its images alone. `images` is None if the files name them."""
-    name = hashlib.sha256(
-        repr((__version__, SCAN_FORMAT, str(origin.absolute()), str(origin), settings)).encode()
-    ).hexdigest()[:24]
-    path, began = cache_folder() / "labels" / f"{name}.npz", time.time_ns()
+    read: Callable[[ScanReport], RecordGroup],
+) -> RecordGroup:
+    """Return what `read` returns, from the cache if nothing has changed.
+
+    The result of `read` must depend only on the `settings`, the `files` and the images. `images` is None if only
+    reading the files tells which images there are.
+    """
+    key = repr((__version__, SCAN_FORMAT, str(origin.absolute()), str(origin), settings))
+    path = cache_folder() / "labels" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.npz"
+    start_time = time.time_ns()
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # absent, or damaged
-        if part := _load(path, origin, files, images, scan_report):
-            return part
+        if group := _load(path, origin, files, images, scan_report):
+            return group
+
+    own_report = ScanReport()
     try:
-        part = read(own := ScanReport())
+        group = read(own_report)
     finally:
-        scan_report.add(own.faults, own.repairs)
-    if len(part.records) >= LEAST_IMAGES and not own.faults:  # a fault may pass, as a network's does
-        with contextlib.suppress(OSError):  # a cache that cannot be written costs time alone
-            _save(path, part, files, images, own, began)
-    return part
+        scan_report.add(own_report.faults, own_report.repairs)
+    # Faults are never cached: one can be temporary, as on a network drive.
+    if len(group.records) >= LEAST_IMAGES and not own_report.faults:
+        with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+            _save(path, group, files, images, own_report, start_time)
+    return group
 
 
-def _stamp(files: Iterable[str]) -> tuple[str, int]:
-    """A digest that any change to those files changes, and the time of the last one."""
-    names = list(files)
-    facts = np.array([(one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in map(os.stat, names)], np.int64)
-    return hashlib.sha256(os.fsencode("\0".join(names)) + facts.tobytes()).hexdigest(), int(facts[:, 2].max())
+def _stamp(files: Sequence[str], images: Sequence[Path] | None, record_paths: Sequence[str]) -> _Stamp:
+    """Return the stamp of the files and of the images. With no `images`, the records' own are taken."""
+    image_paths = record_paths if images is None else map(str, images)
+    paths = [*files, *image_paths]
+    stats = np.array([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)], np.int64)
+    digest = hashlib.sha256(os.fsencode("\0".join(paths)) + stats.tobytes()).hexdigest()
+    return _Stamp(digest, last_change=int(stats[:, 2].max()))
 
 
 def _save(
-    path: Path, part: Part, files: Sequence[str], images: Sequence[Path] | None, scan_report: ScanReport, began: int
+    path: Path,
+    group: RecordGroup,
+    files: Sequence[str],
+    images: Sequence[Path] | None,
+    scan_report: ScanReport,
+    start_time: int,
 ) -> None:
-    records = part.records
-    paths = [str(record.path) for record in records]
-    stamp, changed = _stamp([*files, *(paths if images is None else map(str, images))])
-    if changed > began - SETTLED_NANOSECONDS:
+    records = group.records
+    record_paths = [str(record.path) for record in records]
+    stamp = _stamp(files, images, record_paths)
+    if stamp.last_change > start_time - LEAST_AGE_NANOSECONDS:
         return
     facts = {
-        "stamp": stamp,
-        "paths": paths,
+        "stamp": stamp.digest,
+        "paths": record_paths,
         "ids": [record.id for record in records],
-        "names": part.names,
-        "category_ids": part.category_ids,
+        "names": group.names,
+        "category_ids": group.category_ids,
         "repairs": scan_report.repairs,
     }
-    headers = np.array([(*one.size, one.file_bytes, one.tail, len(one.boxes)) for one in records], np.int64)
+    facts_bytes = np.frombuffer(json.dumps(facts).encode(), np.uint8)
+    headers = [(*record.size, record.file_bytes, record.tail_crc, len(record.boxes)) for record in records]
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(
-            file, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), headers=headers, table=table_of(records)
-        )
+        np.savez(file, facts=facts_bytes, headers=np.array(headers, np.int64), table=object_rows(records))
 
 
 def _load(
     path: Path, origin: Path, files: Sequence[str], images: Sequence[Path] | None, scan_report: ScanReport
-) -> Part | None:
+) -> RecordGroup | None:
+    """Return the cached records, or None if a file has changed since they were saved."""
     with path.open("rb") as file, np.load(file) as saved:
         facts = json.loads(saved["facts"].tobytes())
-        known = {str(image): image for image in images or ()}
-        if _stamp([*files, *(facts["paths"] if images is None else map(str, images))])[0] != facts["stamp"]:
+        if _stamp(files, images, facts["paths"]).digest != facts["stamp"]:
             return None
-        headers, make = saved["headers"], record_of(saved["table"])
-    records: list[Record] = []
-    ends = headers[:, 4].cumsum().tolist()
-    for name, image_id, (width, height, length, tail, count), end in zip(
-        facts["paths"], facts["ids"], headers.tolist(), ends, strict=True
-    ):
-        header = Header((width, height), length, tail)
-        records.append(make(known.get(name) or Path(name), header, slice(end - count, end), image_id))
+        headers = saved["headers"].tolist()
+        table = ObjectTable(saved["table"])
+
+    known_images = {str(image): image for image in images or ()}  # a new Path is slow to make
+    records = []
+    start = 0
+    for image_path, image_id, numbers in zip(facts["paths"], facts["ids"], headers, strict=True):
+        width, height, file_bytes, tail_crc, box_count = numbers
+        image = known_images.get(image_path) or Path(image_path)
+        header = ImageHeader((width, height), file_bytes, tail_crc)
+        records.append(table.record(image, header, slice(start, start + box_count), image_id))
+        start += box_count
     scan_report.add({}, facts["repairs"])
-    names, category_ids = (None if facts[key] is None else tuple(facts[key]) for key in ("names", "category_ids"))
-    return Part(records, origin, names, category_ids)
+    names = None if facts["names"] is None else tuple(facts["names"])
+    category_ids = None if facts["category_ids"] is None else tuple(facts["category_ids"])
+    return RecordGroup(records, origin, names, category_ids)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,40 +10,58 @@ from ioulab.errors import IoULabError
 from ioulab.system.tables import counted, printable
 
 log = logging.getLogger(__name__)
-PLACES_SHOWN = 3
+LOCATIONS_SHOWN = 3
 
 
 class ScanReport:
-    def __init__(self) -> None:
-        self.faults: defaultdict[Path, list[str]] = defaultdict(list)  # by the image that they spoil
-        self.repairs: defaultdict[str, list[str]] = defaultdict(list)  # what was done, to where
+    """This collects faults and repairs, so that one scan can report all of them."""
 
-    def note(self, repair: str, place: object) -> None:
-        self.repairs[repair].append(str(place))
+    def __init__(self) -> None:
+        self.faults: defaultdict[Path, list[str]] = defaultdict(list)  # the messages, by image
+        self.repairs: defaultdict[str, list[str]] = defaultdict(list)  # the locations, by what was done
+
+    def note(self, repair: str, location: object) -> None:
+        """Record that a repair was made at a location, such as a file or one of its lines."""
+        self.repairs[repair].append(str(location))
 
     def add(self, faults: Mapping[Path, list[str]], repairs: Mapping[str, list[str]]) -> None:
-        for image, of_image in faults.items():
-            self.faults[image] += of_image
-        for repair, places in repairs.items():
-            self.repairs[repair] += places
+        """Add the faults and repairs of another scan."""
+        for image, messages in faults.items():
+            self.faults[image] += messages
+        for repair, locations in repairs.items():
+            self.repairs[repair] += locations
 
     @contextmanager
     def catching(self, image: Path) -> Iterator[None]:
-        """An error in the block becomes a fault of that image, and reading goes on."""
+        """Turn an error in the block into a fault of that image, so that reading goes on after the block."""
         try:
             yield
         except IoULabError as fault:
             self.faults[image].append(str(fault))
 
     def all_faults(self) -> list[str]:
-        return list(dict.fromkeys(fault for faults in self.faults.values() for fault in faults))
+        """Return each fault's message once."""
+        return list(dict.fromkeys(message for messages in self.faults.values() for message in messages))
 
     def stop_at_faults(self) -> None:
-        if faults := self.all_faults():
-            others = f"`ioulab check` lists {counted(len(faults) - 1, 'more fault')}, and " if faults[1:] else ""
-            raise IoULabError(f"{faults[0]} ({others}--skip-bad leaves faulty images out.)")
+        """Raise the first fault, if there is one."""
+        faults = self.all_faults()
+        if not faults:
+            return
+        advice = "--skip-bad leaves faulty images out."
+        if len(faults) > 1:
+            advice = f"`ioulab check` lists {counted(len(faults) - 1, 'more fault')}, and {advice}"
+        raise IoULabError(f"{faults[0]} ({advice})")
 
-    def log_repairs(self, limit: int | None = PLACES_SHOWN) -> None:
-        for repair, places in self.repairs.items():
-            shown = [*places[:limit], *(["..."] if limit and len(places) > limit else [])]
-            log.warning("%s (%s):%s", repair, f"{len(places):,}", "".join(f"\n  {printable(one)}" for one in shown))
+    def log_repairs(self, limit: int | None = LOCATIONS_SHOWN) -> None:
+        """Log a warning for each kind of repair, with at most `limit` of its locations."""
+        for repair, locations in self.repairs.items():
+            shown = locations[:limit]
+            if len(shown) < len(locations):
+                shown.append("...")
+            log.warning("%s (%s):%s", repair, f"{len(locations):,}", indented_list(shown))
+
+
+def indented_list(lines: Iterable[str]) -> str:
+    """Return the lines as the end of a message, each indented on a line of its own."""
+    return "".join(f"\n  {printable(line)}" for line in lines)

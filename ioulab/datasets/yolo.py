@@ -1,88 +1,128 @@
-"""YOLO labels: a text file per image, with a row of `class cx cy w h`, or of `class x y x y ...`, per object."""
+"""YOLO labels: a text file per image, with a row of `class cx cy w h`, or of `class x y x y ...`, per object.
+
+There are two parsers, for speed. `read_yolo_boxes` defines the format: it reads any file, and reports each repair and
+fault. `read_yolo_in_bulk` is much faster, and reads only the files that need neither. A test checks that they agree.
+"""
 
 import re
-from collections.abc import Sequence
 from itertools import accumulate, chain
 from pathlib import Path
 
 import numpy as np
 
-from ioulab.datasets.headers import Header, read_header
+from ioulab.datasets.formats import ImagesAndLabels, ReadContext
+from ioulab.datasets.headers import ImageHeader, read_header
 from ioulab.datasets.paths import numbered_lines
-from ioulab.datasets.records import Record, record_of
-from ioulab.datasets.repair import BOX_LIMIT, OVERHANG_LIMIT, ROUNDING, Box, check_box_count, class_number, number
+from ioulab.datasets.records import ObjectTable, Record
+from ioulab.datasets.repair import (
+    BOX_LIMIT,
+    OVERHANG_LIMIT,
+    ROUNDING,
+    Corners,
+    RawBox,
+    checked_class_id,
+    parse_number,
+    too_many_boxes,
+)
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
-from ioulab.utils.boxes import Floats, Ints, Size, areas, from_cxcywh, sizes, to_cxcywh
+from ioulab.utils.boxes import Flags, Floats, Ints, Size, areas, from_cxcywh, sizes, to_cxcywh
 
 ROW_FORM = "A row is 'class cx cy w h', with the last four as fractions of the image"
-PIXEL_SIGN = 2  # no fraction of an image is this large
+PIXELS_FROM = 2  # no fraction of an image is this large
 BYTE_LIMIT = 64_000_000
-PLAIN_ROWS, PLAIN_BYTES = re.compile(rb"(?:\d{1,5}(?: [01](?:\.\d+)?){4}(?:\r?\n|\Z))*"), 1 << 16
-DECIMAL_COMMAS = re.compile(r"\d+(,0+)?([\s;]+-?\d+(,\d+)?){4,}")
+DECIMAL_COMMAS = re.compile(r"\d+(,0+)?([\s;]+-?\d+(,\d+)?){4,}")  # as in '0 0,5 0,5 0,1 0,1'
+PLAIN_ROWS = re.compile(rb"(?:\d{1,5}(?: [01](?:\.\d+)?){4}(?:\r?\n|\Z))*")  # five numbers, with single spaces
+PLAIN_BYTES = 1 << 16
 
 
-def yolo_boxes(
-    label: Path, image: Path, size: Size, class_count: int, has_keypoints: bool, scan_report: ScanReport
-) -> list[Box]:
+def read_yolo_boxes(label: Path, image: Path, size: Size, context: ReadContext) -> list[RawBox]:
+    """Return the boxes of one label file. A row that cannot be read becomes a fault of the image."""
     lines = numbered_lines(label, BYTE_LIMIT, most=BOX_LIMIT + 1)
-    check_box_count(lines)
+    if len(lines) > BOX_LIMIT:
+        location, _ = lines[BOX_LIMIT]
+        raise too_many_boxes(location)
+    width, height = size
     boxes = []
-    for place, line in lines:
-        with scan_report.catching(image):
-            row = line.partition("#")[0].strip()
-            row = row.replace(",", "." if "," in row and DECIMAL_COMMAS.fullmatch(row) else " ")
-            if cells := row.replace(";", " ").split():
-                kind, *values = (number(cell, place, ROW_FORM) for cell in cells)
-                left, top, right, bottom = _corners(values[:4] if has_keypoints else values, place, scan_report)
-                corners = left * size[0], top * size[1], right * size[0], bottom * size[1]
-                boxes.append(Box(place, class_number(kind, class_count, place), corners))
+    for location, line in lines:
+        cells = _cells(line)
+        if not cells:
+            continue
+        with context.scan_report.catching(image):
+            class_value, *values = (parse_number(cell, location, ROW_FORM) for cell in cells)
+            if context.has_keypoints:
+                values = values[:4]
+            left, top, right, bottom = _corners(values, location, context.scan_report)
+            class_id = checked_class_id(class_value, context.class_count, location)
+            boxes.append(RawBox(location, class_id, (left * width, top * height, right * width, bottom * height)))
     return boxes
 
 
-def _corners(values: list[float], place: str, scan_report: ScanReport) -> tuple[float, float, float, float]:
+def _cells(line: str) -> list[str]:
+    """Split a row at spaces, semicolons and commas, unless its commas are decimal points."""
+    row = line.partition("#")[0].strip()
+    if "," in row:
+        row = row.replace(",", "." if DECIMAL_COMMAS.fullmatch(row) else " ")
+    return row.replace(";", " ").split()
+
+
+def _corners(values: list[float], location: str, scan_report: ScanReport) -> Corners:
+    """Return the corners, as fractions, of the box or polygon that follows a row's class."""
     if len(values) == 5 and 0 <= values[4] <= 1:
-        scan_report.note("A sixth column was taken for a confidence and left out", place)
+        scan_report.note("A sixth column was taken for a confidence and left out", location)
         values = values[:4]
     if len(values) < 4 or len(values) % 2:
-        raise IoULabError(f"{place}: the row has {len(values) + 1} numbers. {ROW_FORM}.")
-    if max(values) >= PIXEL_SIGN:
-        raise IoULabError(f"{place}: {max(values):g} looks like pixels. {ROW_FORM}: divide by its width and height.")
+        raise IoULabError(f"{location}: the row has {len(values) + 1} numbers. {ROW_FORM}.")
+    if max(values) >= PIXELS_FROM:
+        raise IoULabError(
+            f"{location}: {max(values):g} looks like pixels. {ROW_FORM}. Divide by the image's width and height."
+        )
     if len(values) > 4:
-        return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+        xs = values[0::2]
+        ys = values[1::2]
+        return min(xs), min(ys), max(xs), max(ys)
     x, y, width, height = values
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
-def plain_records(pairs: Sequence[tuple[Path, str | None]], class_count: int) -> list[Record | None]:
-    """From images and their label files, all at once. None for any that `yolo_boxes` might repair or refuse."""
-    files = {place: read for place, pair in enumerate(pairs) if (read := _plain_files(*pair))}
-    counts = [len(cells) // 5 for _, cells in files.values()]
-    rows = np.array(list(map(float, chain.from_iterable(cells for _, cells in files.values())))).reshape(-1, 5)
-    owners = np.repeat(np.arange(len(files)), counts)
-    frames = np.array([header.size * 2 for header, _ in files.values()]).reshape(-1, 4)[owners]
-    corners = from_cxcywh(rows[:, 1:]) * frames
-    inside = corners.clip(0, frames)
-    is_odd = (
-        (rows[:, 0] >= class_count)
-        | (np.abs(corners - inside) > ROUNDING).any(axis=1)
-        | (sizes(inside) <= 0).any(axis=1)
-    )
-    is_odd |= (np.abs(corners - inside) > OVERHANG_LIMIT * frames).any(axis=1)
-    order = np.lexsort((*corners.T, owners))
-    is_odd[order[1:]] |= (np.diff(corners[order], axis=0) == 0).all(axis=1) & (np.diff(owners[order]) == 0)  # twins
-    make = record_of(
-        np.column_stack((inside, rows[:, 0].clip(max=class_count), np.zeros((len(rows), 2)), areas(inside)))
-    )
-    odd, records = set(owners[is_odd].tolist()), list[Record | None]([None] * len(pairs))
-    for owner, ((place, (header, _)), end) in enumerate(zip(files.items(), accumulate(counts), strict=True)):
-        if owner not in odd:
-            records[place] = make(pairs[place][0], header, slice(end - counts[owner], end), None)
+def read_yolo_in_bulk(pairs: ImagesAndLabels, class_count: int) -> list[Record | None]:
+    """Return a record for each image, or None where `read_yolo_boxes` might have something to repair or refuse."""
+    headers: dict[int, ImageHeader] = {}  # by index in `pairs`
+    file_cells = []
+    for index, (image, label) in enumerate(pairs):
+        if plain := _read_if_plain(image, label):
+            headers[index], cells = plain
+            file_cells.append(cells)
+
+    # From here on, an array has a row for each box of all those files.
+    box_counts = [len(cells) // 5 for cells in file_cells]
+    rows = np.array(list(map(float, chain.from_iterable(file_cells)))).reshape(-1, 5)
+    class_ids = rows[:, 0]
+    image_indices = np.repeat(np.array(list(headers), int), box_counts)
+    image_sizes = np.array([header.size for header in headers.values()]).reshape(-1, 2)
+    limits = np.repeat(np.tile(image_sizes, 2), box_counts, axis=0)  # width, height, width, height
+    corners = from_cxcywh(rows[:, 1:]) * limits
+    clipped = corners.clip(0, limits)
+    overhang = np.abs(corners - clipped)
+
+    needs_care = class_ids >= class_count
+    needs_care |= ((overhang > ROUNDING) | (overhang > OVERHANG_LIMIT * limits)).any(axis=1)
+    needs_care |= (sizes(clipped) <= 0).any(axis=1)
+    needs_care |= _is_duplicate(corners, image_indices)
+    left_out = set(image_indices[needs_care].tolist())
+
+    no_flags = np.zeros((len(rows), 2))  # YOLO cannot mark a box as ignored or as a crowd
+    table = ObjectTable(np.column_stack((clipped, class_ids, no_flags, areas(clipped))))
+    records: list[Record | None] = [None] * len(pairs)
+    for (index, header), box_count, end in zip(headers.items(), box_counts, accumulate(box_counts), strict=True):
+        if index not in left_out:
+            image, _ = pairs[index]
+            records[index] = table.record(image, header, slice(end - box_count, end))
     return records
 
 
-def _plain_files(image: Path, label: str | None) -> tuple[Header, list[bytes]] | None:
-    """The image's header and the label's numbers, if that holds nothing but rows of five."""
+def _read_if_plain(image: Path, label: str | None) -> tuple[ImageHeader, list[bytes]] | None:
+    """Return the image's header and the label's cells, if the label is short and holds only `PLAIN_ROWS`."""
     if label is None:
         return None
     try:
@@ -94,10 +134,23 @@ def _plain_files(image: Path, label: str | None) -> tuple[Header, list[bytes]] |
         return None
 
 
+def _is_duplicate(corners: Floats, image_indices: Ints) -> Flags:
+    """Tell for each box whether an earlier box of its image has the same corners."""
+    order = np.lexsort((*corners.T, image_indices))  # this makes equal boxes neighbours
+    same_corners = (np.diff(corners[order], axis=0) == 0).all(axis=1)
+    same_image = np.diff(image_indices[order]) == 0
+    is_duplicate = np.zeros(len(corners), bool)
+    is_duplicate[order[1:]] = same_corners & same_image
+    return is_duplicate
+
+
 def yolo_text(boxes: Floats, classes: Ints, size: Size, scores: Floats | None = None) -> str:
-    """A label file's content, with each box's score at the end of its row if they are given."""
-    fractions = to_cxcywh(boxes) / (size * 2)
-    rows = fractions if scores is None else np.column_stack((fractions, scores))
-    return "".join(
-        f"{kind} {' '.join(f'{value:.7g}' for value in row)}\n" for kind, row in zip(classes, rows, strict=True)
-    )
+    """Return the text of a label file for pixel xyxy boxes. With `scores`, each row ends with its box's score."""
+    rows = to_cxcywh(boxes) / (*size, *size)
+    if scores is not None:
+        rows = np.column_stack((rows, scores))
+    lines = []
+    for class_id, row in zip(classes, rows, strict=True):
+        numbers = " ".join(f"{value:.7g}" for value in row)
+        lines.append(f"{class_id} {numbers}\n")
+    return "".join(lines)

@@ -31,59 +31,62 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Validation:
+    """This is one model's result on one split."""
+
     weights: Path
     loss: str
     image_size: int
     metrics: Metrics
     milliseconds: dict[str, float]  # per image, by stage
     folder: Path
-    resampled: Floats | None = None  # AP on resampled images, where there are other models to compare with
+    resampled: Floats | None = None  # mAP50-95 on resampled images, if there are other models to compare with
 
     def __repr__(self) -> str:
         return f"<Validation: mAP50-95 {self.metrics.coco['AP']:.3f}, {self.weights}>"
 
     def to_dict(self) -> dict[str, object]:
-        about = {
+        """Return the metrics, with the model's details and speed, as metrics.json holds them."""
+        details = {
             "weights": str(self.weights),
             "loss": self.loss,
             "imgsz": self.image_size,
             "ms_per_image": self.milliseconds,
         }
-        return self.metrics.to_dict() | about
+        return self.metrics.to_dict() | details
 
 
-class _Entrant(NamedTuple):
-    weights: LoadedModel
+class _ModelToScore(NamedTuple):
+    model: LoadedModel
     predictor: Predictor
-    classes: dict[int, int]
-    has_rivals: bool
+    class_map: dict[int, int]  # from the model's class ids to the dataset's
+    subfolder: str  # of the run folder, with its slash; '' if there is only one model
 
 
 def run_validation(options: ValOptions) -> list[Validation]:
-    """One result per model."""
+    """Score each model on one split, save the results, and return them."""
     load_plugins(options.plugin)
-    models = [open_model(path, options.device, options.half) for path in options.weights or (latest_weights(),)]
-    sides = [options.imgsz] if options.imgsz else []
+    weights = options.weights or (latest_weights(),)
+    models = [open_model(path, options.device, options.half) for path in weights]
     if options.task == "speed" and len(models) == 1:
-        models += _usable_exports(models[0].path, options, sides)
-    paths = [model.path for model in models]
+        models += _usable_exports(models[0].path, options)
     dataset = load_dataset(options.data or _training_data(models), (_split(options),), options.skip_bad)
-    dataset, matches = align_classes(dataset, [model.meta.names for model in models], options.single_cls)
-    entrants = [
-        _Entrant(model, model.predictor(options, sides, options.nms_config(tuple(classes))), classes, len(paths) > 1)
-        for model, classes in zip(models, matches, strict=True)
-    ]
+    dataset, class_maps = align_classes(dataset, [model.meta.names for model in models], options.single_cls)
+    subfolders = _subfolders(models)
+    # --task speed measures latency, so only one batch runs at a time.
+    max_parallel_batches = 1 if options.task == "speed" else None
+    # Every predictor is built first, so that a model that cannot run is refused before anything is written.
+    to_score = []
+    for model, class_map, subfolder in zip(models, class_maps, subfolders, strict=True):
+        nms_config = options.nms_config(tuple(class_map))
+        predictor = model.predictor(options, _image_sides(options), nms_config, max_parallel_batches)
+        to_score.append(_ModelToScore(model, predictor, class_map, subfolder))
+
     folder = make_run_folder(options.project, options.name, options.exist_ok)
-    subfolders = (
-        [f"{name}/" for name in unique_names([_short_name(path) for path in paths])] if len(paths) > 1 else [""]
-    )
     ledger = Ledger(folder)
     _reserve_outputs(ledger, subfolders, dataset, options)
-    results = [
-        _validate(entrant, dataset, options, ledger, subfolder)
-        for entrant, subfolder in zip(entrants, subfolders, strict=True)
-    ]
-    if len(results) > 1:
+    is_comparison = len(models) > 1
+    results = [_validate(entry, dataset, options, ledger, is_comparison) for entry in to_score]
+    if is_comparison:
         _compare(results, folder)
     if options.task == "speed":
         log.info("--task speed keeps only the boxes that detect would, so its mAP is below that of --task val.")
@@ -91,8 +94,52 @@ def run_validation(options: ValOptions) -> list[Validation]:
     return results
 
 
+def _split(options: ValOptions) -> str:
+    return "val" if options.task == "speed" else options.task
+
+
+def _image_sides(options: ValOptions) -> list[int]:
+    return [options.imgsz] if options.imgsz else []
+
+
+def _usable_exports(checkpoint: Path, options: ValOptions) -> Iterator[LoadedModel]:
+    """Yield the checkpoint's exports that can run. The user did not name them, so the others are only logged."""
+    for path in exports_beside(checkpoint):
+        try:
+            export = open_model(path, options.device, options.half)
+            export.predictor(options, _image_sides(options), options.nms_config())
+        except IoULabError as error:
+            log.info("%s is left out: %s", path.name, error)
+        else:
+            yield export
+
+
+def _training_data(models: list[LoadedModel]) -> Path:
+    """Return the dataset that all the models were trained on."""
+    data, *others = (model.training_data() for model in models)
+    if data is None or not data.exists() or any(other != data for other in others):
+        raise IoULabError("give --data: the training dataset is not on this machine, or differs between the models.")
+    log.info("No --data: using the training run's %s", data)
+    return data
+
+
+def _subfolders(models: list[LoadedModel]) -> list[str]:
+    if len(models) == 1:
+        return [""]
+    return [f"{name}/" for name in unique_names([_short_name(model.path) for model in models])]
+
+
+def _short_name(path: Path) -> str:
+    """Return a model's name in the results, such as 'exp2-best' for runs/train/exp2/weights/best.pt."""
+    name = path.name if export_format(path) else path.stem
+    folder = path.absolute().parent
+    if folder.name == "weights":
+        name = f"{folder.parent.name}-{name}"
+    return safe_name(name)
+
+
 def _reserve_outputs(ledger: Ledger, subfolders: list[str], dataset: Dataset, options: ValOptions) -> None:
-    """Raises if the results would replace a file of the user's."""
+    """Raise if the results would replace a file of the user's."""
     if options.save_txt or options.save_conf:
         labels = _label_names(dataset.splits[_split(options)])
         ledger.check(subfolder + label for subfolder in subfolders for label in labels)
@@ -101,63 +148,44 @@ def _reserve_outputs(ledger: Ledger, subfolders: list[str], dataset: Dataset, op
         names.append("predictions.json")
     if options.task != "speed":
         names += report.PICTURES
-    ledger.reserve(["metrics.json", *(glob.escape(subfolder) + name for subfolder in subfolders for name in names)])
+    patterns = [glob.escape(subfolder) + name for subfolder in subfolders for name in names]
+    ledger.reserve(["metrics.json", *patterns])
 
 
 def _label_names(records: Sequence[Record]) -> list[str]:
     return [f"labels/{stem}.txt" for stem in unique_names([record.path.stem for record in records])]
 
 
-def _usable_exports(checkpoint: Path, options: ValOptions, sides: list[int]) -> Iterator[LoadedModel]:
-    """The user has not named them, so one that cannot run stops nothing."""
-    for path in exports_beside(checkpoint):
-        try:
-            export = open_model(path, options.device, options.half)
-            export.predictor(options, sides, options.nms_config())
-        except IoULabError as error:
-            log.info("%s is left out: %s", path.name, error)
-        else:
-            yield export
-
-
-def _split(options: ValOptions) -> str:
-    return "val" if options.task == "speed" else options.task
-
-
-def _training_data(models: list[LoadedModel]) -> Path:
-    data, *others = (model.training_data() for model in models)
-    if data is None or not data.exists() or any(other != data for other in others):
-        raise IoULabError("give --data: the models name no one dataset that is on this machine.")
-    log.info("No --data: using the training run's %s", data)
-    return data
-
-
-def _short_name(path: Path) -> str:
-    """'exp2-best' for runs/train/exp2/weights/best.pt."""
-    run, name = path.absolute().parent.parent.name, path.name if export_format(path) else path.stem
-    return safe_name(f"{run}-{name}" if path.absolute().parent.name == "weights" else name)
-
-
-def _validate(entrant: _Entrant, dataset: Dataset, options: ValOptions, ledger: Ledger, subfolder: str) -> Validation:
-    folder = ledger.folder / subfolder
-    path, model, predictor, classes = entrant.weights.path, entrant.weights.meta, entrant.predictor, entrant.classes
-    log.info("\n%s: loss %s, %s, on the %s split", path, model.loss, predictor.geometry, _split(options))
-    size = max(predictor.geometry.frame)
+def _validate(
+    entry: _ModelToScore, dataset: Dataset, options: ValOptions, ledger: Ledger, is_comparison: bool
+) -> Validation:
+    """Score one model, log its table, and save its files."""
+    model, predictor, class_map, subfolder = entry
+    split = _split(options)
+    log.info("\n%s: loss %s, %s, on the %s split", model.path, model.meta.loss, predictor.geometry, split)
     workers = default_workers() if options.workers is None else options.workers
     batch_size = options.batch_size
-    if options.task == "speed":  # the wait for one image, and not the rate of many
-        batch_size, predictor.backend.most_lanes = batch_size or 1, 1
+    if options.task == "speed":
+        batch_size = batch_size or 1
         predictor.warm_up()
-    matching = match_split(predictor, dataset, _split(options), classes, batch_size, workers)
-    resampled = resampled_ap(list(matching.rankings())) if entrant.has_rivals else None
-    milliseconds = predictor.stopwatch.milliseconds_per_image()
-    result = Validation(path, model.loss, size, measure(matching, dataset.names), milliseconds, folder, resampled)
+    matching = match_split(predictor, dataset, split, class_map, batch_size, workers)
+
+    result = Validation(
+        weights=model.path,
+        loss=model.meta.loss,
+        image_size=max(predictor.geometry.frame),
+        metrics=measure(matching, dataset.names),
+        milliseconds=predictor.stopwatch.milliseconds_per_image(),
+        folder=ledger.folder / subfolder,
+        resampled=resampled_ap(list(matching.rankings())) if is_comparison else None,
+    )
     report.log_table(matching, result.metrics, options.verbose)
     log.info("%s", predictor.speed_line())
     _save(result, matching, dataset, options)
     if options.save_txt or options.save_conf:
-        for name, record, found in zip(_label_names(matching.records), matching.records, matching.found, strict=True):
-            write_labels(ledger, subfolder + name, found, record.size, options.save_conf)
+        names = _label_names(matching.records)
+        for name, record, detections in zip(names, matching.records, matching.image_detections, strict=True):
+            write_labels(ledger, subfolder + name, detections, record.size, options.save_conf)
     return result
 
 
@@ -166,26 +194,33 @@ def _save(result: Validation, matching: Matching, dataset: Dataset, options: Val
     folder.mkdir(exist_ok=True)
     write_json(folder / "metrics.json", result.to_dict() | {"data": str(dataset.source), "split": _split(options)})
     if options.save_json:
-        write_json(folder / "predictions.json", report.coco_predictions(matching, dataset.category_ids), None)
+        write_json(folder / "predictions.json", report.coco_predictions(matching, dataset.category_ids), indent=None)
     if options.task != "speed":
         report.draw_all(folder, matching, result.metrics)
 
 
 def _compare(results: list[Validation], folder: Path) -> None:
-    first, rows, models = results[0], [], []
-    for one in results:
-        assert one.resampled is not None and first.resampled is not None  # noqa: PT018
-        gap, bounds = one.metrics.coco["AP"] - first.metrics.coco["AP"], interval(one.resampled - first.resampled)
-        against = ("-", "-") if one is first else (signed(gap), span(*bounds))
-        figures = report.figures(one.metrics.overall)
-        rows.append(
-            (one.weights, one.loss, one.image_size, *figures, f"{sum(one.milliseconds.values()):.1f}", *against)
-        )
-        models.append(one.to_dict() | {"AP_diff": gap, "AP_diff_images": bounds})
-    header = ("Weights", "Loss", "Size", *report.FIGURE_HEADER, "ms", "Difference", "95% over images")
-    log.info("\n%s", format_table([header, *rows], text_columns=2))
+    """Log and save each model's difference from the first."""
+    baseline = results[0]
+    assert baseline.resampled is not None
+    rows: list[Sequence[object]] = [
+        ("Weights", "Loss", "Size", *report.METRIC_NAMES, "ms", "Difference", "95% over images")
+    ]
+    saved = []
+    for result in results:
+        assert result.resampled is not None
+        difference = result.metrics.coco["AP"] - baseline.metrics.coco["AP"]
+        bounds = interval(result.resampled - baseline.resampled)
+        row: list[object] = [result.weights, result.loss, result.image_size]
+        row += report.metric_values(result.metrics.overall)
+        row.append(f"{sum(result.milliseconds.values()):.1f}")
+        row += ["-", "-"] if result is baseline else [signed(difference), span(*bounds)]
+        rows.append(row)
+        saved.append(result.to_dict() | {"AP_diff": difference, "AP_diff_images": bounds})
+    log.info("\n%s", format_table(rows, text_columns=2))
     log.info(
-        "The difference is in mAP50-95 against the first, and its interval comes from resampling the images. It says "
-        "nothing of seeds, which move a small dataset's mAP by 0.01 to 0.02: to rank losses, use compare."
+        "The difference is in mAP50-95, against the first model. Its interval comes from resampling the images. "
+        "The interval does not cover the training seed, which moves a small dataset's mAP50-95 by 0.01 to 0.02. "
+        "To rank losses, use compare."
     )
-    write_json(folder / "metrics.json", models[0] | {"models": models})
+    write_json(folder / "metrics.json", saved[0] | {"models": saved})

@@ -1,4 +1,6 @@
-"""COCO's matching and its twelve figures, by hotcoco."""
+"""COCO's matching of detections to objects, and its twelve metrics. hotcoco does the work."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,16 +13,24 @@ from ioulab.datasets.records import Record, image_ids
 from ioulab.utils.boxes import Detections, Flags, Floats, Ints, to_xywh
 
 COCO_KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
-COCO_DETECTIONS = 100  # per image and class
-THRESHOLDS = 10  # of IoU, from 0.5 to 0.95
-RECALLS = 101  # at which the precision is read
-AT_IOU_50, AT_IOU_75 = 0, 5
+COCO_DETECTIONS = 100  # COCO scores this many per image and class
+MATCH_IOU = 0.5  # for every metric that is not COCO's
 CLASSES_AT_ONCE = 200  # hotcoco's tables take 0.4 MB a class
-SIZES = (1, 2, 3)  # small, medium and large, after all
-MATCH_IOU = 0.5  # of every figure that is not COCO's
-# COCO ignores an object outside the size range, and what matches it by plain IoU: VOC's rule for `difficult`.
+
+# The axes of COCO's tables.
+IOU_THRESHOLDS = 10  # from 0.5 to 0.95
+AT_IOU_50 = 0
+AT_IOU_75 = 5
+RECALL_POINTS = 101  # the precision is read at these recalls, from 0 to 1
+SIZE_RANGES = 4
+ALL_SIZES, SMALL, MEDIUM, LARGE = range(SIZE_RANGES)
+DETECTION_LIMITS = 3
+TOP_1, TOP_10, TOP_100 = range(DETECTION_LIMITS)
+
+# COCO ignores an object whose area is in no size range, and any detection that matches it by plain IoU. That is also
+# VOC's rule for `difficult`, so ignored objects are given this area.
 BEYOND_ALL_SIZES = 1e11
-ERROR_TYPES = {
+ERROR_TYPES = {  # TIDE's names, and the names that studies store
     "Loc": "localisation",
     "Cls": "class",
     "Both": "class and place",
@@ -31,181 +41,234 @@ ERROR_TYPES = {
 
 
 @dataclass(frozen=True)
-class Table:
-    """Objects or detections of a whole split, a row each, in image order."""
+class BoxTable:
+    """This holds all objects, or all detections, of a split. Each has one row, and rows are in image order."""
 
-    images: Ints
+    images: Ints  # the index of the row's image
     classes: Ints
-    boxes: Floats
+    boxes: Floats  # pixel xyxy
 
     @classmethod
-    def join(cls, parts: Sequence[Record] | Sequence[Detections]) -> "Table":
-        images = np.repeat(np.arange(len(parts)), [len(part.boxes) for part in parts])
-        classes, boxes = [part.classes for part in parts], [part.boxes for part in parts]
-        return cls(images, np.concatenate(classes), np.concatenate(boxes, dtype=np.float64))
+    def join(cls, images: Sequence[Record] | Sequence[Detections]) -> BoxTable:
+        """Return the boxes of all those images in one table."""
+        return cls(
+            images=np.repeat(np.arange(len(images)), [len(image.boxes) for image in images]),
+            classes=np.concatenate([image.classes for image in images]),
+            boxes=np.concatenate([image.boxes for image in images], dtype=np.float64),
+        )
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    """The matches at IoU 0.5. A detection that is neither right nor wrong lies on an ignored object."""
+class Iou50Matches:
+    """These are the true and false positives at IoU 0.5. A detection on an ignored object is neither."""
 
-    right: Flags  # per detection
-    wrong: Flags  # per detection
-    finder_scores: Floats  # per object: the score of the detection that found it, or 0
+    tp: Flags  # (detections,)
+    fp: Flags  # (detections,)
+    object_scores: Floats  # (objects,) the score of the detection that matches the object, or 0
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """The scored detections of one class, best first, and how each fares at each of COCO's IoU thresholds."""
+    """This holds one class's detections, best score first, and their matches at each of COCO's IoU thresholds."""
 
-    images: Ints  # (detections,)
-    scores: Floats
-    right: Flags  # (thresholds, detections)
+    images: Ints  # (detections,) image indices
+    scores: Floats  # (detections,)
+    tp: Flags  # (thresholds, detections)
     ignored: Flags  # (thresholds, detections)
-    object_images: Ints  # (objects,) of those that count
-    image_count: int  # of the split
+    object_images: Ints  # (objects,) the image index of each object that is not ignored
+    image_count: int  # in the whole split
 
 
 class Matching:
+    """This matches a split's detections to its objects, and keeps what all metrics are computed from.
+
+    `tiles` is the most tiles that an image was cut into. COCO's limit on detections is multiplied by it.
+    """
+
     def __init__(
-        self, records: Sequence[Record], found: Sequence[Detections], class_count: int, tiles: int = 1
+        self, records: Sequence[Record], image_detections: Sequence[Detections], class_count: int, tiles: int = 1
     ) -> None:
-        """COCO's limit on detections is raised in step with the most `tiles` that an image was cut into."""
-        self.records, self.found, self.class_count = records, found, class_count
-        self.objects, self.detections = Table.join(records), Table.join(found)
-        self.ignored = np.concatenate([record.ignored for record in records])
-        self.scores = np.concatenate([of_image.scores for of_image in found], dtype=np.float64)
+        self.records = records
+        self.image_detections = image_detections
+        self.class_count = class_count
         self.detection_limit = COCO_DETECTIONS * tiles
-        self.scored_classes = np.unique(self.objects.classes[~self.ignored])  # no other class has an AP
-        self._image_ranks = np.argsort(np.argsort(image_ids(records)))  # COCO orders equal scores by image id
-        self._areas = np.where(self.ignored, BEYOND_ALL_SIZES, np.concatenate([record.areas for record in records]))
+
+        self.objects = BoxTable.join(records)
+        self.ignored = np.concatenate([record.ignored for record in records])
         self._crowds = np.concatenate([record.crowds for record in records])
+        self._areas = np.where(self.ignored, BEYOND_ALL_SIZES, np.concatenate([record.areas for record in records]))
+        self.detections = BoxTable.join(image_detections)
+        self.scores = np.concatenate([detections.scores for detections in image_detections], dtype=np.float64)
+        self.scored_classes = np.unique(self.objects.classes[~self.ignored])  # no other class has an AP
+        # COCO orders equal scores by image id. These integers have the same order as the ids.
+        self._coco_image_ids = np.argsort(np.argsort(image_ids(records)))
 
-        count = len(self.scored_classes)
-        # Each is -1 where a class has no object of that size.
-        self.precision = np.empty((THRESHOLDS, RECALLS, count))  # for objects of all sizes
-        self._ap_by_size = np.empty((count, 1 + len(SIZES)))
-        self._recall = np.empty((THRESHOLDS, count, 1 + len(SIZES), 3))  # at 1, 10 and 100 detections
-        right, wrong = np.zeros((2, len(self.scores)), bool)
-        self.outcomes = Outcomes(right, wrong, np.zeros(len(self.ignored)))
-        for places, object_rows, detection_rows in self._groups(self.scored_classes):
-            self._note_precision(self._match(object_rows, detection_rows), places)
-        for _, object_rows, detection_rows in self._groups(np.setdiff1d(self.detections.classes, self.scored_classes)):
-            self._match(object_rows, detection_rows)
-
-    def _groups(self, classes: Ints) -> Iterator[tuple[slice, Ints, Ints]]:
-        """Yields a few of the classes at a time: their places in `classes`, their objects and their detections."""
-        for start in range(0, len(classes), CLASSES_AT_ONCE):
-            places = slice(start, start + CLASSES_AT_ONCE)
-            object_rows = np.flatnonzero(np.isin(self.objects.classes, classes[places]))
-            detection_rows = np.flatnonzero(np.isin(self.detections.classes, classes[places]))
-            yield places, object_rows, detection_rows
-
-    def _pose(self, object_rows: Ints, detection_rows: Ints, renumbered: Ints | None = None) -> hotcoco.COCOeval:
-        """Hands those rows to hotcoco, with only the images and classes that they name. Their ids count from 1."""
-        objects, detections = self.objects, self.detections
-        object_images = self._image_ranks[objects.images[object_rows]]
-        detection_images = self._image_ranks[detections.images[detection_rows]]
-        object_classes, detection_classes = objects.classes[object_rows], detections.classes[detection_rows]
-        if renumbered is not None:
-            object_classes, detection_classes = renumbered[object_classes], renumbered[detection_classes]
-        truth = hotcoco.COCO.from_arrays(
-            [{"id": number} for number in np.union1d(object_images, detection_images).tolist()],
-            [{"id": number, "name": str(number)} for number in np.union1d(object_classes, detection_classes).tolist()],
-            object_images,
-            object_classes,
-            to_xywh(objects.boxes[object_rows]),
-            area=self._areas[object_rows],
-            iscrowd=self._crowds[object_rows],
+        # The tables have an entry for each scored class. It is -1 where the class has no object of that size.
+        scored_count = len(self.scored_classes)
+        self.precision = np.empty((IOU_THRESHOLDS, RECALL_POINTS, scored_count))  # for objects of all sizes
+        self._ap_by_size = np.empty((scored_count, SIZE_RANGES))
+        self._recall = np.empty((IOU_THRESHOLDS, scored_count, SIZE_RANGES, DETECTION_LIMITS))
+        self.matches = Iou50Matches(
+            tp=np.zeros(len(self.scores), bool),
+            fp=np.zeros(len(self.scores), bool),
+            object_scores=np.zeros(len(self.ignored)),
         )
-        boxes = to_xywh(detections.boxes[detection_rows])
-        rows = np.column_stack((detection_images, boxes, self.scores[detection_rows], detection_classes))
-        evaluation = hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
-        evaluation.params.max_dets = [1, 10, self.detection_limit]
-        return evaluation
-
-    def _match(self, object_rows: Ints, detection_rows: Ints) -> hotcoco.COCOeval:
-        """Matches those rows, and fills in their outcomes."""
-        coco = self._pose(object_rows, detection_rows)
-        coco.evaluate()
-        diagnosis = coco.image_diagnostics(MATCH_IOU, score_thr=1.0)
-        status, finders = diagnosis["dt_status"], diagnosis["gt_match"]
-        verdicts = np.array([status.get(number, "") for number in range(1, len(detection_rows) + 1)], str)
-        finder_ids = [finders.get(number, 0) for number in range(1, len(object_rows) + 1)]
-        self.outcomes.right[detection_rows] = verdicts == "tp"
-        self.outcomes.wrong[detection_rows] = verdicts == "fp"
-        self.outcomes.finder_scores[object_rows] = np.append(0, self.scores[detection_rows])[finder_ids]
-        return coco
-
-    def _note_precision(self, coco: hotcoco.COCOeval, places: slice) -> None:
-        coco.accumulate()
-        tables = coco.eval or {}
-        precision = np.asarray(tables["precision"])[..., -1]  # (thresholds, recalls, classes, sizes)
-        self.precision[..., places] = precision[..., 0]
-        self._ap_by_size[places] = precision.mean(axis=(0, 1))
-        self._recall[:, places] = tables["recall"]
+        for chunk in _chunks(len(self.scored_classes)):
+            evaluator = self._match(self.scored_classes[chunk])
+            self._fill_tables(evaluator, chunk)
+        other_classes = np.setdiff1d(self.detections.classes, self.scored_classes)
+        for chunk in _chunks(len(other_classes)):
+            self._match(other_classes[chunk])
 
     def coco_figures(self) -> dict[str, float]:
-        """A figure is -1 where the split has no object of that size, as COCO writes it."""
-        precision, recall = self.precision, self._recall
-        parts = [precision, precision[AT_IOU_50], precision[AT_IOU_75], *(self._ap_by_size[:, size] for size in SIZES)]
-        parts += [*(recall[..., 0, limit] for limit in range(3)), *(recall[..., size, -1] for size in SIZES)]
-        means = [float(part[part >= 0].mean()) if (part >= 0).any() else -1.0 for part in parts]
-        return dict(zip(COCO_KEYS, means, strict=True))
+        """Return COCO's twelve metrics. As in COCO, one is -1 where the split has no object of its size."""
+        tables = {
+            "AP": self.precision,
+            "AP50": self.precision[AT_IOU_50],
+            "AP75": self.precision[AT_IOU_75],
+            "APs": self._ap_by_size[:, SMALL],
+            "APm": self._ap_by_size[:, MEDIUM],
+            "APl": self._ap_by_size[:, LARGE],
+            "AR1": self._recall[..., ALL_SIZES, TOP_1],
+            "AR10": self._recall[..., ALL_SIZES, TOP_10],
+            "AR100": self._recall[..., ALL_SIZES, TOP_100],
+            "ARs": self._recall[..., SMALL, TOP_100],
+            "ARm": self._recall[..., MEDIUM, TOP_100],
+            "ARl": self._recall[..., LARGE, TOP_100],
+        }
+        return {key: _mean_of_defined(tables[key]) for key in COCO_KEYS}
 
     def rankings(self) -> Iterator[Ranking]:
-        """Yields one for each scored class. They are matched in turn, as hotcoco hands over Python lists."""
+        """Yield each scored class's ranking. One class is matched at a time, as hotcoco's results are large lists."""
         object_rows = _rows_by_class(self.objects.classes, self.scored_classes)
         detection_rows = _rows_by_class(self.detections.classes, self.scored_classes)
-        for objects, detections in zip(object_rows, detection_rows, strict=True):
-            parts = self._matches_by_image(objects, detections) if len(detections) else []
-            rows = detections[[number - 1 for part in parts for number in part["dtIds"]]]
-            order = np.argsort(-self.scores[rows], kind="stable")
-            matched, ignored = (
-                np.hstack([np.zeros((THRESHOLDS, 0), bool), *(part[key] for part in parts)])[:, order]
-                for key in ("dtMatched", "dtIgnore")
-            )
-            rows = rows[order]
-            yield Ranking(
-                self.detections.images[rows],
-                self.scores[rows],
-                matched & ~ignored,
-                ignored,
-                self.objects.images[objects[~self.ignored[objects]]],
-                len(self.records),
-            )
-
-    def _matches_by_image(self, object_rows: Ints, detection_rows: Ints) -> list[dict[str, Any]]:
-        coco = self._pose(object_rows, detection_rows)
-        coco.params.area_rng, coco.params.area_rng_lbl = coco.params.area_rng[:1], ["all"]
-        coco.evaluate()
-        return sorted((part for part in coco.eval_imgs if part and part["dtIds"]), key=lambda part: part["image_id"])
+        for class_objects, class_detections in zip(object_rows, detection_rows, strict=True):
+            yield self._ranking(class_objects, class_detections)
 
     def confusion(self, confidence: float, classes: Sequence[int]) -> Ints:
-        """Returns (true, predicted) counts of those classes, then of all others together, then of the background."""
-        others, background = len(classes), len(classes) + 1
-        renumbered = np.full(self.class_count, others)
-        renumbered[list(classes)] = range(len(classes))
-        found = self._counted(renumbered).confusion_matrix(MATCH_IOU, len(self.scores) + 1, confidence)
-        places = [*found["cat_ids"], background]
+        """Return the confusion matrix, indexed by [true, predicted].
+
+        Each axis has those classes, then all other classes together, then the background.
+        """
+        others = len(classes)
+        background = others + 1
+        new_class_ids = np.full(self.class_count, others)
+        new_class_ids[list(classes)] = range(len(classes))
+        evaluator = self._evaluator_without_ignored(new_class_ids)
+        result = evaluator.confusion_matrix(MATCH_IOU, len(self.scores) + 1, confidence)
+        present = [*result["cat_ids"], background]
         counts = np.zeros((background + 1, background + 1), int)
-        counts[np.ix_(places, places)] = found["matrix"]
+        counts[np.ix_(present, present)] = result["matrix"]
         return counts
 
     def error_costs(self) -> dict[str, float]:
-        """Returns the AP50 that mending each type of error alone would gain, by TIDE's definitions."""
-        coco = self._counted()
-        coco.evaluate()
-        gains = coco.tide_errors(MATCH_IOU)["delta_ap"]
+        """Return the mAP50 that fixing each type of error alone would gain, by TIDE's definitions."""
+        evaluator = self._evaluator_without_ignored()
+        evaluator.evaluate()
+        gains = evaluator.tide_errors(MATCH_IOU)["delta_ap"]
         return {name: float(gains[key]) for key, name in ERROR_TYPES.items()}
 
-    def _counted(self, renumbered: Ints | None = None) -> hotcoco.COCOeval:
-        """Poses all but the ignored objects and what lies on them."""
-        detection_rows = np.flatnonzero(self.outcomes.right | self.outcomes.wrong)
-        return self._pose(np.flatnonzero(~self.ignored), detection_rows, renumbered)
+    def _evaluator(
+        self, object_rows: Ints, detection_rows: Ints, new_class_ids: Ints | None = None
+    ) -> hotcoco.COCOeval:
+        """Return hotcoco's evaluator for those rows. It numbers the objects, and the detections, from 1."""
+        object_images = self._coco_image_ids[self.objects.images[object_rows]]
+        detection_images = self._coco_image_ids[self.detections.images[detection_rows]]
+        object_classes = self.objects.classes[object_rows]
+        detection_classes = self.detections.classes[detection_rows]
+        if new_class_ids is not None:
+            object_classes = new_class_ids[object_classes]
+            detection_classes = new_class_ids[detection_classes]
+
+        images = np.union1d(object_images, detection_images).tolist()
+        classes = np.union1d(object_classes, detection_classes).tolist()
+        truth = hotcoco.COCO.from_arrays(
+            [{"id": image_id} for image_id in images],
+            [{"id": class_id, "name": str(class_id)} for class_id in classes],
+            object_images,
+            object_classes,
+            to_xywh(self.objects.boxes[object_rows]),
+            area=self._areas[object_rows],
+            iscrowd=self._crowds[object_rows],
+        )
+        boxes = to_xywh(self.detections.boxes[detection_rows])
+        results = np.column_stack((detection_images, boxes, self.scores[detection_rows], detection_classes))
+        evaluator = hotcoco.COCOeval(truth, truth.load_res(results), "bbox")
+        evaluator.params.max_dets = [1, 10, self.detection_limit]
+        return evaluator
+
+    def _evaluator_without_ignored(self, new_class_ids: Ints | None = None) -> hotcoco.COCOeval:
+        """Return an evaluator for all except the ignored objects and the detections on them."""
+        detection_rows = np.flatnonzero(self.matches.tp | self.matches.fp)
+        return self._evaluator(np.flatnonzero(~self.ignored), detection_rows, new_class_ids)
+
+    def _match(self, classes: Ints) -> hotcoco.COCOeval:
+        """Match the detections of those classes, fill in their rows of `matches`, and return the evaluator."""
+        object_rows = np.flatnonzero(np.isin(self.objects.classes, classes))
+        detection_rows = np.flatnonzero(np.isin(self.detections.classes, classes))
+        evaluator = self._evaluator(object_rows, detection_rows)
+        evaluator.evaluate()
+        diagnostics = evaluator.image_diagnostics(MATCH_IOU, score_thr=1.0)
+
+        status_by_id = diagnostics["dt_status"]
+        detection_ids = range(1, len(detection_rows) + 1)
+        statuses = np.array([status_by_id.get(detection_id, "") for detection_id in detection_ids], str)
+        self.matches.tp[detection_rows] = statuses == "tp"
+        self.matches.fp[detection_rows] = statuses == "fp"
+
+        detection_by_object = diagnostics["gt_match"]
+        matched_ids = [detection_by_object.get(object_id, 0) for object_id in range(1, len(object_rows) + 1)]
+        score_by_id = np.append(0, self.scores[detection_rows])  # id 0 means no detection
+        self.matches.object_scores[object_rows] = score_by_id[matched_ids]
+        return evaluator
+
+    def _fill_tables(self, evaluator: hotcoco.COCOeval, chunk: slice) -> None:
+        evaluator.accumulate()
+        tables = evaluator.eval or {}
+        precision = np.asarray(tables["precision"])[..., TOP_100]  # (thresholds, recalls, classes, sizes)
+        self.precision[..., chunk] = precision[..., ALL_SIZES]
+        self._ap_by_size[chunk] = precision.mean(axis=(0, 1))
+        self._recall[:, chunk] = tables["recall"]
+
+    def _ranking(self, object_rows: Ints, detection_rows: Ints) -> Ranking:
+        results = self._results_by_image(object_rows, detection_rows) if len(detection_rows) else []
+        rows = detection_rows[[detection_id - 1 for result in results for detection_id in result["dtIds"]]]
+        no_detections = np.zeros((IOU_THRESHOLDS, 0), bool)  # hstack needs at least one array
+        matched = np.hstack([no_detections, *(result["dtMatched"] for result in results)])
+        ignored = np.hstack([no_detections, *(result["dtIgnore"] for result in results)])
+        order = np.argsort(-self.scores[rows], kind="stable")
+        counted_rows = object_rows[~self.ignored[object_rows]]
+        return Ranking(
+            images=self.detections.images[rows[order]],
+            scores=self.scores[rows[order]],
+            tp=(matched & ~ignored)[:, order],
+            ignored=ignored[:, order],
+            object_images=self.objects.images[counted_rows],
+            image_count=len(self.records),
+        )
+
+    def _results_by_image(self, object_rows: Ints, detection_rows: Ints) -> list[dict[str, Any]]:
+        """Return hotcoco's matches for each image that has detections, for objects of all sizes together."""
+        evaluator = self._evaluator(object_rows, detection_rows)
+        evaluator.params.area_rng = [evaluator.params.area_rng[ALL_SIZES]]
+        evaluator.params.area_rng_lbl = ["all"]
+        evaluator.evaluate()
+        results = [result for result in evaluator.eval_imgs if result and result["dtIds"]]
+        return sorted(results, key=lambda result: result["image_id"])
+
+
+def _chunks(class_count: int) -> list[slice]:
+    return [slice(start, start + CLASSES_AT_ONCE) for start in range(0, class_count, CLASSES_AT_ONCE)]
+
+
+def _mean_of_defined(table: Floats) -> float:
+    defined = table[table >= 0]
+    return float(defined.mean()) if defined.size else -1.0
 
 
 def _rows_by_class(classes: Ints, wanted: Ints) -> list[Ints]:
+    """Return, for each wanted class, the indices at which `classes` holds it."""
     order = np.argsort(classes, kind="stable")
-    starts, ends = (np.searchsorted(classes[order], bound) for bound in (wanted, wanted + 1))
+    starts = np.searchsorted(classes[order], wanted, side="left")
+    ends = np.searchsorted(classes[order], wanted, side="right")
     return [order[start:end] for start, end in zip(starts, ends, strict=True)]

@@ -1,4 +1,4 @@
-"""The figures of one model on one split."""
+"""The metrics of one model on one split."""
 
 from __future__ import annotations
 
@@ -19,38 +19,41 @@ CONFIDENCES = np.arange(1000) / 1000
 
 @dataclass(frozen=True)
 class Curves:
-    """Counts at IoU 0.5 of the detections above each of `CONFIDENCES`, with a row for each class that has objects."""
+    """These count the detections above each of `CONFIDENCES`, at IoU 0.5. Each class with objects has a row."""
 
-    right: Counts
-    wrong: Counts
+    tp: Counts  # (classes, confidences)
+    fp: Counts  # (classes, confidences)
     objects: Counts  # (classes, 1)
 
     def __getitem__(self, rows: slice) -> Curves:
-        return Curves(self.right[rows], self.wrong[rows], self.objects[rows])
+        return Curves(self.tp[rows], self.fp[rows], self.objects[rows])
 
     @property
     def precision(self) -> Floats:
-        return np.asarray(self.right / np.maximum(self.right + self.wrong, 1))
+        """Return the precision at each confidence, or 0 where no detection is left."""
+        return np.asarray(self.tp / np.maximum(self.tp + self.fp, 1))
 
     @property
     def recall(self) -> Floats:
-        return self.right / self.objects
+        """Return the recall at each confidence."""
+        return self.tp / self.objects
 
     @property
     def f1(self) -> Floats:
-        return 2 * self.right / (self.right + self.wrong + self.objects)
+        """Return the F1 score at each confidence."""
+        return 2 * self.tp / (self.tp + self.fp + self.objects)
 
 
 @dataclass(frozen=True)
 class ClassMetrics:
-    """A figure is None where it has no meaning, as for a class with no objects."""
+    """These are the metrics of one class, or of all. One is None where it is undefined, as with no objects."""
 
     name: str
     images: int
     instances: int
     P: float | None = None
     R: float | None = None
-    AP: float | None = None
+    AP: float | None = None  # shown as mAP50-95
     AP50: float | None = None
     AP75: float | None = None
     best_f1: float | None = None
@@ -60,20 +63,22 @@ class ClassMetrics:
 
 @dataclass(frozen=True)
 class Metrics:
+    """These are a model's metrics on a split. Every P and R is taken at the confidence with the best mean F1."""
+
     coco: dict[str, float]
-    overall: ClassMetrics  # its threshold is the one with the best mean F1, and every P and R is taken there
+    overall: ClassMetrics
     classes: list[ClassMetrics]
     background_images: int
     curves: Curves
     detection_limit: int  # per image and class
 
     def to_dict(self) -> dict[str, Any]:
-        """As metrics.json holds them."""
-        overall = {key: value for key, value in dataclasses.asdict(self.overall).items() if key != "name"}
-        per_class = [dataclasses.asdict(one) for one in self.classes]
+        """Return the metrics as metrics.json holds them."""
+        overall = dataclasses.asdict(self.overall)
+        del overall["name"]
         return {
             **self.coco,
-            "per_class": per_class,
+            "per_class": [dataclasses.asdict(class_metrics) for class_metrics in self.classes],
             **overall,
             "background_images": self.background_images,
             "detection_limit": self.detection_limit,
@@ -81,64 +86,74 @@ class Metrics:
 
 
 def measure(matching: Matching, names: Sequence[str]) -> Metrics:
-    counted = ~matching.ignored
-    instances = np.bincount(matching.objects.classes[counted], minlength=len(names))
-    showing = np.unique(matching.objects.images[counted] * len(names) + matching.objects.classes[counted])
-    images = np.bincount(showing % len(names), minlength=len(names))
-    curves = _curves(matching, instances)
-    shared = _peak(curves.f1.mean(axis=0))
+    """Return the overall metrics and each class's."""
+    curves = _curves(matching)
+    shared_best = _best_index(curves.f1.mean(axis=0))
     is_background = np.array([len(record.boxes) == 0 for record in matching.records])
-    backgrounds = int(is_background.sum())
-    on_background = is_background[matching.detections.images]
+    background_count = int(is_background.sum())
+    false_alarms = _counts_above(matching, is_background[matching.detections.images])
 
-    def of_rows(name: str, rows: slice, image_count: int, alarms: Counts) -> ClassMetrics:
-        chosen, precision = curves[rows], matching.precision[..., rows]
-        f1 = chosen.f1.mean(axis=0)
-        best = _peak(f1)
+    def mean_of_rows(name: str, rows: slice, image_count: int, alarms: Counts) -> ClassMetrics:
+        """Return the metrics of those scored classes together."""
+        row_curves = curves[rows]
+        coco_precision = matching.precision[..., rows]
+        f1 = row_curves.f1.mean(axis=0)
+        best = _best_index(f1)
         return ClassMetrics(
             name,
-            int(image_count),
-            int(chosen.objects.sum()),
-            P=float(chosen.precision[:, shared].mean()),
-            R=float(chosen.recall[:, shared].mean()),
-            AP=float(precision.mean()),
-            AP50=float(precision[AT_IOU_50].mean()),
-            AP75=float(precision[AT_IOU_75].mean()),
+            images=image_count,
+            instances=int(row_curves.objects.sum()),
+            P=float(row_curves.precision[:, shared_best].mean()),
+            R=float(row_curves.recall[:, shared_best].mean()),
+            AP=float(coco_precision.mean()),
+            AP50=float(coco_precision[AT_IOU_50].mean()),
+            AP75=float(coco_precision[AT_IOU_75].mean()),
             best_f1=float(f1[best]),
             best_f1_threshold=float(CONFIDENCES[best]) if f1[best] > 0 else None,
-            false_alarms_per_background_image=float(alarms[best] / backgrounds) if backgrounds else None,
+            false_alarms_per_background_image=float(alarms[best] / background_count) if background_count else None,
         )
 
     coco = matching.coco_figures()
-    alarms = _counts_above(matching, on_background)
-    overall = of_rows("all", slice(None), len(matching.records), alarms.sum(axis=0))
-    overall = dataclasses.replace(overall, AP=coco["AP"], AP50=coco["AP50"], AP75=coco["AP75"])
-    classes = [ClassMetrics(name, 0, 0) for name in names]
-    for row, number in enumerate(matching.scored_classes):
-        classes[number] = of_rows(names[number], slice(row, row + 1), images[number], alarms[row])
-    return Metrics(coco, overall, classes, backgrounds, curves, matching.detection_limit)
+    overall = mean_of_rows("all", slice(None), len(matching.records), false_alarms.sum(axis=0))
+    overall = dataclasses.replace(overall, AP=coco["AP"], AP50=coco["AP50"], AP75=coco["AP75"])  # to the last bit
+    image_counts = _images_per_class(matching)
+    classes = [ClassMetrics(name, images=0, instances=0) for name in names]
+    for row, class_id in enumerate(matching.scored_classes):
+        image_count = int(image_counts[class_id])
+        classes[class_id] = mean_of_rows(names[class_id], slice(row, row + 1), image_count, false_alarms[row])
+    return Metrics(coco, overall, classes, background_count, curves, matching.detection_limit)
 
 
-def _curves(matching: Matching, instances: np.ndarray) -> Curves:
-    right, wrong = (
-        _counts_above(matching, chosen)[:-1] for chosen in (matching.outcomes.right, matching.outcomes.wrong)
+def _images_per_class(matching: Matching) -> np.ndarray:
+    """Count, for each class, the images that have an object of it."""
+    class_count = matching.class_count
+    pairs = matching.objects.images * class_count + matching.objects.classes  # one integer per (image, class)
+    distinct_pairs = np.unique(pairs[~matching.ignored])
+    return np.bincount(distinct_pairs % class_count, minlength=class_count)
+
+
+def _curves(matching: Matching) -> Curves:
+    instances = np.bincount(matching.objects.classes[~matching.ignored], minlength=matching.class_count)
+    return Curves(
+        tp=_counts_above(matching, matching.matches.tp)[:-1],
+        fp=_counts_above(matching, matching.matches.fp)[:-1],
+        objects=instances[matching.scored_classes, None].astype(np.int32),
     )
-    return Curves(right, wrong, instances[matching.scored_classes, None].astype(np.int32))
 
 
 def _counts_above(matching: Matching, chosen: Flags) -> Counts:
-    """Counts the chosen detections above each confidence: a row for each scored class, and a last one for the rest."""
-    scored = len(matching.scored_classes)
-    row_of_class = np.full(matching.class_count, scored)
-    row_of_class[matching.scored_classes] = range(scored)
+    """Count the chosen detections above each confidence. Each scored class has a row, and the rest share the last."""
+    scored_count = len(matching.scored_classes)
+    row_of_class = np.full(matching.class_count, scored_count)
+    row_of_class[matching.scored_classes] = range(scored_count)
     rows = row_of_class[matching.detections.classes[chosen]]
     columns = (np.searchsorted(CONFIDENCES, matching.scores[chosen]) - 1).clip(0)
-    counts = np.zeros((scored + 1, len(CONFIDENCES)), np.int32)
-    np.add.at(counts, (rows, columns), 1)
-    return counts[:, ::-1].cumsum(axis=1, dtype=np.int32)[:, ::-1]
+    histogram = np.zeros((scored_count + 1, len(CONFIDENCES)), np.int32)
+    np.add.at(histogram, (rows, columns), 1)
+    return histogram[:, ::-1].cumsum(axis=1, dtype=np.int32)[:, ::-1]  # summed from the highest confidence down
 
 
-def _peak(f1: Floats) -> int:
-    """The middle of equal bests, which is the likeliest to hold on other images."""
+def _best_index(f1: Floats) -> int:
+    """Return the index of the best F1. Among equals it is the middle one, the likeliest to hold on other images."""
     best = np.flatnonzero(f1 == f1.max())
     return int(best[len(best) // 2])

@@ -14,7 +14,7 @@ from ioulab.evaluation.matching import Matching
 from ioulab.imaging.letterbox import Letterbox
 from ioulab.inference.predictor import Input, Observer, Predictor
 from ioulab.system.concurrency import prefetch, progress
-from ioulab.utils.boxes import Detections
+from ioulab.utils.boxes import Detections, Size
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,8 +28,10 @@ def predict_split(
     workers: int,
     observe: Observer[Record] | None = None,
 ) -> list[Detections]:
-    """Of those images, in their order."""
-    by_shape = sorted(indices, key=lambda index: predictor.views(images.records[index].size)[0].padded)
+    """Return the detections of those images, in their order. `observe` is shown each batch's raw output."""
+
+    def padded_size(index: int) -> Size:
+        return predictor.views(images.records[index].size)[0].padded
 
     def prepare(index: int) -> tuple[int, Input]:
         return index, predictor.prepare(images[index], images.records[index].size)
@@ -38,28 +40,32 @@ def predict_split(
         if observe:
             observe([images.records[index] for index in batch], views, raw)
 
-    results = predictor.predict(prefetch(prepare, by_shape, workers), batch_size, observe_batch)
-    found = dict(iter(progress(results, "Validating", len(indices))))
-    return [found[index] for index in indices]
+    by_size = sorted(indices, key=padded_size)  # only neighbours of one size can share a batch
+    results = predictor.predict(prefetch(prepare, by_size, workers), batch_size, observe_batch)
+    detections = dict(iter(progress(results, "Validating", len(indices))))
+    return [detections[index] for index in indices]
 
 
 def align_classes(
-    dataset: Dataset, names: Sequence[Sequence[str]], single_class: bool
+    dataset: Dataset, names_by_model: Sequence[Sequence[str]], single_class: bool
 ) -> tuple[Dataset, list[dict[int, int]]]:
-    """The dataset to score on, and for each model's class names, the dataset's number of each class that it has."""
-    if single_class or all(one == SINGLE_CLASS for one in names):
-        return as_single_class(dataset), [dict.fromkeys(range(len(one)), 0) for one in names]
-    return dataset, [match_classes(one, dataset.names) for one in names]
+    """Return the dataset to score on, and for each model a map from its class ids to the dataset's."""
+    if single_class or all(names == SINGLE_CLASS for names in names_by_model):
+        return as_single_class(dataset), [dict.fromkeys(range(len(names)), 0) for names in names_by_model]
+    return dataset, [match_classes(names, dataset.names) for names in names_by_model]
 
 
 def match_split(
-    predictor: Predictor, dataset: Dataset, split: str, classes: dict[int, int], batch_size: int | None, workers: int
+    predictor: Predictor, dataset: Dataset, split: str, class_map: dict[int, int], batch_size: int | None, workers: int
 ) -> Matching:
-    """`classes` is from `align_classes`, and the predictor selects no others."""
+    """Predict a whole split, and match the detections to its objects.
+
+    `class_map` comes from `align_classes`. The predictor must keep only the classes in it.
+    """
     images = ImageCache(dataset.splits[split], predictor.geometry)
-    renumbered = np.array([classes.get(number, -1) for number in range(max(classes) + 1)])
-    found = [
-        Detections(one.boxes, one.scores, renumbered[one.classes])
-        for one in predict_split(predictor, images, range(len(images)), batch_size, workers)
+    dataset_ids = np.array([class_map.get(class_id, -1) for class_id in range(max(class_map) + 1)])
+    image_detections = [
+        Detections(detections.boxes, detections.scores, dataset_ids[detections.classes])
+        for detections in predict_split(predictor, images, range(len(images)), batch_size, workers)
     ]
-    return Matching(images.records, found, len(dataset.names), predictor.most_tiles)
+    return Matching(images.records, image_detections, len(dataset.names), predictor.most_tiles)

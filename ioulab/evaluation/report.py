@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ioulab.datasets.records import image_ids
+from ioulab.datasets.records import Record, image_ids
+from ioulab.evaluation.contact_sheets import draw_samples, draw_worst
 from ioulab.evaluation.matching import COCO_DETECTIONS, Matching
 from ioulab.evaluation.metrics import ClassMetrics, Metrics
-from ioulab.evaluation.pictures import draw_samples, draw_worst
 from ioulab.system.tables import format_table
 from ioulab.utils.boxes import to_xywh
 
 log = logging.getLogger(__name__)
-FIGURE_HEADER = ("P", "R", "mAP50", "mAP50-95", "AP75")
-CLASS_ROWS_LIMIT = 50
+METRIC_NAMES = ("P", "R", "mAP50", "mAP50-95", "mAP75")
+CLASS_ROWS_LIMIT = 50  # from this many classes, only --verbose lists them
 PICTURES = (  # all that `draw_all` writes
     "PR_curve.png",
     "F1_curve.png",
@@ -29,44 +29,59 @@ PICTURES = (  # all that `draw_all` writes
 )
 
 
-def figures(row: ClassMetrics) -> tuple[float | None, ...]:
-    return row.P, row.R, row.AP50, row.AP, row.AP75
+def metric_values(metrics: ClassMetrics) -> tuple[float | None, ...]:
+    """Return the metrics in the order of `METRIC_NAMES`."""
+    return metrics.P, metrics.R, metrics.AP50, metrics.AP, metrics.AP75
 
 
 def log_table(matching: Matching, metrics: Metrics, verbose: bool = False) -> None:
-    rows = [metrics.overall, *(metrics.classes if verbose or len(metrics.classes) < CLASS_ROWS_LIMIT else ())]
-    header = ("Class", "Images", "Instances", *FIGURE_HEADER, "Threshold", "FA/bg")
-    body = [
-        (
-            row.name,
-            row.images,
-            row.instances,
-            *figures(row),
-            row.best_f1_threshold,
-            row.false_alarms_per_background_image,
-        )
-        for row in rows
-    ]
-    log.info("\n%s", format_table([header, *body]))
+    """Log the overall metrics and each class's, with notes on how to read them."""
+    shown = [metrics.overall]
+    if verbose or len(metrics.classes) < CLASS_ROWS_LIMIT:
+        shown += metrics.classes
+    header = ("Class", "Images", "Instances", *METRIC_NAMES, "Threshold", "FA/bg")
+    log.info("\n%s", format_table([header, *map(_table_row, shown)]))
     log.info(
-        "Threshold: the confidence with the best F1. FA/bg: false alarms per background image there (%s).",
-        f"the split has {metrics.background_images or 'none'}",
+        "Threshold: the confidence with the best F1. "
+        "FA/bg: false alarms per background image at that confidence (the split has %s).",
+        metrics.background_images or "none",
     )
+
     limit = matching.detection_limit
     if limit != COCO_DETECTIONS:
         log.info(
             "With tiles, %d detections per image and class are scored, in place of COCO's %d.", limit, COCO_DETECTIONS
         )
-    if crowded := sum(np.bincount(record.objects()[1], minlength=1).max() > limit for record in matching.records):
+    crowded_images = sum(_most_objects_of_a_class(record) > limit for record in matching.records)
+    if crowded_images:
         log.warning(
-            "%d images have over %d objects of one class, and mAP scores only that many detections.", crowded, limit
+            "%d images have over %d objects of one class, and mAP scores only that many detections.",
+            crowded_images,
+            limit,
         )
 
 
+def _table_row(metrics: ClassMetrics) -> tuple[object, ...]:
+    return (
+        metrics.name,
+        metrics.images,
+        metrics.instances,
+        *metric_values(metrics),
+        metrics.best_f1_threshold,
+        metrics.false_alarms_per_background_image,
+    )
+
+
+def _most_objects_of_a_class(record: Record) -> int:
+    _, classes = record.objects()
+    return int(np.bincount(classes, minlength=1).max())
+
+
 def draw_all(folder: Path, matching: Matching, metrics: Metrics) -> None:
+    """Write the curves, the confusion matrix and the contact sheets."""
     from ioulab.evaluation.plots import plot_confusion, plot_curves  # matplotlib is slow to import
 
-    names = [one.name for one in metrics.classes]
+    names = [class_metrics.name for class_metrics in metrics.classes]
     plot_curves(folder, matching, metrics)
     plot_confusion(folder / "confusion_matrix.png", matching, metrics)
     draw_samples(folder, matching, names)
@@ -74,9 +89,13 @@ def draw_all(folder: Path, matching: Matching, metrics: Metrics) -> None:
 
 
 def coco_predictions(matching: Matching, category_ids: Sequence[int]) -> list[dict[str, Any]]:
-    ids, found = image_ids(matching.records), matching.detections
-    columns = found.images, found.classes, to_xywh(found.boxes).round(4), matching.scores.round(8)
+    """Return the detections in COCO's results format."""
+    ids = image_ids(matching.records)
+    images = matching.detections.images.tolist()
+    classes = matching.detections.classes.tolist()
+    boxes = to_xywh(matching.detections.boxes).round(4).tolist()
+    scores = matching.scores.round(8).tolist()
     return [
-        {"image_id": ids[image], "category_id": category_ids[kind], "bbox": box, "score": score}
-        for image, kind, box, score in zip(*(column.tolist() for column in columns), strict=True)
+        {"image_id": ids[index], "category_id": category_ids[class_id], "bbox": box, "score": score}
+        for index, class_id, box, score in zip(images, classes, boxes, scores, strict=True)
     ]

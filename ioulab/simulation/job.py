@@ -1,14 +1,15 @@
 """ioulab simulate: each loss pulls boxes towards their targets by gradient descent."""
 
 import logging
+from pathlib import Path
 
 import torch
 
 from ioulab.config.options.common import CLASSIC_FIVE
 from ioulab.config.options.training import SimulateOptions
 from ioulab.plugins import load_plugins
-from ioulab.simulation import pictures
-from ioulab.simulation.regression import CENTRE, descend, errors, start_points
+from ioulab.simulation import plots
+from ioulab.simulation.regression import CENTRE, descend, regression_errors, start_points
 from ioulab.system.concurrency import progress
 from ioulab.system.files import write_atomically
 from ioulab.system.run_folders import make_run_folder
@@ -18,25 +19,47 @@ from ioulab.utils.box_loss_names import parse_box_losses
 log = logging.getLogger(__name__)
 OUTPUTS = ("errors.csv", "error_curves.png", "error_maps.png", "regression.gif")
 SHOWN_SHARES = (0, 0.1, 0.25, 0.5, 1)  # of the steps
-ANIMATED_START, ANIMATED_TARGET = (8.6, 8.8, 0.7, 1.4), (CENTRE, CENTRE, 1.4, 0.7)  # apart, and of another shape
+# The animated pair, as cx, cy, w, h. The two boxes do not overlap, and their shapes differ.
+ANIMATED_START = (8.6, 8.8, 0.7, 1.4)
+ANIMATED_TARGET = (CENTRE, CENTRE, 1.4, 0.7)
 
 
 def run_simulation(options: SimulateOptions) -> None:
+    """Run the experiment for each box loss, log its errors, and save a table, charts and an animation."""
     load_plugins(options.plugin)
-    names, points = dict.fromkeys(parse_box_losses(options.box_loss or CLASSIC_FIVE)), start_points(options.points)
+    losses = list(dict.fromkeys(parse_box_losses(options.box_loss or CLASSIC_FIVE)))
+    points = start_points(options.points)
     folder = make_run_folder(options.project, options.name, options.exist_ok, OUTPUTS)
-    found = {name: errors(name, points, options.steps).numpy() for name in progress(names, "Simulating", unit="loss")}
-    means = {name: of_loss.mean(axis=1).tolist() for name, of_loss in found.items()}
-    shown = [round(share * options.steps) for share in SHOWN_SHARES]
-    rows = [[name, *(curve[step] for step in shown)] for name, curve in means.items()]
-    log.info("Mean L1 error of x, y, w and h, from %d starting places:\n", options.points)
-    log.info("%s", format_table([["Loss", *(f"step {step}" for step in shown)], *rows]))
-    table = [[step, *(f"{curve[step]:.6f}" for curve in means.values())] for step in range(options.steps + 1)]
-    write_atomically(folder / "errors.csv", csv_text([["step", *names], *table]))
-    pictures.plot_curves(folder / "error_curves.png", found)
-    pictures.plot_maps(folder / "error_maps.png", found, points.numpy())
-    start, target = torch.tensor([ANIMATED_START]), torch.tensor([ANIMATED_TARGET])
-    paths = {name: torch.cat(list(descend(name, start, target, options.steps))).numpy() for name in names}
-    pictures.animate(folder / "regression.gif", paths, target[0].numpy())
-    log.info("\nThis shows how each loss pulls, and not which trains the better detector: compare tells that.")
+    errors = {}
+    for loss in progress(losses, "Simulating", unit="loss"):
+        errors[loss] = regression_errors(loss, points, options.steps).numpy()
+
+    mean_errors = {loss: loss_errors.mean(axis=1).tolist() for loss, loss_errors in errors.items()}
+    _log_errors(mean_errors, options)
+    _write_errors(folder / "errors.csv", mean_errors, options.steps)
+    plots.plot_curves(folder / "error_curves.png", errors)
+    plots.plot_maps(folder / "error_maps.png", errors, points.numpy())
+    _animate(folder / "regression.gif", losses, options.steps)
+    log.info("\nThis shows how each loss moves a box. To see which loss trains the better detector, use compare.")
     log.info("Results saved to %s", folder)
+
+
+def _log_errors(mean_errors: dict[str, list[float]], options: SimulateOptions) -> None:
+    steps = [round(share * options.steps) for share in SHOWN_SHARES]
+    header = ["Loss", *(f"step {step}" for step in steps)]
+    rows = [[loss, *(curve[step] for step in steps)] for loss, curve in mean_errors.items()]
+    log.info("Mean L1 error of x, y, w and h, from %d starting points:\n", options.points)
+    log.info("%s", format_table([header, *rows]))
+
+
+def _write_errors(path: Path, mean_errors: dict[str, list[float]], steps: int) -> None:
+    header = ["step", *mean_errors]
+    rows = [[step, *(f"{curve[step]:.6f}" for curve in mean_errors.values())] for step in range(steps + 1)]
+    write_atomically(path, csv_text([header, *rows]))
+
+
+def _animate(path: Path, losses: list[str], steps: int) -> None:
+    start = torch.tensor([ANIMATED_START])
+    target = torch.tensor([ANIMATED_TARGET])
+    trajectories = {loss: torch.cat(list(descend(loss, start, target, steps))).numpy() for loss in losses}
+    plots.animate(path, trajectories, target[0].numpy())
