@@ -60,7 +60,7 @@ def coco_document(records, class_count):
 def by_pycocotools(document, predictions):
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO()
-        truth.dataset = {"info": {}} | document  # pycocotools 2.0.9 needs this key
+        truth.dataset = {"info": {}} | document  # pycocotools 2.0.10 needs this key
         truth.createIndex()
         evaluation = COCOeval(truth, truth.loadRes(predictions), "bbox")
         evaluation.evaluate()
