@@ -112,7 +112,8 @@ def _to_uint8(array: NDArray[Any]) -> NDArray[Any]:
     array = np.nan_to_num(array.astype(np.float32), posinf=0).clip(0)
     peak = float(np.percentile(array, 99.9))  # the maximum may be a hot pixel, or an interpolation's overshoot
     white = next((white for white in WHITES if peak <= 1.25 * white), peak)
-    return (array * np.float32(255 / white)).clip(max=255).round().astype(np.uint8)
+    scaled = (array * np.float32(255 / white)).clip(max=255)
+    return np.asarray(scaled.round(), np.uint8)
 
 
 def _orientation(image: Image.Image) -> int | None:

@@ -162,7 +162,7 @@ class Predictor:
         if not backend.is_on_cpu:
             return 1
         possible = min(backend.threads, backend.max_parallel_batches)
-        return min(possible, self.max_parallel_batches or backend.most_lanes or possible)
+        return min(possible, self.max_parallel_batches or possible)
 
     def _detect_batch(self, batch: list[_BatchItem[Tag]], observe: Observer[Tag] | None) -> list[Detections]:
         views = [item.view for item in batch]

@@ -28,7 +28,6 @@ class Backend(ABC):
     description: str  # of the runtime and the device
     is_on_cpu = True
     max_parallel_batches = 4  # on a CPU; more would queue for the interpreter
-    most_lanes: int | None = None
     fixed_batch: int | None = None  # the only batch size that it takes, if there is one
 
     @abstractmethod

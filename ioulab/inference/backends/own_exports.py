@@ -28,7 +28,7 @@ def remove_own_exports(checkpoint: Path) -> None:
 
 
 def may_replace(kind: str, export: Path, stem: str) -> bool:
-    """Tell whether an export of that kind can go to `export`, which exists, without replacing another program's."""
+    """Tell whether an export of that kind can go to this existing path without replacing another program's model."""
     if kind == "onnx":
         return export.is_file() and _is_own_onnx(export)
     if kind == "torchscript":
