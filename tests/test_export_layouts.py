@@ -54,8 +54,7 @@ class SlotsLastHead(anchor.AnchorHead):
 
 @pytest.mark.slow
 def test_a_head_with_another_layout_exports_and_runs(cli, monkeypatch, tiny_data, val_images):
-    monkeypatch.setattr(anchor, "SlotsLastHead", SlotsLastHead, raising=False)
-    monkeypatch.setitem(registry.HEADS, "last", registry.HeadKind("anchor:SlotsLastHead", SlotsLastLayout))
+    monkeypatch.setitem(registry.HEADS, "last", registry.HeadKind(f"{__name__}:SlotsLastHead", SlotsLastLayout))
     weights = random_checkpoint(tiny_yaml(), ("ellipse", "rectangle", "triangle"), "last")
     paths = ioulab.export(weights, include=FORMATS, dynamic=True)
     image = val_images / "val0000.jpg"
