@@ -109,7 +109,7 @@ def _build_layer(spec: ModelSpec, layer: LayerSpec, probe: Any) -> tuple[nn.Modu
     if layer.module == "Concat":
         _check_concat(layer, probe)
     block = BLOCKS[layer.module]
-    args = _block_arguments(block, layer, spec.header.width_multiple)
+    args = _block_arguments(block, layer, spec.settings.width_multiple)
     copies = 1 if block.repeats_inside else layer.repeats
     modules = []
     for _ in range(copies):

@@ -96,7 +96,7 @@ class ModelSpec:
 
     origin: str  # names the yaml in messages
     document: dict[str, Any]  # the yaml as written, for checkpoints
-    header: ModelSettings
+    settings: ModelSettings
     anchors: Anchors | int  # a number is a count per level, to be fitted to the dataset
     layers: tuple[LayerSpec, ...]  # the last is the detection head
 
@@ -107,9 +107,9 @@ class ModelSpec:
 
     def activation_of(self, layer: LayerSpec) -> str:
         """Return the activation of that layer's Conv blocks, as the yaml writes it."""
-        if layer.in_head and self.header.head_activation:
-            return self.header.head_activation
-        return self.header.activation
+        if layer.in_head and self.settings.head_activation:
+            return self.settings.head_activation
+        return self.settings.activation
 
     def anchors_for(self, strides: Sequence[int]) -> Anchors:
         """Return the yaml's anchors for levels of those strides, or stand-ins if it gives only a count."""

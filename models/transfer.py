@@ -67,7 +67,7 @@ def transfer_layers(source: Network, target: Network) -> Transfer:
 
 def _stale_inputs(source: Network, target: Network, origins: Mapping[int, int]) -> list[StaleInput]:
     """Find the inputs that the target's yaml still numbers as the source's did, though layers have moved since."""
-    if source.spec.header.width_multiple != target.spec.header.width_multiple:
+    if source.spec.settings.width_multiple != target.spec.settings.width_multiple:
         return []  # layers of one shape are then at different depths, so their pairs say nothing of the wiring
     moved_to = {origin: index for index, origin in origins.items()}
     heads = {len(target.layers): len(source.layers)}

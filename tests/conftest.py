@@ -1,4 +1,5 @@
 import contextlib
+import csv
 import http.server
 import importlib.util
 import logging
@@ -85,6 +86,23 @@ def tensors_of(checkpoint):
     return {
         key: tensor.numpy().tobytes() for key, tensor in torch.load(checkpoint, weights_only=True)["tensors"].items()
     }
+
+
+def table(path):
+    """The rows of a CSV file."""
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def forget_plugins():
+    from ioulab.models.registry import BLOCKS
+    from ioulab.utils.iou import BOX_LOSSES
+
+    for registry in (BOX_LOSSES, BLOCKS):
+        for name in [name for name, entry in registry.items() if entry.plugin]:
+            del registry[name]
+    for name in [name for name in sys.modules if name.startswith("ioulab_plugin_")]:
+        del sys.modules[name]
 
 
 def wait_for(condition, process=None, seconds=120):

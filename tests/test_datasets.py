@@ -236,7 +236,7 @@ def test_a_difficult_box_is_neither_wanted_nor_a_cover_for_false_alarms(cli, ori
     exact = [Detections(one.boxes, np.full(len(one.boxes), 0.5 + one.ignored[0] / 4), one.classes) for one in records]
     speck = Detections(hard.boxes[:, [0, 1, 0, 1]] + (1, 1, 3, 3), exact[1].scores, exact[1].classes)
     nothing = exact[1][np.zeros(0, int)]
-    scores = [Matching(records, [exact[0], second], 3).coco_figures()["AP"] for second in (exact[1], nothing, speck)]
+    scores = [Matching(records, [exact[0], second], 3).coco_metrics()["AP"] for second in (exact[1], nothing, speck)]
     assert scores[:2] == pytest.approx([1, 1])
     assert scores[2] < 1
 

@@ -6,8 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
-from test_plugins import forget_plugins
+from conftest import ROOT, forget_plugins
 
 from ioulab.cli.commands import COMMANDS
 from ioulab.cli.flags import parse_flags
@@ -89,7 +88,7 @@ def test_the_export_page_runs(cli, demo_weights, tiny_data, val_images):
     Path("my.yaml").write_text(f"path: {tiny_data.parent}\n{tiny_data.read_text()}")
     shutil.copytree(val_images, "photos")
     shutil.copy(val_images / "val0000.jpg", "photo.jpg")
-    assert [cli(*words).code for words in commands_of(ROOT / "docs/export.md")] == [0, 0, 0]
+    assert [cli(*words).code for words in commands_of(ROOT / "docs/export.md")] == [0, 0, 0, 0]
     names = {}
     exec(python_blocks("export.md")[0], names)
     assert names["rows"].shape == (6300, 8)

@@ -12,9 +12,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from conftest import ROOT, run_main, snapshot
+from conftest import ROOT, forget_plugins, run_main, snapshot
 from test_nms import candidates_of
-from test_plugins import forget_plugins
 from tiny_networks import random_checkpoint, tiny_yaml
 
 import ioulab

@@ -146,7 +146,7 @@ def test_a_damaged_or_unwritable_cache_costs_time_alone(own_data, eager_cache, m
 def test_the_image_cache_keeps_what_fits(tiny_data):
     records, geometry = load_all_splits(tiny_data, ScanReport()).splits["train"], InputGeometry.square(64)
     whole = ImageCache(records, geometry)
-    store = ImageCache(records, geometry, "ram", room=0.3 * whole.whole_bytes)
+    store = ImageCache(records, geometry, "ram", room=0.3 * whole.total_bytes)
     assert all(np.array_equal(*pair) for pair in zip(store.read(), whole.read(), strict=True))
     assert [store[index] is store[index] for index in range(16)] == [True] * 4 + [False] * 12
 

@@ -113,14 +113,14 @@ def test_equals_pycocotools_on_cocos_own_example(shared):
         crowds, sizes = [one["iscrowd"] for one in truth], [one["area"] for one in truth]
         records.append(record(boxes, kinds, crowds, sizes, f"{image['id']}.jpg"))
         detections.append(found(guessed, [one["score"] for one in guesses], guessed_kinds))
-    figures = list(Matching(records, detections, len(classes)).coco_figures().values())
+    figures = list(Matching(records, detections, len(classes)).coco_metrics().values())
     assert figures == pytest.approx(by_pycocotools(document, predictions).stats.tolist(), abs=1e-12)
     assert figures[:3] == pytest.approx([0.505, 0.697, 0.573], abs=5e-4)
 
 
 def test_one_of_two_objects_found_is_0_505():
     truth = record([[0, 0, 50, 50], [100, 100, 150, 150]], [0, 0])
-    assert Matching([truth], [found([[0, 0, 50, 50]], [0.9], [0])], 1).coco_figures()["AP"] == pytest.approx(51 / 101)
+    assert Matching([truth], [found([[0, 0, 50, 50]], [0.9], [0])], 1).coco_metrics()["AP"] == pytest.approx(51 / 101)
 
 
 def test_no_detections_score_zero():

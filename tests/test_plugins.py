@@ -1,11 +1,9 @@
-import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, tensors_of
+from conftest import ROOT, forget_plugins, tensors_of
 
 import ioulab
-from ioulab.models.registry import BLOCKS
 from ioulab.utils.iou import BOX_LOSSES
 
 LOSS = "import ioulab\n\n@ioulab.register_box_loss\ndef mine(pred, target):\n    return {}\n"
@@ -17,14 +15,6 @@ class Mixer(torch.nn.Conv2d):
     def __init__(self, channels_in, channels):
         super().__init__(channels_in, channels, 1)
 """
-
-
-def forget_plugins():
-    for table in (BOX_LOSSES, BLOCKS):
-        for name in [name for name, entry in table.items() if entry.plugin]:
-            del table[name]
-    for name in [name for name in sys.modules if name.startswith("ioulab_plugin_")]:
-        del sys.modules[name]
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from conftest import ROOT, tensors_of, wait_for
-from test_study import table
+from conftest import ROOT, table, tensors_of, wait_for
 
 import ioulab
 from ioulab.config.options.training import TrainOptions

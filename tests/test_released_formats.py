@@ -9,8 +9,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, snapshot
-from test_study import table
+from conftest import ROOT, snapshot, table
 
 import ioulab
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import ROOT, wait_for
-from test_plugins import LOSS, forget_plugins
-from test_study import table
+from conftest import ROOT, forget_plugins, table, wait_for
+from test_plugins import LOSS
 
 from ioulab.config.hyp import build_hyp
 from ioulab.search.space import hyp_of, search_space

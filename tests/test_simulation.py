@@ -2,9 +2,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import forget_plugins, table
 from PIL import Image
-from test_plugins import forget_plugins
-from test_study import table
 
 from ioulab.simulation.regression import regression_errors, start_points
 

@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
-from test_study import table
+from conftest import ROOT, table
 
 from ioulab.config.options.training import ExecutorOptions, TrainOptions
 from ioulab.study import slurm as cluster

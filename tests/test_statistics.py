@@ -101,7 +101,7 @@ def test_weighted_ap_is_cocos_on_the_repeated_images(seed, tmp_path):
     scenes = [scene(rng, tmp_path) for _ in range(12)]
     rankings = list(matching_of(scenes).rankings())
     for draw in (np.arange(12), *rng.integers(12, size=(3, 12))):
-        expected = matching_of([scenes[index] for index in draw]).coco_figures()["AP"]
+        expected = matching_of([scenes[index] for index in draw]).coco_metrics()["AP"]
         assert weighted_ap(rankings, np.bincount(draw, minlength=12)[None]) == pytest.approx([expected])
 
 
@@ -109,7 +109,7 @@ def test_the_resampled_interval_is_as_wide_as_fresh_splits_vary(tmp_path):
     rng = np.random.default_rng(0)
     splits = [matching_of([scene(rng, tmp_path) for _ in range(60)]) for _ in range(60)]
     widths = [np.diff(interval(resampled_ap(list(split.rankings())))) for split in splits[:6]]
-    assert np.mean(widths) == pytest.approx(3.92 * np.std([split.coco_figures()["AP"] for split in splits]), rel=0.2)
+    assert np.mean(widths) == pytest.approx(3.92 * np.std([split.coco_metrics()["AP"] for split in splits]), rel=0.2)
 
 
 def test_image_f1_and_error_costs_of_known_mistakes(tmp_path):

@@ -1,4 +1,3 @@
-import csv
 import html
 import json
 import os
@@ -14,8 +13,7 @@ import psutil
 import pytest
 import torch
 import yaml
-from conftest import ROOT, run_main, tensors_of, wait_for
-from test_plugins import forget_plugins
+from conftest import ROOT, forget_plugins, run_main, table, tensors_of, wait_for
 
 import ioulab
 from ioulab.config.hyp import build_hyp
@@ -29,11 +27,6 @@ from ioulab.study.worker import Worker
 from ioulab.training.history import History
 
 ARMS = ("--box-loss", "ciou", "eiou")
-
-
-def table(path):
-    with Path(path).open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def flags_of(data, epochs=2):

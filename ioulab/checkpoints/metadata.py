@@ -119,6 +119,7 @@ class ExportMeta(ModelMeta):
             width, height = map(int, own.get("frame", (YOLOV5_SIZE, YOLOV5_SIZE)))
         head_spec = None
         if own:
+            head_kind(own["decode"], path)  # refuses the head of a later release
             head_spec = HeadSpec(tuple(own["strides"]), as_anchors(own.get("anchors", ())), own["decode"])
         return cls(
             names=_class_names(path, metadata, output_shape),

@@ -91,12 +91,12 @@ def _log_counts(dataset: Dataset) -> None:
     rows: list[tuple[object, ...]] = [
         ("", *dataset.splits),
         ("Images", *map(len, splits)),
-        ("  with no boxes", *backgrounds),
+        ("- with no boxes", *backgrounds),
         ("Crowd or difficult boxes", *ignored),
         ("Objects", *map(sum, class_counts)),
     ]
     for class_id, name in enumerate(dataset.names):
-        rows.append((f"  {name}", *(counts[class_id] for counts in class_counts)))
+        rows.append((f"- {name}", *(counts[class_id] for counts in class_counts)))
     log.info("\n%s", format_table(rows))
 
     for split, counts in zip(dataset.splits, class_counts, strict=True):

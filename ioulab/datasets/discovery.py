@@ -12,7 +12,7 @@ from ioulab.datasets.lists import IMAGE_LINE, listed_images
 from ioulab.datasets.paths import SPLIT_WORDS, numbered_lines, read_class_list, split_named_by, walk
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
-from ioulab.imaging.images import is_picture
+from ioulab.imaging.images import is_image_name
 from ioulab.system.yaml_files import read_yaml
 
 Splits = dict[str, list[SplitSource]]
@@ -139,7 +139,7 @@ def _images_except(list_file: Path, excluded_list: Path) -> list[Path]:
 
 
 def _splits_from_list_files(root: Path, names: list[str]) -> Splits:
-    image_stems = {Path(name).stem for name in names if is_picture(name)}
+    image_stems = {Path(name).stem for name in names if is_image_name(name)}
     lists = []
     for name in names:
         is_label_file = name[: -len(".txt")] in image_stems
@@ -153,7 +153,7 @@ def _splits_from_list_files(root: Path, names: list[str]) -> Splits:
 def _splits_from_folder_names(root: Path) -> Splits:
     image_names = {}
     for folder, names in walk(root):
-        if found := list(filter(is_picture, names)):
+        if found := list(filter(is_image_name, names)):
             image_names[folder] = found
     if not image_names:
         raise IoULabError(f"no images in {root}. Give a data yaml, or the folder that holds the images and labels.")

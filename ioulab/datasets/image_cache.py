@@ -57,7 +57,7 @@ class ImageCache:
             self._kept_count = int((bytes_before[1:] <= room).sum())
         else:
             self._kept_count = 0
-        self.whole_bytes = int(bytes_before[-1])
+        self.total_bytes = int(bytes_before[-1])
         self.kept_bytes = int(bytes_before[self._kept_count])
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ioulab.datasets.paths import child_folder, names_in, prefix_of
 from ioulab.datasets.scan_report import ScanReport
-from ioulab.imaging.images import is_picture
+from ioulab.imaging.images import is_image_name
 
 IMAGE_FOLDER = re.compile(r"(?i)(?P<prefix>.*[_ -])?(?:(?:jpeg)?images?|imgs?)")  # images, JPEGImages, train_images
 CLASS_LISTS = ("classes.txt", "_classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt")
@@ -43,7 +43,7 @@ class LabelFinder:
         folders = {folder for folder, _ in _folders_and_names(images)}
         image_counts: Counter[str | None] = Counter()
         for folder in folders:
-            image_names = filter(is_picture, names_in(Path(folder)))
+            image_names = filter(is_image_name, names_in(Path(folder)))
             image_counts.update(self._label(folder, name) for name in image_names)
         strays = {label for label in self._possible_labels(folders) if image_counts[label] != 1}
         for label in sorted(strays):

@@ -17,7 +17,7 @@ from ioulab.datasets.scan_report import ScanReport, indented_list
 from ioulab.datasets.sources import NoLabelsError, SourceReader
 from ioulab.datasets.splits import hold_out, shared_images
 from ioulab.errors import IoULabError
-from ioulab.imaging.images import is_picture
+from ioulab.imaging.images import is_image_name
 from ioulab.system.files import locate
 from ioulab.system.tables import counted
 from ioulab.system.yaml_files import read_yaml
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 ANNOTATION_SUFFIXES = (".json", ".txt")  # of the files that `--data` may name in place of a yaml
 
 
-def describe(data: Path) -> DatasetConfig:
+def read_dataset_config(data: Path) -> DatasetConfig:
     """Return the config of a data yaml, a folder or an annotation file, without reading its labels."""
     path = absolute_path(locate(data, "dataset"))
     if path.is_dir():
@@ -39,7 +39,7 @@ def describe(data: Path) -> DatasetConfig:
 
 def load_dataset(data: Path, splits: Sequence[str], skip_bad: bool = False) -> Dataset:
     """Return the dataset with those splits, each of which must have boxes. A missing val is held out of train."""
-    config = describe(data)
+    config = read_dataset_config(data)
     scan_report = ScanReport()
     named_splits = config.splits.keys() | config.missing.keys()
     holds_out_val = "val" not in named_splits and "train" in named_splits and "test" not in splits
@@ -53,12 +53,12 @@ def load_dataset(data: Path, splits: Sequence[str], skip_bad: bool = False) -> D
     if "train" in splits and "val" in splits:
         note_shared_images(dataset, scan_report)
     scan_report.log_repairs()
-    return dataset
+    return dataclasses.replace(dataset, warnings=scan_report.summary())
 
 
 def load_all_splits(data: Path, scan_report: ScanReport) -> Dataset:
     """Return every split that the dataset has, and hold out none. Faults are left in `scan_report`."""
-    config = describe(data)
+    config = read_dataset_config(data)
     for split, error in config.missing.items():
         if split != "test":
             raise error
@@ -163,6 +163,6 @@ def _note_unused_images(config: DatasetConfig, records: dict[str, list[Record]],
         if split_named_by(folder.relative_to(config.root).parts) == "test":
             continue
         prefix = prefix_of(folder)
-        for name in filter(is_picture, names):
+        for name in filter(is_image_name, names):
             if prefix + name not in used:
                 scan_report.note("Images that no split lists were left out", prefix + name)

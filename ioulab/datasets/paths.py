@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from ioulab.errors import IoULabError, reraise
-from ioulab.imaging.images import is_picture
+from ioulab.imaging.images import is_image_name
 from ioulab.system.run_folders import RUN_MARK
 
 TEXT_BYTE_LIMIT = 1 << 30
@@ -95,7 +95,7 @@ def walk(folder: Path, depth: int = 64) -> Iterator[tuple[Path, list[str]]]:
 
 def images_under(folder: Path) -> list[Path]:
     """Return the images in the folder and in all folders below it."""
-    return [parent / name for parent, files in walk(folder) for name in files if is_picture(name)]
+    return [parent / name for parent, files in walk(folder) for name in files if is_image_name(name)]
 
 
 def prefix_of(folder: Path) -> str:

@@ -50,6 +50,7 @@ class Dataset:
     category_ids: tuple[int, ...]  # each class's id in COCO files
     held_out: bool = False  # the dataset has no val split, so one was taken from the train split
     skipped: tuple[str, ...] = ()  # the faults of the images that were left out
+    warnings: tuple[str, ...] = ()  # what the scan warned of, in a sentence each, for reports
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,10 @@ class ScanReport:
             advice = f"`ioulab check` lists {counted(len(faults) - 1, 'more fault')}, and {advice}"
         raise IoULabError(f"{faults[0]} ({advice})")
 
+    def summary(self) -> tuple[str, ...]:
+        """Return a sentence for each kind of repair, with its count. It names no path, as a report may be shared."""
+        return tuple(f"{repair} ({len(locations):,})." for repair, locations in self.repairs.items())
+
     def log_repairs(self, limit: int | None = LOCATIONS_SHOWN) -> None:
         """Log a warning for each kind of repair, with at most `limit` of its locations."""
         for repair, locations in self.repairs.items():

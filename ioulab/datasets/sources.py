@@ -22,7 +22,7 @@ from ioulab.datasets.scan_report import ScanReport
 from ioulab.datasets.voc import read_voc_boxes
 from ioulab.datasets.yolo import read_yolo_boxes, read_yolo_in_bulk
 from ioulab.errors import IoULabError
-from ioulab.imaging.images import is_picture
+from ioulab.imaging.images import is_image_name
 from ioulab.system.concurrency import progress
 
 PER_IMAGE_FORMATS = (  # the format that labels the most images reads them
@@ -77,7 +77,7 @@ class SourceReader:
             return self._read_images(source, source[0].parent)
         if source.is_dir():
             return self._read_images(images_under(source), source)
-        if is_picture(source):
+        if is_image_name(source):
             return self._read_images([source], source)
         return self._read_file(source)
 

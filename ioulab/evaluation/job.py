@@ -147,7 +147,7 @@ def _reserve_outputs(ledger: Ledger, subfolders: list[str], dataset: Dataset, op
     if options.save_json:
         names.append("predictions.json")
     if options.task != "speed":
-        names += report.PICTURES
+        names += report.PLOT_FILES
     patterns = [glob.escape(subfolder) + name for subfolder in subfolders for name in names]
     ledger.reserve(["metrics.json", *patterns])
 

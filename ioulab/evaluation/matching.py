@@ -120,7 +120,7 @@ class Matching:
         for chunk in _chunks(len(other_classes)):
             self._match(other_classes[chunk])
 
-    def coco_figures(self) -> dict[str, float]:
+    def coco_metrics(self) -> dict[str, float]:
         """Return COCO's twelve metrics. As in COCO, one is -1 where the split has no object of its size."""
         tables = {
             "AP": self.precision,

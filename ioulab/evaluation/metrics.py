@@ -113,7 +113,7 @@ def measure(matching: Matching, names: Sequence[str]) -> Metrics:
             false_alarms_per_background_image=float(alarms[best] / background_count) if background_count else None,
         )
 
-    coco = matching.coco_figures()
+    coco = matching.coco_metrics()
     overall = mean_of_rows("all", slice(None), len(matching.records), false_alarms.sum(axis=0))
     overall = dataclasses.replace(overall, AP=coco["AP"], AP50=coco["AP50"], AP75=coco["AP75"])  # to the last bit
     image_counts = _images_per_class(matching)

@@ -12,7 +12,7 @@ from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.records import Dataset, Record
 from ioulab.evaluation.matching import Matching
 from ioulab.imaging.letterbox import Letterbox
-from ioulab.inference.predictor import Input, Observer, Predictor
+from ioulab.inference.predictor import Observer, Predictor, PreparedImage
 from ioulab.system.concurrency import prefetch, progress
 from ioulab.utils.boxes import Detections, Size
 
@@ -33,7 +33,7 @@ def predict_split(
     def padded_size(index: int) -> Size:
         return predictor.views(images.records[index].size)[0].padded
 
-    def prepare(index: int) -> tuple[int, Input]:
+    def prepare(index: int) -> tuple[int, PreparedImage]:
         return index, predictor.prepare(images[index], images.records[index].size)
 
     def observe_batch(batch: Sequence[int], views: Sequence[Letterbox], raw: Tensor) -> None:

@@ -17,7 +17,7 @@ from ioulab.utils.boxes import to_xywh
 log = logging.getLogger(__name__)
 METRIC_NAMES = ("P", "R", "mAP50", "mAP50-95", "mAP75")
 CLASS_ROWS_LIMIT = 50  # from this many classes, only --verbose lists them
-PICTURES = (  # all that `draw_all` writes
+PLOT_FILES = (  # all that `draw_all` writes
     "PR_curve.png",
     "F1_curve.png",
     "P_curve.png",

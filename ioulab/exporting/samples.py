@@ -13,7 +13,7 @@ from ioulab.config.options.exporting import ExportOptions
 from ioulab.config.options.inference import ValOptions
 from ioulab.datasets import shapes
 from ioulab.datasets.image_cache import ImageCache
-from ioulab.datasets.loading import describe, load_dataset
+from ioulab.datasets.loading import load_dataset, read_dataset_config
 from ioulab.datasets.records import Dataset, Record
 from ioulab.evaluation.predictions import align_classes, match_split
 from ioulab.imaging.images import Pixels, read_image
@@ -47,7 +47,7 @@ class Samples:
     @classmethod
     def read(cls, data: Path, names: tuple[str, ...], options: ExportOptions) -> Samples:
         """Load the splits that are needed, and match the model's class names to the dataset's."""
-        present = describe(data).splits
+        present = read_dataset_config(data).splits
         # A dataset with only training images has a validation split made from them.
         split = "val" if "val" in present or "train" in present else next(iter(present), "val")
         calibration_split = "train" if options.int8 and "train" in present else split
@@ -88,7 +88,7 @@ class Samples:
         """Return the back end's COCO metrics on the scored split."""
         nms_config = ValOptions(single_cls=self.single_class).nms_config(tuple(self.classes))
         predictor = Predictor(backend, geometry, nms_config)
-        return match_split(predictor, self.dataset, self.split, self.classes, None, default_workers()).coco_figures()
+        return match_split(predictor, self.dataset, self.split, self.classes, None, default_workers()).coco_metrics()
 
     def latency(self, backend: Backend, geometry: InputGeometry) -> float:
         """Return the median milliseconds from one decoded image to its boxes, with nothing else running."""

@@ -17,7 +17,7 @@ from ioulab.utils.boxes import Size
 Pixels = NDArray[np.uint8]
 SUFFIXES = frozenset({".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
 UNREADABLE_SUFFIXES = frozenset({".dcm", ".dng", ".gif", ".heic", ".heif", ".jxl", ".pfm"})
-PICTURE_SUFFIXES = tuple(SUFFIXES | UNREADABLE_SUFFIXES)
+IMAGE_SUFFIXES = tuple(SUFFIXES | UNREADABLE_SUFFIXES)
 PIXEL_LIMIT = 175_000_000  # just under where Pillow refuses to open a file
 GREY = 114  # of padding
 ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations
@@ -33,10 +33,10 @@ class UnreadableImageError(IoULabError):
         super().__init__(f"cannot read {path}: {reason}. Replace or remove the file.")
 
 
-def is_picture(file: Path | str) -> bool:
+def is_image_name(file: Path | str) -> bool:
     """Tell by its name whether a file is an image. Unsupported formats count, so that they are reported."""
     name = file if isinstance(file, str) else file.name
-    return name.lower().endswith(PICTURE_SUFFIXES) and not name.startswith(".")
+    return name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith(".")
 
 
 @contextmanager
@@ -112,7 +112,7 @@ def _to_uint8(array: NDArray[Any]) -> NDArray[Any]:
     array = np.nan_to_num(array.astype(np.float32), posinf=0).clip(0)
     peak = float(np.percentile(array, 99.9))  # the maximum may be a hot pixel, or an interpolation's overshoot
     white = next((white for white in WHITES if peak <= 1.25 * white), peak)
-    scaled = (array * np.float32(255 / white)).clip(max=255)
+    scaled = np.minimum(array * np.float32(255 / white), 255)
     return np.asarray(scaled.round(), np.uint8)
 
 

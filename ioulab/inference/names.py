@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ioulab.checkpoints.metadata import ModelMeta
 from ioulab.datasets.classes import is_numbered
-from ioulab.datasets.loading import describe, load_dataset
+from ioulab.datasets.loading import load_dataset, read_dataset_config
 from ioulab.errors import IoULabError, suggestion
 from ioulab.system.files import locate
 
@@ -21,7 +21,7 @@ def class_names(meta: ModelMeta, data: Path | None) -> tuple[str, ...]:
         locate(data, "dataset")
         log.info("The model names its own classes, so the names in --data are not used.")
         return meta.names
-    names = describe(data).names or load_dataset(data, ("val",)).names
+    names = read_dataset_config(data).names or load_dataset(data, ("val",)).names
     if len(names) != len(meta.names):
         raise IoULabError(f"--data {data} has {len(names)} classes, and the model {len(meta.names)}.")
     return names

@@ -41,9 +41,6 @@ class PreparedImage(NamedTuple):
     views: list[Letterbox]
 
 
-Input = PreparedImage
-
-
 @dataclass(frozen=True)
 class _BatchItem(Generic[Tag]):
     """One network input: a whole image, or one of its tiles."""

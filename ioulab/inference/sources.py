@@ -11,7 +11,7 @@ from typing import Literal
 
 from ioulab.datasets.paths import numbered_lines, walk, written_path
 from ioulab.errors import IoULabError, without_secrets
-from ioulab.imaging.images import PICTURE_SUFFIXES, SUFFIXES, is_picture
+from ioulab.imaging.images import IMAGE_SUFFIXES, SUFFIXES, is_image_name
 from ioulab.system.files import safe_name, unique_names
 
 # A file with such a suffix counts as a video, so a damaged one is reported. FFmpeg is asked about other suffixes.
@@ -63,7 +63,7 @@ class MediaSource:
         shown = without_secrets(address)
         host, _, file_name = shown.partition("//")[2].partition("/")
         file = Path(file_name)
-        if is_picture(file) and not file_name.lower().endswith(".gif"):
+        if is_image_name(file) and not file_name.lower().endswith(".gif"):
             return cls("image", address, shown, file.stem, file.suffix)
         return cls("video", address, shown, file.stem or safe_name(f"stream_{host}"), file.suffix)
 
@@ -115,12 +115,12 @@ def _expand(written: str, base: Path, in_list: bool = False) -> list[MediaSource
 def _media(paths: list[Path]) -> list[MediaSource]:
     """Return the sources for those of the files that are images or videos."""
     sources = {path: MediaSource.of_file(path) for path in paths if _may_be_media(path)}
-    return [source for path, source in sources.items() if source.kind == "video" or is_picture(path)]
+    return [source for path, source in sources.items() if source.kind == "video" or is_image_name(path)]
 
 
 def _may_be_media(path: Path) -> bool:
     """Tell whether a file may be an image or a video. This rules out text far sooner than FFmpeg would."""
-    if is_picture(path) or path.suffix.lower() in VIDEO_SUFFIXES:
+    if is_image_name(path) or path.suffix.lower() in VIDEO_SUFFIXES:
         return True
     return path.suffix.lower() not in SIDECAR_SUFFIXES and path.is_file() and not TEXT.fullmatch(_first_bytes(path))
 
@@ -128,7 +128,7 @@ def _may_be_media(path: Path) -> bool:
 def _is_video(path: Path) -> bool:
     if path.suffix.lower() in VIDEO_SUFFIXES:
         return True
-    if path.name.lower().endswith(PICTURE_SUFFIXES) or not path.is_file() or BUNDLE.match(_first_bytes(path)):
+    if path.name.lower().endswith(IMAGE_SUFFIXES) or not path.is_file() or BUNDLE.match(_first_bytes(path)):
         return False
     from ioulab.inference.video import holds_video  # PyAV is slow to import
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ioulab.config.hyp import read_hyp
 from ioulab.config.options.training import HYP_FLAGS, CompareOptions, TrainOptions
-from ioulab.datasets.loading import describe
+from ioulab.datasets.loading import read_dataset_config
 from ioulab.errors import IoULabError, needs_extra
 from ioulab.plugins import load_plugins
 from ioulab.schema import pick
@@ -110,6 +110,6 @@ class Search:
     def _confirming_study(self) -> CompareOptions:
         left_out = ("project", "name", "exist_ok", "resume", *HYP_FLAGS)  # the hyp files hold those flags' keys
         shared = {key: value for key, value in self.options.to_dict().items() if key not in left_out}
-        task = "test" if "test" in describe(self.context.inputs.dataset.source).splits else None
+        task = "test" if "test" in read_dataset_config(self.context.inputs.dataset.source).splits else None
         hyps = [self.folder.path / name for name in (START_FILE, BEST_FILE)]
         return pick(CompareOptions, shared | {"hyp": hyps, "seed": self.seed + 1, "task": task})

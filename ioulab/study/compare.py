@@ -129,7 +129,7 @@ class Study:
         }
 
         def tuning_ap(variant: Arm) -> float:
-            return scores[variant.name][variant.hyp.loss.box].figure("AP")
+            return scores[variant.name][variant.hyp.loss.box].metric("AP")
 
         return [max(of_arm, key=tuning_ap) for of_arm in variants.values()], scores
 
@@ -166,4 +166,4 @@ def _with_gain(arm: Arm, factor: float) -> Arm:
 
 
 def _ending(score: Score) -> str:
-    return f"diverged in epoch {len(score.history) + 1}" if score.diverged else f"mAP50-95 {score.figure('AP'):.3f}"
+    return f"diverged in epoch {len(score.history) + 1}" if score.diverged else f"mAP50-95 {score.metric('AP'):.3f}"

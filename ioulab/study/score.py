@@ -65,7 +65,7 @@ class Score:
         """Tell whether the run diverged before its end."""
         return not self.coco
 
-    def figure(self, key: str) -> float:
+    def metric(self, key: str) -> float:
         """Return one of COCO's metrics. A run that diverged finds nothing, so it gets 0."""
         return self.coco.get(key, 0.0)
 

@@ -49,7 +49,7 @@ def choose_threads(options: RunOptions, dist: DistContext) -> int:
 
 def cached_bytes(dataset: Dataset, geometry: InputGeometry) -> int:
     """Return the size of all the dataset's images once they are resized."""
-    return sum(ImageCache(records, geometry).whole_bytes for records in dataset.splits.values())
+    return sum(ImageCache(records, geometry).total_bytes for records in dataset.splits.values())
 
 
 def ram_cache_limit(processes: int = 1) -> int:

@@ -63,8 +63,8 @@ def _report_layers(transfer: Transfer, network: Network, source: Network) -> Non
             stale.written,
             stale.expected,
         )
-    trained_activation = parse_activation(source.spec.header.activation)
-    activation = parse_activation(network.spec.header.activation)
+    trained_activation = parse_activation(source.spec.settings.activation)
+    activation = parse_activation(network.spec.settings.activation)
     if trained_activation != activation:
         log.warning("The weights were trained with %s, and this model uses %s.", trained_activation[0], activation[0])
 

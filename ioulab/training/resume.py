@@ -113,7 +113,7 @@ def _changed_keys(options: TrainOptions, saved: SavedRun) -> list[str]:
     if options.cfg:
         asked_model = read_model_spec(options.cfg)
         model = saved.network.spec
-        if (asked_model.layers, asked_model.header) != (model.layers, model.header):
+        if (asked_model.layers, asked_model.settings) != (model.layers, model.settings):
             changed.append("cfg")
     if options.weights and options.weights.name not in (Path(saved.settings.weights).name, "last.pt"):
         changed.append("weights")

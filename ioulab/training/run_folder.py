@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from ioulab import __version__
 from ioulab.datasets.records import Dataset
 from ioulab.errors import IoULabError
-from ioulab.evaluation.report import PICTURES
+from ioulab.evaluation.report import PLOT_FILES
 from ioulab.inference.backends.own_exports import remove_own_exports
 from ioulab.system.files import is_draft_file, write_atomically, write_unless_held_open
 from ioulab.system.run_folders import is_numbered_folder
@@ -31,7 +31,7 @@ EPOCH_WEIGHTS = tuple(f"weights/epoch{'[0-9]' * digits}.pt" for digits in range(
 OUTPUTS = (
     *REWRITTEN,
     *EPOCH_WEIGHTS,
-    *PICTURES,
+    *PLOT_FILES,
     "weights/best.pt",
     "weights/last.pt",
     "metrics.json",

@@ -56,7 +56,7 @@ def log_recipe(spec: RunSpec, data: TrainingData) -> None:
     if settings.world_size > 1:
         seen = "the whole batch" if settings.sync_bn else "each rank's share"
         log.info("Ranks: %d share each batch, and BatchNorm sees %s", settings.world_size, seen)
-    kept_share = data.train_images.kept_bytes / data.train_images.whole_bytes
+    kept_share = data.train_images.kept_bytes / data.train_images.total_bytes
     if settings.cache == "ram" and kept_share < 1:
         log.info(
             "Cache: %.0f%% of the training images fit in memory, and the others are read as needed", 100 * kept_share

@@ -107,7 +107,7 @@ def by_size(study: StudyResult) -> Figure:
     # COCO gives -1 for a size with no objects.
     keys = [key for key in SIZES if all(arm.by_seed(key).min() >= 0 for arm in study.arms)]
     groups = [SIZES[key] for key in keys]
-    return _bars(study.arms, groups, lambda score: [score.figure(key) for key in keys], "mAP50-95 points")
+    return _bars(study.arms, groups, lambda score: [score.metric(key) for key in keys], "mAP50-95 points")
 
 
 def class_means(study: StudyResult) -> dict[int, list[float]]:

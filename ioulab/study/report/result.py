@@ -83,7 +83,7 @@ class ArmResult:
 
     def by_seed(self, key: str = "AP") -> Floats:
         """Return the metric of each seed's run."""
-        return np.array([score.figure(key) for score in self.scores])
+        return np.array([score.metric(key) for score in self.scores])
 
     def mean(self, key: str = "AP") -> float:
         """Return the metric's mean over the seeds."""

@@ -85,7 +85,7 @@ def _recipe(arm: ArmResult) -> str:
 
 
 def _run_cell(score: Score) -> str:
-    return "diverged" if score.diverged else f"{score.figure('AP'):.3f}"
+    return "diverged" if score.diverged else f"{score.metric('AP'):.3f}"
 
 
 def summary_csv(study: StudyResult) -> str:
@@ -131,7 +131,7 @@ def runs_csv(study: StudyResult) -> str:
                 "epochs": len(score.history),
             }
             for key in COCO_KEYS:
-                value = score.figure(key)
+                value = score.metric(key)
                 row[key] = None if value < 0 else value  # COCO gives -1 for a size with no objects
             row["seconds"] = round(sum(epoch[SECONDS] for epoch in score.history))
             row["weights"] = weights.relative_to(study.folder).as_posix()
