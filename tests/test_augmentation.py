@@ -53,7 +53,7 @@ def test_with_no_augmentation_the_image_is_centred_and_untouched():
     pixels, boxes = scene.sample()
     assert np.array_equal(pixels[32:160], scene.images[0])
     assert (pixels[:32] == 114).all()
-    assert boxes == pytest.approx(scene.augmenter.records[0].objects(scene.augmenter.sizes[0])[0] + (0, 32, 0, 32))
+    assert boxes == pytest.approx(scene.augmenter.records[0].boxes / 2 + (0, 32, 0, 32))
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -118,7 +118,7 @@ def v5_by_the_definition(raw, targets, size, settings, spec):
         level = level.reshape(len(raw), size // stride, size // stride, 3, -1)
         wanted, boxes, labels = torch.zeros_like(level[..., 4]), [], []
         for (image, kind, corners), (number, anchor) in itertools.product(
-            zip(*targets, strict=True), enumerate(anchors)
+            zip(targets.images, targets.classes, targets.boxes, strict=True), enumerate(anchors)
         ):
             ratios = (corners[2:] - corners[:2]) / anchor
             x, y = (corners[:2] + corners[2:]) / 2 / stride

@@ -19,9 +19,9 @@ from ioulab.models.heads.registry import HEADS, HeadKind
 from ioulab.utils.assign import Matches
 from ioulab.utils.boxes import Candidates, sizes
 from ioulab.utils.families import FAMILIES, LossFamily
-from ioulab.utils.grid import grid_of, send
+from ioulab.utils.grid import grid_of
 from ioulab.utils.head_output import HeadOutput, Logits
-from ioulab.utils.loss import DetectionLoss, Loss
+from ioulab.utils.loss import DetectionLoss, Loss, without_ignored_regions
 
 pytestmark = pytest.mark.slow
 POSITIVES_PER_OBJECT = 3
@@ -160,7 +160,7 @@ class PointLoss(DetectionLoss):
 
     def assign(self, output, targets):
         device = output.grid.device
-        images, classes, boxes = (send(column, device) for column in targets)
+        images, classes, boxes = targets.on_device(device)
         iou = 1 - ioulab.box_loss(output.all_boxes()[images], boxes[:, None], "iou")  # (objects, slots)
         alignment = iou * output.all_scores()[images, :, classes] ** 0.1
         objects = torch.arange(len(boxes), device=device).repeat_interleave(POSITIVES_PER_OBJECT)
@@ -172,7 +172,8 @@ class PointLoss(DetectionLoss):
         class_logits = output.class_logits.flatten(0, 1)
         wanted = torch.zeros_like(class_logits)
         wanted[positives.flat_slots, positives.classes] = 1
-        cls = self.bce(class_logits, wanted, self.settings.cls_pw).sum() / count
+        by_slot = self.bce(class_logits, wanted, self.settings.cls_pw).view_as(output.class_logits)
+        cls = without_ignored_regions(by_slot, output, targets, positives).sum() / count
         terms = torch.stack((self.settings.box * box, self.settings.cls * cls))
         return Loss(terms.sum(), terms.detach())
 

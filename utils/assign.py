@@ -5,29 +5,45 @@ These two assigners go by the anchors alone, so they run in NumPy, and a GPU ste
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ioulab.utils.anchors import side_ratio, size_iou
-from ioulab.utils.boxes import Floats, Ints, to_cxcywh
+from ioulab.utils.boxes import Flags, Floats, Ints, to_cxcywh, whole_pixels
 from ioulab.utils.grid import Grid, send
 
 
+class Regions(NamedTuple):
+    """Parts of a batch's images."""
+
+    images: Ints  # (n,) index in the batch
+    boxes: Floats  # (n, 4) xyxy in the input's pixels
+
+
+NO_REGIONS = Regions(np.zeros(0, int), np.zeros((0, 4), np.float32))
+
+
 class Targets(NamedTuple):
-    """The objects of a batch."""
+    """The objects of a batch, and the regions that are neither objects nor background."""
 
     images: Ints  # (n,) index in the batch, ascending
     classes: Ints  # (n,)
     boxes: Floats  # (n, 4) xyxy in the input's pixels
+    ignored: Regions = NO_REGIONS  # crowds, difficult boxes and the like
 
     @classmethod
-    def stack(cls, classes: Sequence[Ints], boxes: Sequence[Floats]) -> Targets:
-        """Join one array of classes and one of boxes per image."""
-        images = np.repeat(np.arange(len(boxes)), [len(image_boxes) for image_boxes in boxes])
-        return cls(images, np.concatenate(classes), np.concatenate(boxes).astype(np.float32))
+    def select(cls, images: Ints, classes: Ints, boxes: Floats, is_object: Flags, is_region: Flags) -> Targets:
+        """Pick the objects and the ignored regions out of all of a batch's boxes."""
+        boxes = boxes.astype(np.float32)
+        regions = Regions(images[is_region], boxes[is_region])
+        return cls(images[is_object], classes[is_object], boxes[is_object], regions)
+
+    def on_device(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the objects' images, classes and boxes as tensors."""
+        return send(self.images, device), send(self.classes, device), send(self.boxes, device)
 
 
 class Matches(NamedTuple):
@@ -68,6 +84,24 @@ def assign_by_ratio(targets: Targets, grid: Grid, anchor_t: float) -> Matches:
     origin = np.concatenate((np.arange(len(cell)), along_x, along_y))
     cells = np.concatenate((cell, (cell + step * (1, 0))[along_x], (cell + step * (0, 1))[along_y]))
     return _matches(objects[origin], grid.slot(levels[origin], cells, anchors[origin]), grid)
+
+
+def slots_in_regions(regions: Regions, grid: Grid, batch_size: int) -> Flags:
+    """Mark the (batch, slots) that an object in one of the regions could be assigned to.
+
+    These are the slots in the cells that a region touches, and in the two by two cells around its centre.
+    """
+    cxcywh = to_cxcywh(regions.boxes)
+    levels = []
+    for stride, (columns, rows) in zip(grid.strides, grid.shapes, strict=True):
+        centre = cxcywh[:, :2] / stride
+        reach = np.maximum(cxcywh[:, 2:] / stride, 1) / 2
+        spans = whole_pixels(np.hstack((centre - reach, centre + reach))).clip(0)  # in cells
+        cells = np.zeros((batch_size, rows, columns, grid.anchors.shape[1]), bool)
+        for image, (left, top, right, bottom) in zip(regions.images.tolist(), spans.tolist(), strict=True):
+            cells[image, top:bottom, left:right] = True
+        levels.append(cells.reshape(batch_size, -1))
+    return np.concatenate(levels, axis=1)
 
 
 def _cell(centre: Floats, shape: Ints) -> Ints:

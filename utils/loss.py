@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ioulab.utils.assign import Matches, Targets, assign_best_anchor, assign_by_ratio
+from ioulab.utils.assign import Matches, Targets, assign_best_anchor, assign_by_ratio, slots_in_regions
 from ioulab.utils.box_loss import BoxLoss, PairLosses
 from ioulab.utils.cross_entropy import cross_entropy
 from ioulab.utils.grid import Grid, send
@@ -41,7 +41,7 @@ class Positives(NamedTuple):
     @classmethod
     def of(cls, matches: Matches, targets: Targets, grid: Grid) -> "Positives":
         """Look up the object of each match."""
-        images, classes, boxes = (send(column, grid.device).index_select(0, matches.objects) for column in targets)
+        images, classes, boxes = (column.index_select(0, matches.objects) for column in targets.on_device(grid.device))
         levels = grid.level_one_hot.index_select(0, matches.slots)
         return cls(matches.slots, images * len(grid) + matches.slots, levels, boxes, classes)
 
@@ -66,7 +66,7 @@ class DetectionLoss(nn.Module, ABC):
 
     @abstractmethod
     def compute(self, output: HeadOutput, targets: Targets, positives: Positives) -> Loss:
-        """Compute the family's terms."""
+        """Compute the family's terms. The losses that train the background go through `without_ignored_regions`."""
 
     @abstractmethod
     def weight_of_shard(self, share: float) -> float:
@@ -128,7 +128,8 @@ class V5Loss(DetectionLoss):
         pairs = self.box_term(output, logits, positives)
         box = (share * pairs.loss).sum()
 
-        by_level = self.objectness_bce(logits, positives, pairs).split(output.grid.level_slots.tolist(), dim=1)
+        by_slot = without_ignored_regions(self.objectness_bce(logits, positives, pairs), output, targets, positives)
+        by_level = by_slot.split(output.grid.level_slots.tolist(), dim=1)
         balance = THREE_LEVEL_BALANCE if levels == 3 else LEVEL_BALANCE[:levels]
         obj = torch.stack([weight * level.mean() for weight, level in zip(balance, by_level, strict=True)]).sum()
 
@@ -163,7 +164,8 @@ class V4Loss(DetectionLoss):
 
         slot_weight = settings.lambda_noobj * ~ignored_slots(output.all_boxes(), targets, settings.ignore_iou)
         slot_weight.view(-1).index_fill_(0, positives.flat_slots, 1)
-        obj = (slot_weight * self.objectness_bce(logits, positives, pairs)).sum()
+        by_slot = without_ignored_regions(self.objectness_bce(logits, positives, pairs), output, targets, positives)
+        obj = (slot_weight * by_slot).sum()
 
         cls = self.class_bce(logits, positives).sum()
 
@@ -190,6 +192,15 @@ class V3Loss(V4Loss):
         predicted = output.decode(logits.box.detach(), positives.slots)
         iou = Pairs(predicted, positives.boxes, Context(self.settings)).iou
         return PairLosses(loss, loss, iou)
+
+
+def without_ignored_regions(losses: Tensor, output: HeadOutput, targets: Targets, positives: Positives) -> Tensor:
+    """Zero the (batch, slots) or (batch, slots, classes) losses within ignored regions, except those of positives."""
+    if len(targets.ignored.boxes) == 0:
+        return losses
+    is_left_out = send(slots_in_regions(targets.ignored, output.grid, output.batch_size), losses.device)
+    is_left_out.view(-1).index_fill_(0, positives.flat_slots, False)
+    return losses.masked_fill(is_left_out if losses.ndim == 2 else is_left_out[..., None], 0)
 
 
 def ignored_slots(predicted: Tensor, targets: Targets, threshold: float) -> Tensor:

@@ -32,12 +32,9 @@ class Record:
     file_bytes: int = 0
     tail_crc: int = 0  # see `ImageHeader`
 
-    def objects(self, resized: Size | None = None) -> tuple[Floats, Ints]:
-        """Return the boxes and classes that are not ignored. With `resized`, the boxes are scaled to that size."""
-        boxes = self.boxes[~self.ignored]
-        if resized:
-            boxes = boxes * np.divide((*resized, *resized), (*self.size, *self.size))
-        return boxes, self.classes[~self.ignored]
+    def objects(self) -> tuple[Floats, Ints]:
+        """Return the boxes and classes that are not ignored."""
+        return self.boxes[~self.ignored], self.classes[~self.ignored]
 
 
 @dataclass(frozen=True)

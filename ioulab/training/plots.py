@@ -16,11 +16,13 @@ from ioulab.imaging.images import write_image
 from ioulab.training.history import METRIC_TITLES, METRICS, History
 from ioulab.training.inputs import TrainingData
 from ioulab.training.loader import Batch
+from ioulab.utils.assign import Targets
 from ioulab.utils.boxes import Floats, Ints, to_cxcywh
 from ioulab.utils.head_spec import Anchors
 
 BATCHES_DRAWN = 3
 IMAGES_PER_SHEET = 16
+IGNORED_COLOUR = (255, 255, 255)
 MOST_NAMED_BARS = 30  # with more classes, the bars are numbered
 
 
@@ -33,12 +35,21 @@ def draw_inputs(folder: Path, data: TrainingData, anchors: Anchors) -> None:
 
 
 def _draw_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
-    targets = batch.targets
-    panels = []
-    for index, pixels in enumerate(batch.pixels[:IMAGES_PER_SHEET].cpu().numpy()):
-        is_in_image = targets.images == index
-        panels.append(Panel(pixels, Marks.of_objects(targets.boxes[is_in_image], targets.classes[is_in_image], names)))
+    images = batch.pixels[:IMAGES_PER_SHEET].cpu().numpy()
+    panels = [Panel(pixels, _target_marks(batch.targets, index, names)) for index, pixels in enumerate(images)]
     write_image(path, contact_sheet(panels))
+
+
+def _target_marks(targets: Targets, image: int, names: Sequence[str]) -> Marks:
+    """Return the marks of one image's objects, and then of its ignored regions."""
+    is_in_image = targets.images == image
+    objects = Marks.of_objects(targets.boxes[is_in_image], targets.classes[is_in_image], names)
+    regions = targets.ignored.boxes[targets.ignored.images == image]
+    return Marks(
+        boxes=np.concatenate((objects.boxes, regions)),
+        colours=[*objects.colours, *(IGNORED_COLOUR for _ in regions)],
+        labels=[*objects.labels, *("ignored" for _ in regions)],
+    )
 
 
 def _plot_labels(path: Path, images: ImageCache, names: Sequence[str], anchors: Anchors) -> None:

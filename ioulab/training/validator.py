@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,13 +80,11 @@ class Validator:
 
 
 def _targets_in(letterboxes: Sequence[Letterbox], records: Sequence[Record]) -> Targets:
-    """Return the objects that a batch of network inputs shows."""
-    all_classes = []
-    all_boxes = []
-    for letterbox, record in zip(letterboxes, records, strict=True):
-        boxes, classes = record.objects()
-        boxes = clip(letterbox.to_input(boxes), letterbox.padded)
-        is_visible = areas(boxes) > 0
-        all_classes.append(classes[is_visible])
-        all_boxes.append(boxes[is_visible])
-    return Targets.stack(all_classes, all_boxes)
+    """Return the objects and the ignored regions that a batch of network inputs shows."""
+    inputs = zip(letterboxes, records, strict=True)
+    boxes = np.concatenate([clip(letterbox.to_input(record.boxes), letterbox.padded) for letterbox, record in inputs])
+    images = np.repeat(np.arange(len(records)), [len(record.boxes) for record in records])
+    classes = np.concatenate([record.classes for record in records])
+    is_ignored = np.concatenate([record.ignored for record in records])
+    is_shown = areas(boxes) > 0
+    return Targets.select(images, classes, boxes, is_shown & ~is_ignored, is_shown & is_ignored)

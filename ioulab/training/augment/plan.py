@@ -72,18 +72,20 @@ class Augmenter:
         return AugmentPlan(size, tuple(warped), blend, (hue, saturation, value))
 
     def targets(self, plans: Sequence[AugmentPlan]) -> Targets:
-        """Return the objects that a batch of plans shows. The plans have one size."""
+        """Return the objects and the ignored regions that a batch of plans shows. The plans have one size."""
         patches: list[Patch] = []
         samples = []  # the index in the batch of each patch's plan
         for sample, plan in enumerate(plans):
             for scene in plan.scenes:
                 patches += scene
                 samples += [sample] * len(scene)
-        objects = [self.records[patch.image].objects(self.sizes[patch.image]) for patch in patches]
-        boxes, classes = zip(*objects, strict=True)
-        patch_of_box = np.repeat(np.arange(len(patches)), [len(patch_boxes) for patch_boxes in boxes])
+        records = [self.records[patch.image] for patch in patches]
+        patch_of_box = np.repeat(np.arange(len(patches)), [len(record.boxes) for record in records])
+        classes = np.concatenate([record.classes for record in records])
+        is_ignored = np.concatenate([record.ignored for record in records])
 
-        whole = np.concatenate(boxes)
+        zooms = np.divide([self.sizes[patch.image] for patch in patches], [record.size for record in records])
+        whole = np.concatenate([record.boxes for record in records]) * np.tile(zooms, 2)[patch_of_box]
         cropped = box_ops.intersection(whole, np.array([patch.crop for patch in patches], float)[patch_of_box])
         warped = box_ops.transform(cropped, np.array([patch.matrix for patch in patches])[patch_of_box])
         visible = box_ops.clip(warped, plans[0].size)
@@ -92,8 +94,9 @@ class Augmenter:
         kept = (shorter > LEAST_SIDE) & (longer < MOST_ASPECT_RATIO * shorter)
         kept &= box_ops.areas(cropped) > LEAST_AREA_SHARE * box_ops.areas(whole)
         kept &= box_ops.areas(visible) > LEAST_AREA_SHARE * box_ops.areas(warped)
+        is_shown = (box_ops.areas(cropped) > 0) & (shorter > 0)  # any part of a crowd may hold a whole object
         sample_of_box = np.array(samples)[patch_of_box]
-        return Targets(sample_of_box[kept], np.concatenate(classes)[kept], visible[kept].astype(np.float32))
+        return Targets.select(sample_of_box, classes, visible, kept & ~is_ignored, is_shown & is_ignored)
 
     def _window(self, image: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         """Return the left, top, width and height of the whole image, or under --tile of a random part."""
