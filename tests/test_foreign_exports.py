@@ -12,7 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 from test_export import needs_torchscript
 
 import ioulab
-from ioulab.imaging.images import GREY, write_image
+from ioulab.imaging.images import write_image
+from ioulab.imaging.pixel_values import GREY
 from ioulab.inference.backends import runtimes
 
 SIDE = 128

@@ -8,6 +8,7 @@ import numpy as np
 
 from ioulab.config.options.datasets import CheckOptions
 from ioulab.datasets.image_cache import ImageCache
+from ioulab.datasets.image_notes import inspect_image
 from ioulab.datasets.loading import load_all_splits, note_shared_images, with_held_out_val
 from ioulab.datasets.records import Dataset, Record
 from ioulab.datasets.scan_report import ScanReport, indented_list
@@ -63,10 +64,12 @@ def run_check(options: CheckOptions) -> None:
 def _without_undecodable_images(dataset: Dataset, scan_report: ScanReport) -> Dataset:
     """Decode every image, and leave out those that fail. A scan reads only the two ends of a file."""
     paths = list(dict.fromkeys(record.path for records in dataset.splits.values() for record in records))
-    faults = progress(prefetch(_decoding_fault, paths, default_workers()), "Decoding", len(paths))
-    for path, fault in zip(paths, faults, strict=True):
+    found = progress(prefetch(inspect_image, paths, default_workers()), "Decoding", len(paths))
+    for path, (fault, notes) in zip(paths, found, strict=True):
         if fault:
             scan_report.faults[path].append(fault)
+        for note in notes:
+            scan_report.note(note, path)
     splits = {
         split: [record for record in records if record.path not in scan_report.faults]
         for split, records in dataset.splits.items()
@@ -74,20 +77,12 @@ def _without_undecodable_images(dataset: Dataset, scan_report: ScanReport) -> Da
     return dataclasses.replace(dataset, splits=splits)
 
 
-def _decoding_fault(path: Path) -> str | None:
-    try:
-        read_image(path)
-    except IoULabError as fault:
-        return str(fault)
-    return None
-
-
 def _log_counts(dataset: Dataset) -> None:
     """Log a table of images and objects, with a column for each split."""
     splits = list(dataset.splits.values())
     class_counts = [_objects_per_class(records, len(dataset.names)) for records in splits]
     backgrounds = [sum(len(record.boxes) == 0 for record in records) for records in splits]
-    ignored = [sum(int(record.ignored.sum()) for record in records) for records in splits]
+    ignored = [sum(map(_ignored_count, records)) for records in splits]
     rows: list[tuple[object, ...]] = [
         ("", *dataset.splits),
         ("Images", *map(len, splits)),
@@ -103,6 +98,11 @@ def _log_counts(dataset: Dataset) -> None:
         absent = [name for name, count in zip(dataset.names, counts, strict=True) if not count]
         if absent:
             log.warning("The %s split has no object of: %s.", split, printable(", ".join(absent)))
+
+
+def _ignored_count(record: Record) -> int:
+    """Count a region that is ignored for every class once."""
+    return len(set(map(tuple, record.boxes[record.ignored].tolist())))
 
 
 def _objects_per_class(records: list[Record], class_count: int) -> list[int]:

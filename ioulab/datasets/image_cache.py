@@ -20,6 +20,7 @@ from ioulab.system.files import cache_folder, replacing
 from ioulab.utils.boxes import Floats, sizes
 
 Cache = Literal["ram", "device", "disk", "none"]
+DECODING = 2  # names the disk cache's files: raise it when an image comes to decode differently
 CHECKSUM_BYTES = 4  # they follow the array in a file of the disk cache
 FILL_LIMIT_PIXELS = 1_000_000_000  # a few seconds of decoding
 FILE_COST_PIXELS = 100_000  # opening a file takes as long as decoding this many pixels
@@ -100,7 +101,7 @@ class ImageCache:
     def _from_disk_cache(self, index: int) -> Pixels:
         key = hashlib.sha256(self.records[index].path.read_bytes()).hexdigest()
         width, height = self.sizes[index]
-        path = cache_folder() / "images" / key[:2] / f"{key}-{width}x{height}.npy"
+        path = cache_folder() / "images" / key[:2] / f"{key}-{width}x{height}-{DECODING}.npy"
         with contextlib.suppress(OSError):  # an image whose file is absent or damaged is decoded again
             content = path.read_bytes()
             if content[-CHECKSUM_BYTES:] == _checksum(content[:-CHECKSUM_BYTES]):

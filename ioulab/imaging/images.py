@@ -8,9 +8,10 @@ from typing import Any, cast
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
 from ioulab.errors import IoULabError
+from ioulab.imaging.pixel_values import is_transparency, on_grey, to_uint8
 from ioulab.system.run_folders import naming
 from ioulab.utils.boxes import Size
 
@@ -19,10 +20,8 @@ SUFFIXES = frozenset({".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png",
 UNREADABLE_SUFFIXES = frozenset({".dcm", ".dng", ".gif", ".heic", ".heif", ".jxl", ".pfm"})
 IMAGE_SUFFIXES = tuple(SUFFIXES | UNREADABLE_SUFFIXES)
 PIXEL_LIMIT = 175_000_000  # just under where Pillow refuses to open a file
-GREY = 114  # of padding
 ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations
 FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's flip code for an orientation, after any transposing
-WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)  # the largest value at each bit depth
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF")  # whatever a file's suffix says
 
 
@@ -52,6 +51,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UnreadableImageError(path, f"it has more than the limit of {PIXEL_LIMIT:,} pixels") from None
     except (OSError, ValueError, SyntaxError) as error:
         reason = getattr(error, "strerror", None) or "it is damaged or is not an image"
+        if isinstance(error, UnidentifiedImageError) and path.suffix.lower() in (".tif", ".tiff"):
+            reason += ", or has bands that are not read, such as more than four or several of floats"
         raise UnreadableImageError(path, reason.lower()) from None
 
 
@@ -67,15 +68,37 @@ def read_image(path: Path) -> Pixels:
     with _opened(path) as image:
         if image.format not in ("JPEG", "MPO") or image.mode != "RGB":
             pixels = from_pil(image)
-            is_dark = image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF") and pixels.max() < 64
-            return _in_full_depth(path, pixels) if is_dark else pixels
+            is_faint = image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF") and np.ptp(pixels) < 64
+            return _in_full_depth(path, pixels) if is_faint else pixels
         # OpenCV decodes an RGB JPEG to the same pixels, and faster. Its imread fails on some Windows paths.
         decoded = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
         return from_pil(image) if decoded is None else _upright(cast(Pixels, decoded), image)
 
 
+def is_turned_by_exif(path: Path) -> bool:
+    """Tell whether `read_image` turns or mirrors the pixels that the file stores."""
+    with _opened(path) as image:
+        orientation = image.getexif().get(ExifTags.Base.Orientation) if image.format == "TIFF" else _orientation(image)
+        return orientation in (*FLIPS, *ON_ITS_SIDE)
+
+
+def dropped_bands(path: Path) -> int:
+    """Return how many bands `read_image` leaves out: those of later pages, and any that is not a colour or alpha."""
+    with _opened(path) as image:
+        dropped = 0
+        if image.mode in ("RGBA", "LA"):
+            band = np.asarray(image.getchannel("A"))
+            dropped += int(np.ptp(band) > 0 and not is_transparency(band))
+        if image.format == "TIFF":
+            size = image.size  # a smaller page is a preview
+            pages = (page for page in ImageSequence.Iterator(image) if page.size == size)
+            kept = len(image.getbands())
+            dropped += sum(page.getexif().get(ExifTags.Base.SamplesPerPixel, 1) for page in pages) - kept
+        return dropped
+
+
 def _in_full_depth(path: Path, top_bytes: Pixels) -> Pixels:
-    """Decode a dark image again, with all its bits.
+    """Decode a faint image again, with all its bits.
 
     Pillow keeps only the top byte of 16-bit colour, which leaves almost nothing of a 12-bit camera's image.
     """
@@ -94,26 +117,19 @@ def from_pil(image: Image.Image) -> Pixels:
 
 
 def from_array(array: NDArray[Any]) -> Pixels:
-    """Convert a grey, RGB or RGBA array of any bit depth to uint8 RGB. Alpha is dropped."""
+    """Convert a grey, RGB or RGBA array of any bit depth to uint8 RGB."""
     if array.ndim == 2:
         array = array[..., None]
     if array.ndim != 3 or array.shape[2] > 4 or not array.size or array.dtype.kind not in "buif":
         raise IoULabError(
             f"an image array is (height, width) or (height, width, channels), not {array.shape} {array.dtype}."
         )
-    array = array[..., :3] if array.shape[2] >= 3 else array[..., :1]
-    if array.dtype != np.uint8:
-        array = _to_uint8(array)
-    return np.ascontiguousarray(array if array.shape[2] == 3 else array.repeat(3, axis=2))
-
-
-def _to_uint8(array: NDArray[Any]) -> NDArray[Any]:
-    """Scale from the bit depth in use. Cameras keep 10 to 14 bits in a 16-bit file, which would be near black."""
-    array = np.nan_to_num(array.astype(np.float32), posinf=0).clip(0)
-    peak = float(np.percentile(array, 99.9))  # the maximum may be a hot pixel, or an interpolation's overshoot
-    white = next((white for white in WHITES if peak <= 1.25 * white), peak)
-    scaled = np.minimum(array * np.float32(255 / white), 255)
-    return np.asarray(scaled.round(), np.uint8)
+    colours = array[..., :3] if array.shape[2] >= 3 else array[..., :1]
+    if colours.dtype != np.uint8:
+        colours = to_uint8(colours)
+    if array.shape[2] in (2, 4) and is_transparency(array[..., -1]):
+        colours = on_grey(colours, array[..., -1])
+    return np.ascontiguousarray(colours if colours.shape[2] == 3 else colours.repeat(3, axis=2))
 
 
 def _orientation(image: Image.Image) -> int | None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ioulab.errors import IoULabError
-from ioulab.imaging.images import GREY, PIXEL_LIMIT, Pixels, fitted_size
+from ioulab.imaging.images import PIXEL_LIMIT, Pixels, fitted_size
+from ioulab.imaging.pixel_values import GREY
 from ioulab.utils.boxes import Floats, Size, clip
 
 log = logging.getLogger(__name__)

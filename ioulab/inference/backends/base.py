@@ -13,7 +13,8 @@ import numpy as np
 
 from ioulab.checkpoints.metadata import ExportMeta, not_a_detector, numbered_names
 from ioulab.errors import IoULabError, first_line
-from ioulab.imaging.images import GREY, Pixels
+from ioulab.imaging.images import Pixels
+from ioulab.imaging.pixel_values import GREY
 from ioulab.models.heads.export_layout import ForeignLayout
 from ioulab.utils.boxes import Candidates, Floats, Size
 

@@ -6,7 +6,8 @@ import cv2
 import numpy as np
 
 from ioulab.datasets.image_cache import ImageCache
-from ioulab.imaging.images import GREY, Pixels, size_of
+from ioulab.imaging.images import Pixels, size_of
+from ioulab.imaging.pixel_values import GREY
 from ioulab.training.augment.plan import AugmentPlan, Scene, translation
 from ioulab.utils.boxes import clip, transform, whole_pixels
 

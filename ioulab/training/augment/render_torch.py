@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ioulab.datasets.image_cache import ImageCache
-from ioulab.imaging.images import GREY
+from ioulab.imaging.pixel_values import GREY
 from ioulab.training.augment.plan import AugmentPlan, Scene
 from ioulab.utils.boxes import Size
 from ioulab.utils.grid import send
