@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ioulab.datasets import scan_cache, sources
+from ioulab.datasets import label_formats, scan_cache
 from ioulab.datasets.headers import read_header
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import load_all_splits
@@ -51,8 +51,8 @@ def test_labels_read_in_bulk_equal_those_read_with_care(own_data, monkeypatch, s
             (random.choice(["\n", "\r\n"]).join(rows) + "\n" * random.integers(2)).encode()
         )
     in_bulk = scanned(own_data)
-    formats = [dataclasses.replace(label_format, read_in_bulk=None) for label_format in sources.PER_IMAGE_FORMATS]
-    monkeypatch.setattr(sources, "PER_IMAGE_FORMATS", formats)
+    formats = [dataclasses.replace(label_format, read_in_bulk=None) for label_format in label_formats.PER_IMAGE_FORMATS]
+    monkeypatch.setattr(label_formats, "PER_IMAGE_FORMATS", formats)
     assert in_bulk == scanned(own_data)
 
 

@@ -3,17 +3,21 @@
 import dataclasses
 import logging
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from ioulab.checkpoints.metadata import numbered_names
 from ioulab.datasets.dataset_config import DatasetConfig, names_problem
-from ioulab.datasets.records import Dataset, Record, RecordGroup
+from ioulab.datasets.records import ANY_CLASS, Dataset, Record, RecordGroup
+from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
 
 log = logging.getLogger(__name__)
 SINGLE_CLASS = ("item",)
+NOT_CLASSES = (ANY_CLASS, "_background_")  # labelme's list of classes starts with these
 
 
 def dataset_classes(config: DatasetConfig, groups: Sequence[RecordGroup]) -> tuple[tuple[str, ...], tuple[int, ...]]:
@@ -21,7 +25,7 @@ def dataset_classes(config: DatasetConfig, groups: Sequence[RecordGroup]) -> tup
     ids_by_name: dict[str, int] = {}
     for group in groups:  # val comes after train and so wins: saved predictions must use its ids
         if group.names and group.category_ids:
-            ids_by_name.update(zip(group.names, group.category_ids, strict=True))
+            ids_by_name.update(zip(group.names, group.category_ids, strict=False))
     names = _class_names(config, groups, ids_by_name)
     for group in groups:
         if group.names and (problem := names_problem(group.names)):
@@ -35,10 +39,13 @@ def dataset_classes(config: DatasetConfig, groups: Sequence[RecordGroup]) -> tup
 
 def _class_names(config: DatasetConfig, groups: Sequence[RecordGroup], ids_by_name: dict[str, int]) -> tuple[str, ...]:
     """Return the config's names, or else the labels' names (COCO's sorted by id, VOC's by name), or else numbers."""
-    label_names = {name for group in groups for name in group.names or ()}
+    label_names = {name for group in groups for name in group.names or ()} - {ANY_CLASS}
+    uses_ids = any(len(record.classes) for group in groups if group.names is None for record in group.records)
     if config.names is not None and not (label_names and is_numbered(config.names)):
+        if config.names[:2] == NOT_CLASSES and not uses_ids:
+            return tuple(name for name in config.names if name not in NOT_CLASSES or name in label_names)
         return config.names
-    if all(group.names is not None for group in groups):
+    if (label_names and not uses_ids) or all(group.names is not None for group in groups):
         return tuple(sorted(label_names, key=lambda name: (ids_by_name.get(name, 0), name)))
 
     log.warning("The classes have no names. Put them in classes.txt, one a line, or under 'names' in a data yaml.")
@@ -54,6 +61,8 @@ def renumbered(group: RecordGroup, names: tuple[str, ...]) -> list[Record]:
     class_ids = {name: class_id for class_id, name in enumerate(names)}
     new_ids = np.array([class_ids.get(name, -1) for name in group.names], int)
     records = []
+    if ANY_CLASS in group.names and ANY_CLASS not in names:
+        new_ids[group.names.index(ANY_CLASS)] = len(names)
     for record in group.records:
         classes = new_ids[record.classes]
         unknown = record.classes[classes < 0]
@@ -62,8 +71,37 @@ def renumbered(group: RecordGroup, names: tuple[str, ...]) -> list[Record]:
                 f"{group.origin}: {record.path.name} has the class '{group.names[unknown[0]]}', which is not among "
                 f"the dataset's names ({', '.join(names)}). Add the class to the names, or correct the label."
             )
-        records.append(dataclasses.replace(record, classes=classes))
+        records.append(_with_regions_for_each_class(dataclasses.replace(record, classes=classes), len(names)))
     return records
+
+
+def _with_regions_for_each_class(record: Record, class_count: int) -> Record:
+    """Turn each box whose class id is `class_count` into a crowd region of every class, as COCO's have one class."""
+    is_region = record.classes == class_count
+    if not is_region.any():
+        return record
+    objects = np.flatnonzero(~is_region)
+    regions = np.flatnonzero(is_region)
+    rows = np.concatenate((objects, regions.repeat(class_count)))
+    return dataclasses.replace(
+        record,
+        boxes=record.boxes[rows],
+        classes=np.concatenate((record.classes[objects], np.tile(np.arange(class_count), len(regions)))),
+        ignored=(record.ignored | is_region)[rows],
+        crowds=(record.crowds | is_region)[rows],
+        areas=record.areas[rows],
+    )
+
+
+def note_similar_names(names: Sequence[str], scan_report: ScanReport) -> None:
+    """Report the classes whose names differ only in case or spacing. They are most likely typing mistakes."""
+    spellings = defaultdict(list)
+    for name in names:
+        spellings[re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", unicodedata.normalize("NFKC", name)).casefold()].append(name)
+    for similar in spellings.values():
+        if len(similar) > 1:
+            repair = "Class names that differ only in case or spacing are separate classes"
+            scan_report.note(repair, ", ".join(map(repr, similar)))
 
 
 def as_single_class(dataset: Dataset) -> Dataset:

@@ -1,23 +1,23 @@
 """COCO JSON: one file of images, annotations and categories."""
 
-import json
+import os
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
+from ioulab.datasets.documents import ANNOTATION_BYTE_LIMIT, JsonObject, read_json
 from ioulab.datasets.formats import ReadContext
 from ioulab.datasets.headers import read_header
-from ioulab.datasets.paths import child_folder, find_image, read_text, split_named_by, walk
+from ioulab.datasets.hulls import cvat_rotation, turned
+from ioulab.datasets.image_finder import image_folders_of
+from ioulab.datasets.paths import find_image, walk
 from ioulab.datasets.records import RecordGroup
-from ioulab.datasets.repair import RawBox, check_stated_size, make_record, parse_number
+from ioulab.datasets.repair import RawBox, check_stated_size, is_true, make_record, parse_number
 from ioulab.datasets.scan_cache import read_with_cache
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
-from ioulab.schema import TRUTH
 from ioulab.system.concurrency import progress
 
-BYTE_LIMIT = 4_000_000_000
 SNIFFED_BYTES = 1 << 18
 REQUIRED_KEYS = {  # of each entry, by section
     "images": ("id", "file_name"),
@@ -25,18 +25,16 @@ REQUIRED_KEYS = {  # of each entry, by section
     "categories": ("id", "name"),
 }
 BOX_FORM = '"bbox" is [x, y, width, height] in pixels'
-JsonObject = dict[str, Any]
-
-
-def is_json(path: Path) -> bool:
-    """Tell whether the file is JSON. One that the user names is read as COCO, so that an error says what it lacks."""
-    return path.suffix.lower() == ".json"
 
 
 def looks_like_coco(path: Path) -> bool:
-    """Tell from its name and its first bytes whether a JSON file that was found in a folder is a COCO file."""
+    """Tell from its name and its first bytes whether a file is a COCO file."""
+    if path.suffix.lower() != ".json" or not os.access(path, os.R_OK):
+        return False
     with path.open("rb") as file:
         start = file.read(SNIFFED_BYTES)
+    if re.match(rb"\W*?\[", start):  # other tools' lists have "annotations" too
+        return False
     sections = set(re.findall(rb'"(images|annotations|categories)"\s*:', start))
     needed = 1 if len(start) == SNIFFED_BYTES else len(REQUIRED_KEYS)  # a long file shows only its first section
     return len(sections) >= needed or path.name.startswith("instances")
@@ -44,7 +42,7 @@ def looks_like_coco(path: Path) -> bool:
 
 def read_coco(path: Path, context: ReadContext) -> RecordGroup:
     """Return a record for each image of a COCO file."""
-    image_folders = [context.image_folder] if context.image_folder else _image_folders(path)
+    image_folders = [context.image_folder] if context.image_folder else image_folders_of(path)
     # The cache watches the folders too: an image that is added later may be a better match for a file name.
     watched_folders = {str(folder) for top in image_folders for folder, _ in walk(top)}
     return read_with_cache(
@@ -89,16 +87,7 @@ def _read(path: Path, image_folders: list[Path], scan_report: ScanReport) -> Rec
 
 def _parse(path: Path) -> dict[str, list[JsonObject]]:
     """Return the file's three sections, once their entries are known to have the required keys."""
-    try:
-        document = json.loads(read_text(path, BYTE_LIMIT), object_hook=_tidied)
-    except json.JSONDecodeError as error:
-        raise IoULabError(
-            f"{path}, line {error.lineno}: not valid JSON: {error.msg} at column {error.colno}."
-        ) from None
-    except IoULabError:  # it is a ValueError too
-        raise
-    except (RecursionError, ValueError):
-        raise IoULabError(f"{path} is nested far deeper, or has far longer numbers, than a COCO file does.") from None
+    document = read_json(path, ANNOTATION_BYTE_LIMIT, object_hook=_tidied)
     return {section: _checked_section(document, section, path) for section in REQUIRED_KEYS}
 
 
@@ -140,27 +129,6 @@ def _real_categories(categories: list[JsonObject], annotations: list[JsonObject]
     return sorted(real, key=lambda category: category["id"])
 
 
-def _image_folders(path: Path) -> list[Path]:
-    """Return where the images of a file like `annotations/instances_val2017.json` may be, the likeliest first."""
-    root = path.parent.parent if path.parent.name.lower() in ("annotations", "labels") else path.parent
-    candidates = (child_folder(root, "images", "data"), root, path.parent)
-    general_folders = list(dict.fromkeys(filter(None, candidates)))
-    children = [folder for parent in general_folders for folder, _ in walk(parent, depth=1) if folder != parent]
-
-    exact_name = path.stem.lower().removeprefix("instances_")
-    split = split_named_by([path.stem])
-    split_folders = [folder for folder in children if folder.name.lower() == exact_name]
-    if split and not split_folders:
-        split_folders = [folder for folder in children if split_named_by([folder.name]) == split]
-
-    folders = []
-    for folder in split_folders:
-        folders.append(folder)
-        if images := child_folder(folder, "images"):
-            folders.append(images)
-    return folders + general_folders
-
-
 def _box(annotation: JsonObject, class_ids: dict[str, int], location: str) -> RawBox:
     category_id = annotation["category_id"]
     class_id = class_ids.get(str(category_id))
@@ -172,7 +140,9 @@ def _box(annotation: JsonObject, class_ids: dict[str, int], location: str) -> Ra
     left, top, width, height = (parse_number(value, location, BOX_FORM) for value in bbox)
     if max(left, top, width, height) <= 1 and 0 < width * height < 1:
         raise IoULabError(f"{location}: the box looks like fractions of the image. {BOX_FORM}.")
-    is_ignored = TRUTH.get(str(annotation.get("ignore")).lower(), False)
-    is_crowd = TRUTH.get(str(annotation.get("iscrowd")).lower(), False)
+    is_ignored = is_true(annotation.get("ignore"))
+    is_crowd = is_true(annotation.get("iscrowd"))
     area = parse_number(annotation.get("area") or 0, location, '"area" is in square pixels')
-    return RawBox(location, class_id, (left, top, left + width, top + height), is_ignored, is_crowd, area)
+    box = RawBox(location, class_id, (left, top, left + width, top + height), is_ignored, is_crowd, area)
+    attributes = annotation.get("attributes")
+    return turned(box, cvat_rotation(attributes.get("rotation"))) if isinstance(attributes, dict) else box

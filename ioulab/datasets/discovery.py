@@ -1,42 +1,54 @@
 """The config of a dataset that is given as a folder, from the layouts that labelling tools and benchmarks use."""
 
+import dataclasses
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import combinations
 from pathlib import Path
 
 from ioulab.datasets.coco import looks_like_coco
-from ioulab.datasets.dataset_config import DatasetConfig, SplitSource, config_from_yaml, names_problem
+from ioulab.datasets.darknet import config_from_darknet, names_training_list
+from ioulab.datasets.dataset_config import DatasetConfig, SplitSource, checked_class_list, config_from_yaml
+from ioulab.datasets.documents import NUMBER, file_start, first_rows
 from ioulab.datasets.label_finder import CLASS_LISTS, IMAGE_FOLDER
-from ioulab.datasets.lists import IMAGE_LINE, listed_images
-from ioulab.datasets.paths import SPLIT_WORDS, numbered_lines, read_class_list, split_named_by, walk
+from ioulab.datasets.label_formats import new_label_finder
+from ioulab.datasets.label_search import DEPTH, annotation_files, possible_label_files
+from ioulab.datasets.lists import IMAGE_LINE, listed_images, starts_with_image
+from ioulab.datasets.paths import FolderTree, moved_paths, numbered_lines, walk
+from ioulab.datasets.per_image import choose_labels
 from ioulab.datasets.scan_report import ScanReport
+from ioulab.datasets.split_names import SPLIT_WORDS, group_by_split, split_mentioned_by, split_named_by, splits_of
+from ioulab.datasets.unread_formats import LABEL_SUFFIXES, may_hold_boxes, unread_format
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import is_image_name
-from ioulab.system.yaml_files import read_yaml
+from ioulab.schema import TRUTH
+from ioulab.system.yaml_files import NOTHING, read_yaml
 
 Splits = dict[str, list[SplitSource]]
-FolderTree = dict[Path, list[str]]  # the file names in each folder
-DEPTH = 4  # enough to reach VOCdevkit/VOC2007/ImageSets/Main
-SPLIT_KEY = re.compile(rf"(?i)(?:^|[\r\n{{])\W*({'|'.join(SPLIT_WORDS)})\W*:".encode())  # as 'train:' in a yaml
-SNIFFED_BYTES = 100_000
+SPLIT_KEY = re.compile(rf"(?i)(?:^|[\r\n{{])\W*({'|'.join(SPLIT_WORDS)})\W*:")  # as 'train:' in a yaml
+FOLD = re.compile(r"(?i)(.*[_ -])?(k?fold|cv)[_ -]?\d+")
 OTHER_COCO_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
 
 
 def config_from_folder(root: Path) -> DatasetConfig:
     """Return the config of the folder's data yaml, or else of the first layout that the folder has."""
     tree = dict(walk(root, DEPTH))
-    if data_yaml := _data_yaml(root, tree):
+    if data_yaml := _only_file(root, tree, (".yaml", ".yml"), _is_data_yaml, "data yamls"):
         return config_from_yaml(read_yaml(data_yaml))
     if wrapped := _wrapped_folder(root, tree):
         return config_from_folder(wrapped)
-    splits = (
-        _splits_from_coco_files(root, tree)
-        or _splits_from_voc_image_sets(tree)
-        or _splits_from_list_files(root, tree[root])
-        or _splits_from_folder_names(root)
-    )
-    return DatasetConfig(root, root, find_class_names(tree), splits, missing={}, is_discovered=True)
+    config = DatasetConfig(root, root, names=None, splits={}, missing={}, is_discovered=True)
+    if splits := _splits_from_coco_files(root, tree) or _splits_from_voc_image_sets(tree):
+        config = dataclasses.replace(config, splits=splits)
+    elif data_file := _only_file(root, tree, (".data",), names_training_list, "darknet data files"):
+        config = _with_darknet_file(config, data_file, tree)
+    elif splits := _splits_from_list_files(root, tree[root]):
+        config = dataclasses.replace(config, splits=splits)
+    else:
+        config = _with_image_folders(config, tree)
+    return dataclasses.replace(config, names=config.names or find_class_names(tree))
 
 
 def _files(tree: FolderTree, folders: Iterable[Path], *suffixes: str) -> list[Path]:
@@ -47,28 +59,40 @@ def _subfolders(root: Path, tree: FolderTree) -> list[Path]:
     return [folder for folder in tree if folder.parent == root and folder != root]
 
 
-def _data_yaml(root: Path, tree: FolderTree) -> Path | None:
-    """Return the data yaml at the top of the folder, or else one level down."""
+def _only_file(
+    root: Path, tree: FolderTree, suffixes: tuple[str, ...], is_wanted: Callable[[Path], bool], plural: str
+) -> Path | None:
+    """Return the wanted file at the top of the folder, or else one level down."""
     for folders in ([root], _subfolders(root, tree)):
-        found = [path for path in _files(tree, folders, ".yaml", ".yml") if _names_a_split(path)]
+        found = list(filter(is_wanted, _files(tree, folders, *suffixes)))
         if len(found) > 1:
-            raise IoULabError(f"{root} has several data yamls: {', '.join(map(str, found))}. Name one.")
+            raise IoULabError(f"{root} has several {plural}: {', '.join(map(str, found))}. Name one.")
         if found:
             return found[0]
     return None
 
 
-def _names_a_split(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(SNIFFED_BYTES).replace(b"\0", b"")  # UTF-16 has zeros between its letters
-    return bool(SPLIT_KEY.search(start))
+def _is_data_yaml(path: Path) -> bool:
+    """Tell a data yaml from another program's settings, where 'train' or 'val' is a switch or a section."""
+    start = file_start(path)
+    if not SPLIT_KEY.search(start):
+        return False
+    if "data" in path.stem.lower() or re.search(r"(?m)^\W*(names|nc)\W*:", start):
+        return True  # if it is faulty, reading it says how
+    try:
+        values = read_yaml(path).values
+    except IoULabError:
+        return False
+    splits = [value for key, value in values.items() if key.lower() in SPLIT_WORDS]
+    texts = [value.lower() for value in splits if isinstance(value, str) and value not in NOTHING]
+    paths = [text for text in texts if text not in TRUTH and not re.fullmatch(NUMBER, text)]
+    return bool(paths) or any(isinstance(value, list) for value in splits)
 
 
 def _wrapped_folder(root: Path, tree: FolderTree) -> Path | None:
     """Return the only subfolder if that is the dataset itself, as it often is in an unpacked archive."""
     subfolders = _subfolders(root, tree)
-    has_own_files = not all(name.lower().startswith(("readme", "licen")) for name in tree[root])
-    if len(subfolders) != 1 or has_own_files:
+    if len(subfolders) != 1 or not all(_is_note(root / name) for name in tree[root]):
         return None
     (subfolder,) = subfolders
     if split_named_by([subfolder.name]) or IMAGE_FOLDER.fullmatch(subfolder.name):
@@ -76,26 +100,25 @@ def _wrapped_folder(root: Path, tree: FolderTree) -> Path | None:
     return subfolder
 
 
-def _group_by_split(paths: Iterable[Path], root: Path) -> dict[str, list[Path]]:
-    """Group paths by the split that they name. Paths that name none are the train split, unless there is one."""
-    groups: defaultdict[str | None, list[Path]] = defaultdict(list)
-    for path in paths:
-        groups[split_named_by(path.relative_to(root).parts)].append(path)
-    if None in groups:
-        groups.setdefault("train", groups[None])
-    return {split: group for split, group in groups.items() if split}
+def _is_note(path: Path) -> bool:
+    """Tell whether a file is no part of a dataset."""
+    if path.name.lower().startswith(("readme", "licen")):
+        return True
+    if is_image_name(path) or path.name in CLASS_LISTS or path.suffix.lower() in (".data", ".names", ".json", ".xml"):
+        return False
+    return not starts_with_image(path) and not (path.suffix.lower() in LABEL_SUFFIXES and may_hold_boxes(path))
 
 
 def _splits_from_coco_files(root: Path, tree: FolderTree) -> Splits:
-    json_files = _files(tree, tree, ".json")
+    json_files = [path for path in possible_label_files(tree) if path.suffix.lower() == ".json"]
     files = [path for path in json_files if not path.name.startswith(OTHER_COCO_TASKS) and looks_like_coco(path)]
     if not files:
         files = [path for path in json_files if path.name.startswith("person_keypoints")]  # these have boxes too
     without_trainval = [path for path in files if "trainval" not in path.name]
-    if any(split_named_by([path.stem]) == "train" for path in without_trainval):
+    if any(split_mentioned_by([path.stem]) == "train" for path in without_trainval):
         files = without_trainval
 
-    groups = _group_by_split(files, root)
+    groups = group_by_split(files, root)
     for split, paths in groups.items():
         if len({path.parent for path in paths}) < len(paths):
             shown = ", ".join(path.name for path in paths[:4])
@@ -138,19 +161,70 @@ def _images_except(list_file: Path, excluded_list: Path) -> list[Path]:
     return [image for image in images if image not in excluded]
 
 
+def _with_darknet_file(config: DatasetConfig, data_file: Path, tree: FolderTree) -> DatasetConfig:
+    """Return the config with the splits and names of a `.data` file. Lists beside it add the splits that it lacks."""
+    darknet = config_from_darknet(data_file, config.root)
+    used = [source for sources in darknet.splits.values() for source in sources]
+    unused = [path for path in _list_files(config.root, tree[config.root]) if path not in used]
+    other_splits: Splits = {split: list(paths) for split, paths in group_by_split(unused, config.root).items()}
+    return dataclasses.replace(config, names=darknet.names, splits=other_splits | darknet.splits)
+
+
 def _splits_from_list_files(root: Path, names: list[str]) -> Splits:
+    groups = group_by_split(_list_files(root, names), root)
+    if any(len(paths) > 1 and _are_alternatives(paths, groups) for paths in groups.values()):
+        shown = "; ".join(
+            f"for {split}, {', '.join(path.name for path in paths[:5])}" for split, paths in groups.items()
+        )
+        raise IoULabError(f"{root} has lists that overlap: {shown}. Which should be used? Name them in a data yaml.")
+    return {split: list(paths) for split, paths in groups.items()}
+
+
+def _list_files(root: Path, names: list[str]) -> list[Path]:
     image_stems = {Path(name).stem for name in names if is_image_name(name)}
-    lists = []
-    for name in names:
-        is_label_file = name[: -len(".txt")] in image_stems
-        if name.lower().endswith(".txt") and not is_label_file and "trainval" not in name:
-            first_lines = numbered_lines(root / name, most=1)
-            if any(IMAGE_LINE.fullmatch(line) for _, line in first_lines):
-                lists.append(root / name)
-    return {split: list(paths) for split, paths in _group_by_split(lists, root).items()}
+    texts = [name for name in names if name.lower().endswith(".txt") and name[: -len(".txt")] not in image_stems]
+    return [root / name for name in texts if "trainval" not in name and _is_list(root / name)]
 
 
-def _splits_from_folder_names(root: Path) -> Splits:
+def _is_list(path: Path) -> bool:
+    """Tell a list of images from a note, whose first line may end in an image's name too."""
+    if not starts_with_image(path) or unread_format(path):
+        return False
+    matches = filter(None, map(IMAGE_LINE.fullmatch, first_rows(file_start(path))))
+    images = (image for match in matches for image in moved_paths(match["path"], [path.parent]))
+    return bool(split_mentioned_by([path.stem])) or any(map(os.path.isfile, images))
+
+
+def _are_alternatives(paths: list[Path], groups: dict[str, list[Path]]) -> bool:
+    """Tell whether one split's lists are choices, such as folds. Parts of one split share no image with any list."""
+    lines = {path: {line for _, line in numbered_lines(path)} for group in groups.values() for path in group}
+    pairs = (pair for pair in combinations(lines, 2) if any(path in paths for path in pair))
+    return any(not lines[first].isdisjoint(lines[second]) for first, second in pairs)
+
+
+def _with_image_folders(config: DatasetConfig, tree: FolderTree) -> DatasetConfig:
+    """Return the config with the splits that the image folders are named for, or else the annotation files."""
+    root = config.root
+    images = _images_by_folder(root)
+    folder_splits = splits_of(images, root)
+    _check_not_folds(root, [folder for folder, split in folder_splits.items() if split == "train"])
+    if not any(folder_splits.values()):
+        files = annotation_files(tree)
+        all_images = [image for own in images.values() for image in own]
+        if any(splits_of(files, root).values()) and not choose_labels(new_label_finder().find(all_images), False):
+            return dataclasses.replace(
+                config, splits={split: list(paths) for split, paths in group_by_split(files, root).items()}
+            )
+
+    groups = group_by_split(images, root)
+    splits: Splits = {
+        split: [[image for folder in folders for image in images[folder]]] for split, folders in groups.items()
+    }
+    pooled = tuple(folder for folder in groups.get("train", ()) if not folder_splits[folder])
+    return dataclasses.replace(config, splits=splits, pooled_folders=pooled if len(pooled) > 1 else ())
+
+
+def _images_by_folder(root: Path) -> dict[Path, list[Path]]:
     image_names = {}
     for folder, names in walk(root):
         if found := list(filter(is_image_name, names)):
@@ -161,28 +235,27 @@ def _splits_from_folder_names(root: Path) -> Splits:
     called_images = [
         folder for folder in image_names if any(map(IMAGE_FOLDER.fullmatch, folder.relative_to(root).parts))
     ]
-    splits: Splits = {}
-    for split, folders in _group_by_split(called_images or image_names, root).items():
-        images = [folder / name for folder in folders for name in image_names[folder]]
-        splits[split] = [images]
-    return splits
+    return {folder: [folder / name for name in image_names[folder]] for folder in called_images or image_names}
+
+
+def _check_not_folds(root: Path, train_folders: list[Path]) -> None:
+    """Raise if several folds each have a train folder, as pooling them would train on every validation image."""
+    tops = {part for folder in train_folders for part in folder.relative_to(root).parts[:1]}
+    folds = sorted(name for name in tops if FOLD.fullmatch(name) and not split_mentioned_by([name]))
+    if len(folds) > 1:
+        raise IoULabError(f"{root} has several folds: {', '.join(folds[:4])}. Which should be used? Name its folder.")
 
 
 def find_class_names(tree: FolderTree) -> tuple[str, ...] | None:
     """Return the class names from a file such as classes.txt, or None if the folders have no such file."""
     for file_name in CLASS_LISTS:
         files = [folder / file_name for folder, names in tree.items() if file_name in names]
-        files_by_names = {}
-        for file in files:
-            names = read_class_list(file)
-            if not IMAGE_LINE.fullmatch(names[0]):  # labels.txt may be a list of images
-                files_by_names[names] = file
+        # labels.txt may be a list of images.
+        class_lists = [file for file in files if file_start(file) and not starts_with_image(file)]
+        files_by_names = {checked_class_list(file): file for file in class_lists}
         if len(files_by_names) > 1:
             first, second, *_ = files_by_names.values()
             raise IoULabError(f"{first} and {second} list different classes. Make them agree, or write a data yaml.")
         if files_by_names:
-            names, file = files_by_names.popitem()
-            if problem := names_problem(names):
-                raise IoULabError(f"{file}: {problem}")
-            return names
+            return next(iter(files_by_names))
     return None

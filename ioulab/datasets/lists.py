@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from ioulab.datasets.documents import file_start, first_rows
 from ioulab.datasets.formats import ReadContext
 from ioulab.datasets.headers import read_header
 from ioulab.datasets.paths import child_folder, find_image, images_under, numbered_lines
@@ -37,9 +38,19 @@ def _voc_images(list_file: Path) -> dict[str, Path]:
     return {}
 
 
+def starts_with_image(path: Path) -> bool:
+    """Tell whether the file's first line is an image's path, with or without boxes."""
+    return any(map(IMAGE_LINE.fullmatch, first_rows(file_start(path))[:1]))
+
+
 def is_keras_list(path: Path) -> bool:
     """Tell whether any line of the file has boxes after an image's path."""
-    matches = (IMAGE_LINE.fullmatch(line) for _, line in numbered_lines(path))
+    if not starts_with_image(path):
+        return False
+    try:
+        matches = (IMAGE_LINE.fullmatch(line) for _, line in numbered_lines(path))
+    except IoULabError:  # reading it as a list of images reports this
+        return False
     return any(match and match["boxes"] for match in matches)
 
 

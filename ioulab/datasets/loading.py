@@ -1,6 +1,5 @@
 """From what `--data` names to a checked dataset. Nothing here writes to the dataset."""
 
-import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -8,22 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from ioulab.datasets.classes import dataset_classes, renumbered
+from ioulab.datasets.classes import dataset_classes, note_similar_names, renumbered
+from ioulab.datasets.darknet import config_from_darknet
 from ioulab.datasets.dataset_config import DatasetConfig, config_from_yaml
 from ioulab.datasets.discovery import config_from_folder, find_class_names
-from ioulab.datasets.paths import absolute_path, prefix_of, split_named_by, walk
-from ioulab.datasets.records import SPLITS, Dataset, Record, RecordGroup
+from ioulab.datasets.leftovers import note_leftovers
+from ioulab.datasets.paths import absolute_path, walk
+from ioulab.datasets.records import SPLITS, Dataset, Record
 from ioulab.datasets.scan_report import ScanReport, indented_list
 from ioulab.datasets.sources import NoLabelsError, SourceReader
 from ioulab.datasets.splits import hold_out, shared_images
+from ioulab.datasets.unread_formats import LABEL_SUFFIXES
 from ioulab.errors import IoULabError
-from ioulab.imaging.images import is_image_name
 from ioulab.system.files import locate
 from ioulab.system.tables import counted
 from ioulab.system.yaml_files import read_yaml
 
 log = logging.getLogger(__name__)
-ANNOTATION_SUFFIXES = (".json", ".txt")  # of the files that `--data` may name in place of a yaml
 
 
 def read_dataset_config(data: Path) -> DatasetConfig:
@@ -31,7 +31,9 @@ def read_dataset_config(data: Path) -> DatasetConfig:
     path = absolute_path(locate(data, "dataset"))
     if path.is_dir():
         return config_from_folder(path)
-    if path.suffix.lower() in ANNOTATION_SUFFIXES:
+    if path.suffix.lower() == ".data":
+        return config_from_darknet(path, path.parent)
+    if path.suffix.lower() in LABEL_SUFFIXES:
         names = find_class_names(dict(walk(path.parent, depth=1)))
         return DatasetConfig(path, path.parent, names, splits={"train": [path]}, missing={})
     return config_from_yaml(read_yaml(path))
@@ -101,7 +103,7 @@ def _read_dataset(config: DatasetConfig, splits: Sequence[str], scan_report: Sca
         if split not in config.splits:
             raise IoULabError(f"{config.source} has no {split} split, only {', '.join(config.splits)}.")
         try:
-            groups[split] = _read_split(reader, split)
+            groups[split] = reader.read_split(split)
         except NoLabelsError as error:
             if split != "test" or len(splits) == 1:
                 raise
@@ -115,23 +117,10 @@ def _read_dataset(config: DatasetConfig, splits: Sequence[str], scan_report: Sca
         split_records = _handle_repeats(split_records, split, scan_report)
         faulty = set(map(str, scan_report.faults))
         records[split] = [record for record in split_records if str(record.path) not in faulty]
-    if config.is_discovered and "train" in splits:
-        _note_unused_images(config, records, scan_report)
+    note_similar_names(names, scan_report)
+    if "train" in splits:
+        note_leftovers(config, records, scan_report)
     return Dataset(config.source, names, records, category_ids)
-
-
-def _read_split(reader: SourceReader, split: str) -> list[RecordGroup]:
-    """Read each source of a split. A source with no labels is background, as long as another source has labels."""
-    groups = []
-    unlabelled = []
-    for source in reader.config.splits[split]:
-        try:
-            groups.append(reader.read(source))
-        except NoLabelsError as error:
-            unlabelled.append(error)
-    if not groups:
-        raise unlabelled[0]
-    return groups + [reader.read_as_background(error.images) for error in unlabelled]
 
 
 def _handle_repeats(records: list[Record], split: str, scan_report: ScanReport) -> list[Record]:
@@ -148,21 +137,3 @@ def _handle_repeats(records: list[Record], split: str, scan_report: ScanReport) 
             fault = f"{record.path} matches two entries with different boxes. Give each entry its own image file."
             scan_report.faults[record.path].append(fault)
     return records if split == "train" else list(first_records.values())
-
-
-def _note_unused_images(config: DatasetConfig, records: dict[str, list[Record]], scan_report: ScanReport) -> None:
-    """Report the images in the dataset's folder that belong to no split."""
-    used = {str(record.path) for split_records in records.values() for record in split_records}
-    used.update(map(str, scan_report.faults))
-    for split in config.splits.keys() - records.keys():
-        with contextlib.suppress(IoULabError):  # a split that is not needed may be faulty
-            groups = _read_split(SourceReader(config, ScanReport()), split)
-            used.update(str(record.path) for group in groups for record in group.records)
-
-    for folder, names in walk(config.root):
-        if split_named_by(folder.relative_to(config.root).parts) == "test":
-            continue
-        prefix = prefix_of(folder)
-        for name in filter(is_image_name, names):
-            if prefix + name not in used:
-                scan_report.note("Images that no split lists were left out", prefix + name)

@@ -2,25 +2,19 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from urllib.parse import unquote
 
 from ioulab.errors import IoULabError, reraise
 from ioulab.imaging.images import is_image_name
 from ioulab.system.run_folders import RUN_MARK
 
 TEXT_BYTE_LIMIT = 1 << 30
-SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "trainval": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
+UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio puts it before the name of a file that it is given
+FolderTree = dict[Path, list[str]]  # the file names in each folder
 
 
 def written_path(text: str) -> Path:
@@ -34,19 +28,34 @@ def absolute_path(path: Path) -> Path:
     return short if os.path.realpath(short) == os.path.realpath(path) else path.absolute()
 
 
-def read_text(path: Path, byte_limit: int = TEXT_BYTE_LIMIT) -> str:
-    """Return the text of a UTF-8 file, or raise an error that says what is wrong with the file."""
+def plain_stem(name: str) -> str:
+    """Return a name without an image's suffix, and without what tools and file systems change in a name.
+
+    Addresses are percent-encoded, uploads get '_' for a space, and macOS takes accents off their letters.
+    """
+    stem = name.rpartition(".")[0] if "." in name and is_image_name(name) else name
+    return unicodedata.normalize("NFC", unquote(stem)).replace(" ", "_")
+
+
+def read_bytes(path: Path, byte_limit: int) -> bytes:
+    """Return a file's content, or raise an error that says what is wrong with the file."""
     try:
         if path.stat().st_size > byte_limit:
             raise IoULabError(f"{path} is larger than the limit of {byte_limit:,} bytes for such a file.")
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        text = None
+        return path.read_bytes()
     except OSError as error:
         raise IoULabError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def read_text(path: Path, byte_limit: int = TEXT_BYTE_LIMIT) -> str:
+    """Return the text of a UTF-8 file, whose lines then end in a newline alone."""
+    try:
+        text = read_bytes(path, byte_limit).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = None
     if text is None or "\0" in text:  # UTF-16 can decode as UTF-8, with zeros between its letters
         raise IoULabError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def numbered_lines(path: Path, byte_limit: int = TEXT_BYTE_LIMIT, most: int | None = None) -> list[tuple[str, str]]:
@@ -59,18 +68,6 @@ def numbered_lines(path: Path, byte_limit: int = TEXT_BYTE_LIMIT, most: int | No
 def read_class_list(path: Path) -> tuple[str, ...]:
     """Return the class name on each line. No line is skipped, as that would shift the class ids after it."""
     return tuple(line.strip() for line in read_text(path).rstrip().split("\n"))
-
-
-def split_named_by(names: Sequence[str]) -> str | None:
-    """Return the split that a path's folder and file names point to.
-
-    The first name that is a split's, like 'val2017', decides. If there is none, the first name that mentions a split
-    decides, like 'obj_valid_data'.
-    """
-    words_by_name = [re.findall("[a-z]+", name.lower()) for name in names]
-    whole_names = ["".join(words) for words in words_by_name]
-    single_words = [word for words in words_by_name for word in words]
-    return next((SPLIT_WORDS[word] for word in whole_names + single_words if word in SPLIT_WORDS), None)
 
 
 def walk(folder: Path, depth: int = 64) -> Iterator[tuple[Path, list[str]]]:
@@ -115,15 +112,18 @@ def child_folder(folder: Path, *names: str) -> Path | None:
     return next((children[name] for name in names if name in children), None)
 
 
-def find_image(written: str, folders: Sequence[Path], location: str) -> Path:
-    """Return the image that a label file names, from one of the folders.
-
-    Labelling tools write paths of the machine that they ran on, so leading folders are dropped until a file is found.
-    """
-    path = written_path(written)
-    for dropped in range(len(path.parts)):
+def moved_paths(written: str, folders: Sequence[Path]) -> Iterator[Path]:
+    """Yield where a path of another machine may be now: in each folder, with ever more leading folders dropped."""
+    parts = written_path(written).parts
+    for dropped in range(len(parts)):
         for folder in folders:
-            candidate = folder.joinpath(*path.parts[dropped:])
-            if os.path.isfile(candidate):  # noqa: PTH113, which can raise
-                return candidate
-    raise IoULabError(f"{location}: no image at {folders[0] / path}. Put the image there, or remove its entry.")
+            yield folder.joinpath(*parts[dropped:])
+
+
+def find_image(written: str, folders: Sequence[Path], location: str) -> Path:
+    """Return the image that a label file names, from one of the folders. The name may be percent-encoded."""
+    for spelling in (written, unquote(written)):
+        if image := next(filter(os.path.isfile, moved_paths(spelling, folders)), None):
+            return image
+    expected = folders[0] / written_path(written)
+    raise IoULabError(f"{location}: no image at {expected}. Put the image there, or remove its entry.")

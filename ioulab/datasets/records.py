@@ -15,6 +15,7 @@ from ioulab.utils.boxes import Flags, Floats, Ints, Size
 
 SPLITS = ("train", "val", "test")
 CLASS_LIMIT = 20_000
+ANY_CLASS = "__ignore__"  # a reader's name for a region that is ignored for every class; it is labelme's too
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,15 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ioulab.datasets.documents import LABEL_BYTE_LIMIT
 from ioulab.datasets.headers import ImageHeader
+from ioulab.datasets.paths import numbered_lines
 from ioulab.datasets.records import ObjectTable, Record
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
+from ioulab.schema import TRUTH
 from ioulab.utils.boxes import Size
 
 ROUNDING = 0.5  # a box that passes the edge by this many pixels is clipped with no warning
 OVERHANG_LIMIT = 0.25  # of the image's side; further out, the numbers probably mean something else
 BOX_LIMIT = 100_000  # per image
+NOT_A_BOX = "Shapes that outline no object, such as points and lines, were left out"
 Corners = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 
@@ -28,6 +32,7 @@ class RawBox(NamedTuple):
     ignored: bool = False
     crowd: bool = False
     area: float = 0.0  # 0 if the file gives none
+    was_turned: bool = False  # `corners` is the upright hull of a turned box
 
 
 def parse_number(written: object, location: str, advice: str) -> float:
@@ -39,6 +44,18 @@ def parse_number(written: object, location: str, advice: str) -> float:
     if not math.isfinite(value):
         raise IoULabError(f"{location}: {str(written)[:40]!r} is not a number. {advice}.")
     return value
+
+
+def is_true(written: object) -> bool:
+    """Tell whether a flag is set, however the file spells that."""
+    return TRUTH.get(str(written).strip().lower(), False)
+
+
+def check_in_pixels(corners: Corners, location: str, advice: str) -> None:
+    """Raise if corners that should be in pixels are fractions of the image."""
+    _, _, right, bottom = corners
+    if 0 < max(right, bottom) <= 1 and not (right.is_integer() and bottom.is_integer()):
+        raise IoULabError(f"{location}: the corners look like fractions of the image. {advice}.")
 
 
 def checked_class_id(value: float, class_count: int, location: str) -> int:
@@ -69,6 +86,15 @@ def too_many_boxes(location: str) -> IoULabError:
     return IoULabError(f"{location}: past the limit of {BOX_LIMIT:,} boxes in one image.")
 
 
+def label_rows(label: Path) -> list[tuple[str, str]]:
+    """Return the location and text of each row of a label file that has a row for each box."""
+    rows = numbered_lines(label, LABEL_BYTE_LIMIT, most=BOX_LIMIT + 1)
+    if len(rows) > BOX_LIMIT:
+        location, _ = rows[BOX_LIMIT]
+        raise too_many_boxes(location)
+    return rows
+
+
 def make_record(
     image: Path,
     header: ImageHeader,
@@ -92,6 +118,8 @@ def make_record(
         elif content in rows:
             scan_report.note("Duplicate boxes were left out", box.location)
         else:
+            if box.was_turned:
+                scan_report.note("Turned boxes were replaced by the upright boxes around them", box.location)
             left, top, right, bottom = corners
             area = box.area if box.area > 0 else (right - left) * (bottom - top)
             rows[content] = (*corners, box.class_id, box.ignored or box.crowd, box.crowd, area)

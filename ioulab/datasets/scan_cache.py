@@ -20,7 +20,7 @@ from ioulab.datasets.records import ObjectTable, RecordGroup, object_rows
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.system.files import cache_folder, replacing
 
-SCAN_FORMAT = 1  # raise it when a reader changes
+SCAN_FORMAT = 2  # raise it when a reader changes
 LEAST_IMAGES = 2000  # fewer are read in well under a second
 LEAST_AGE_NANOSECONDS = 2_000_000_000  # a younger file could change again within one tick of a coarse clock
 

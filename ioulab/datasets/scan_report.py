@@ -31,6 +31,12 @@ class ScanReport:
         for repair, locations in repairs.items():
             self.repairs[repair] += locations
 
+    def take_from(self, other: "ScanReport") -> None:
+        """Move the faults and repairs of another scan into this one, so that they are reported only once."""
+        self.add(other.faults, other.repairs)
+        other.faults.clear()
+        other.repairs.clear()
+
     @contextmanager
     def catching(self, image: Path) -> Iterator[None]:
         """Turn an error in the block into a fault of that image, so that reading goes on after the block."""

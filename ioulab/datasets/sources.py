@@ -1,62 +1,35 @@
-"""The label formats, and reading one folder or file of a split in whichever format it has.
+"""Reading one folder or file of a split, in whichever of the `label_formats` it has."""
 
-To add a format, write a module like `voc` (a label file for each image) or `lists` (one file for many images), and
-add it to one of the two tables below.
-"""
-
-from collections.abc import Mapping, Sequence
-from itertools import islice
+import dataclasses
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
-from ioulab.datasets.coco import is_json, read_coco
+from ioulab.datasets.coco import read_coco
 from ioulab.datasets.dataset_config import DatasetConfig, SplitSource
-from ioulab.datasets.formats import AnnotationFileFormat, PerImageFormat, ReadContext
-from ioulab.datasets.headers import read_header
-from ioulab.datasets.label_finder import LabelFinder
-from ioulab.datasets.lists import is_keras_list, listed_images, read_keras
+from ioulab.datasets.formats import AnnotationFileFormat, ReadContext
+from ioulab.datasets.label_formats import annotation_file_format, new_label_finder, usual_format
+from ioulab.datasets.label_search import LabelSearch
+from ioulab.datasets.lists import listed_images, starts_with_image
 from ioulab.datasets.paths import images_under
-from ioulab.datasets.records import CLASS_LIMIT, Record, RecordGroup
-from ioulab.datasets.repair import make_record
+from ioulab.datasets.per_image import ImageLabels, choose_labels, scan
+from ioulab.datasets.records import CLASS_LIMIT, RecordGroup
 from ioulab.datasets.scan_cache import read_with_cache
 from ioulab.datasets.scan_report import ScanReport
-from ioulab.datasets.voc import read_voc_boxes
-from ioulab.datasets.yolo import read_yolo_boxes, read_yolo_in_bulk
+from ioulab.datasets.unread_formats import LABEL_SUFFIXES, not_read_message, unread_format
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import is_image_name
-from ioulab.system.concurrency import progress
-
-PER_IMAGE_FORMATS = (  # the format that labels the most images reads them
-    PerImageFormat(
-        name="YOLO",
-        suffix=".txt",
-        folder_names=("labels", "annotations"),
-        has_class_names=False,
-        read_boxes=read_yolo_boxes,
-        read_in_bulk=read_yolo_in_bulk,
-    ),
-    PerImageFormat(
-        name="VOC",
-        suffix=".xml",
-        folder_names=("annotations", "labels"),
-        has_class_names=True,
-        read_boxes=read_voc_boxes,
-    ),
-)
-ANNOTATION_FILE_FORMATS = (  # the first format that recognises a file reads it
-    AnnotationFileFormat(recognises=is_json, read=read_coco),
-    AnnotationFileFormat(recognises=is_keras_list, read=read_keras),
-)
-
-IMAGES_AT_ONCE = 1000
-LabelFiles = Sequence[str | None]  # each image's label file, if it has one
 
 
 class NoLabelsError(IoULabError):
-    """None of these images has a label in any format."""
+    """None of these images has a label in a format that is read."""
 
-    def __init__(self, message: str, images: Sequence[Path]) -> None:
+    def __init__(self, message: str, images: Sequence[Path], has_unread_labels: bool) -> None:
         super().__init__(message)
         self.images = images
+        self.has_unread_labels = has_unread_labels  # so the images are not background
 
 
 class SourceReader:
@@ -66,144 +39,151 @@ class SourceReader:
         self.config = config
         self.scan_report = scan_report
         self._class_count = len(config.names or ()) or CLASS_LIMIT
-        self._finders = {
-            label_format: LabelFinder(label_format.suffix, label_format.folder_names)
-            for label_format in PER_IMAGE_FORMATS
-        }
+        self._finder = new_label_finder()
+        self._search = LabelSearch(config.root)
+        self._read_once = functools.cache(self._read_apart)  # one file may label the images of several splits
 
-    def read(self, source: SplitSource) -> RecordGroup:
+    def read_split(self, split: str) -> list[RecordGroup]:
+        """Read each source of a split. A source with no labels is background, as long as another source has labels."""
+        groups = []
+        unlabelled = []
+        for source in self.config.splits[split]:
+            try:
+                groups += self._read_source(source)
+            except NoLabelsError as error:
+                if error.has_unread_labels:
+                    raise
+                unlabelled.append(error)
+        if not groups:
+            raise unlabelled[0]
+        return groups + [self._read_as_background(error.images) for error in unlabelled]
+
+    def _read_source(self, source: SplitSource) -> list[RecordGroup]:
         """Return the records of one source. Raise `NoLabelsError` if it has images and no labels."""
         if isinstance(source, list):
-            return self._read_images(source, source[0].parent)
+            return self._read_images(source, Path(os.path.commonpath((source[0].parent, source[-1].parent))))
         if source.is_dir():
             return self._read_images(images_under(source), source)
         if is_image_name(source):
             return self._read_images([source], source)
         return self._read_file(source)
 
-    def read_as_background(self, images: Sequence[Path]) -> RecordGroup:
+    def _read_as_background(self, images: Sequence[Path]) -> RecordGroup:
         """Return records with no objects for those images."""
-        no_labels = [None] * len(images)
-        group = self._read_label_files(PER_IMAGE_FORMATS[0], images, no_labels, no_labels, images[0].parent)
+        no_files = [None] * len(images)
+        group = self._read_label_files(images, ImageLabels(usual_format(".txt"), no_files, no_files), images[0].parent)
         return RecordGroup(group.records, group.origin, names=())
 
-    def _read_file(self, path: Path, image_folder: Path | None = None) -> RecordGroup:
-        """Read an annotation file. A file that no format recognises is taken for a list of images."""
-        for file_format in ANNOTATION_FILE_FORMATS:
-            if file_format.recognises(path):
-                return file_format.read(path, self._context(self.scan_report, image_folder))
+    def _read_file(self, path: Path, image_folder: Path | None = None) -> list[RecordGroup]:
+        """Read an annotation file, or the images that a list names."""
+        context = self._context(self.scan_report, image_folder)
+        if file_format := annotation_file_format(path):
+            return [file_format.read(path, context)]
+        suffix = path.suffix.lower()
+        if unread_format(path):
+            raise IoULabError(not_read_message(path))
+        if suffix == ".json":
+            return [read_coco(path, context)]  # its error says what the file lacks
+        if suffix != ".txt" and suffix in LABEL_SUFFIXES and not starts_with_image(path):
+            raise IoULabError(not_read_message(path))
         return self._read_images(listed_images(path, self.config.root, self.scan_report), path)
 
-    def _read_images(self, images: Sequence[Path], origin: Path) -> RecordGroup:
+    def _read_images(self, images: Sequence[Path], origin: Path) -> list[RecordGroup]:
         """Find the labels of those images, and read them."""
         if not images:
             self.scan_report.stop_at_faults()
             raise IoULabError(f"no images in {origin}.")
-        found = {label_format: finder.find(images) for label_format, finder in self._finders.items()}
-        if any(map(any, found.values())):
-            label_format = self._choose_format(found)
-            labels = found.pop(label_format)
-            other_labels = _first_of_each_image(list(found.values()))
-            return self._read_label_files(label_format, images, labels, other_labels, origin)
-
-        annotation_file = _annotation_file_of(origin)
-        if annotation_file:
+        found = self._finder.find(images)
+        if labels := choose_labels(found, needs_names=not self.config.names):
+            return [self._read_label_files(images, self._with_other_files(images, labels), origin)]
+        if annotation_file := _usual_annotation_file(origin):
             return self._read_file(annotation_file, image_folder=origin)
-        expected = " or ".join(
-            f"{finder.expected(images[0])} ({label_format.name})" for label_format, finder in self._finders.items()
-        )
-        raise NoLabelsError(f"no labels found for {origin}. For {images[0].name}, expected {expected}.", images)
+        if groups := self._read_from_annotation_files(images):
+            return groups
 
-    def _choose_format(self, found: Mapping[PerImageFormat, LabelFiles]) -> PerImageFormat:
-        """Return the format that labels the most images.
+        first_files = [Path(next(filter(None, files))) for files in found.values()]
+        unread = next(filter(unread_format, first_files), None) or self._search.file_that_names(images)
+        if unread and not annotation_file_format(unread):
+            raise NoLabelsError(not_read_message(unread), images, has_unread_labels=True)
+        raise NoLabelsError(self._search.why_unlabelled(images, origin, self._finder), images, has_unread_labels=False)
 
-        A converted dataset has two formats for every image. Labels with class names then win only if the dataset
-        does not list its classes.
-        """
-        needs_names = not self.config.names
+    def _with_other_files(self, images: Sequence[Path], labels: ImageLabels) -> ImageLabels:
+        """Add the file that labels a whole folder in another format, so that its images are not background."""
+        if all(labels.files):
+            return labels
+        folders = [os.path.dirname(image) for image in images]  # noqa: PTH120, for speed
+        labelled_folders = {folder for folder, file in zip(folders, labels.files, strict=True) if file}
+        unlabelled = defaultdict(list)
+        for folder, image in zip(folders, images, strict=True):
+            if folder not in labelled_folders:
+                unlabelled[folder].append(image)
+        named_in = {folder: self._search.file_that_names(own) for folder, own in unlabelled.items()}
+        by_folder = {folder: str(file) for folder, file in named_in.items() if file}
+        other_files = [file or by_folder.get(folder) for folder, file in zip(folders, labels.other_files, strict=True)]
+        return labels._replace(other_files=other_files)
 
-        def merit(label_format: PerImageFormat) -> tuple[int, bool]:
-            labels = found[label_format]
-            return len(labels) - labels.count(None), label_format.has_class_names == needs_names
-
-        return max(found, key=merit)
-
-    def _read_label_files(
-        self,
-        label_format: PerImageFormat,
-        images: Sequence[Path],
-        labels: LabelFiles,
-        other_labels: LabelFiles,
-        origin: Path,
-    ) -> RecordGroup:
-        """Read each image's label file, or take the result from the cache. `other_labels` are in other formats."""
+    def _read_label_files(self, images: Sequence[Path], labels: ImageLabels, origin: Path) -> RecordGroup:
+        """Read each image's label file, or take the result from the cache."""
+        label_format = labels.label_format
 
         def read(scan_report: ScanReport) -> RecordGroup:
             context = self._context(scan_report)
-            records = _scan(label_format, images, labels, other_labels, context)
-            return RecordGroup(records, origin, tuple(context.class_ids) if label_format.has_class_names else None)
+            category_ids = tuple(context.class_id_of(name, origin) + 1 for name in label_format.fixed_names)
+            records = scan(images, labels, context)
+            names = tuple(context.class_ids) if label_format.has_class_names else None
+            return RecordGroup(records, origin, names, category_ids or None)
 
         settings = (label_format.name, self._class_count, self.config.has_keypoints)
-        files = list(filter(None, (*labels, *other_labels)))
+        files = list(filter(None, (*labels.files, *labels.other_files)))
         group = read_with_cache(origin, settings, files, images, self.scan_report, read)
-        self._finders[label_format].note_strays(images, self.scan_report)
+        self._finder.note_strays(images, label_format.suffix, self.scan_report)
         return group
+
+    def _read_from_annotation_files(self, images: Sequence[Path]) -> list[RecordGroup]:
+        """Return the records that the dataset's annotation files have for those images, if any."""
+        wanted = set(images)
+        files_by_image: dict[Path, Path] = {}
+        groups = []
+        lists_backgrounds = False
+        for path in self._search.annotation_files_for(images):
+            file_format, group, own_report = self._read_once(path, self._search.top_folder(images[0]))
+            records = [record for record in group.records if record.path in wanted]
+            labelled = {record.path for record in records} | (wanted & own_report.faults.keys())
+            if not labelled:
+                continue
+            for image in sorted(labelled):
+                if files_by_image.setdefault(image, path) != path:
+                    raise IoULabError(
+                        f"{files_by_image[image]} and {path} both label {image.name}. "
+                        "Name the one to use, as --data or in a data yaml."
+                    )
+            self.scan_report.take_from(own_report)
+            groups.append(dataclasses.replace(group, records=records))
+            lists_backgrounds |= file_format.lists_backgrounds
+
+        unlisted = [image for image in images if image not in files_by_image]
+        if groups and unlisted and not lists_backgrounds:
+            groups.append(self._read_as_background(unlisted))
+        elif groups and not self.config.is_discovered:  # a discovered dataset reports all of its unused images
+            for image in unlisted:
+                self.scan_report.note("Images that no annotation file lists were left out", image)
+        return groups
+
+    def _read_apart(self, path: Path, root: Path) -> tuple[AnnotationFileFormat, RecordGroup, ScanReport]:
+        """Read an annotation file with a report of its own, as it may turn out to be about other images."""
+        file_format = annotation_file_format(path)
+        assert file_format
+        own_report = ScanReport()
+        context = dataclasses.replace(self._context(own_report), root=root)
+        return file_format, file_format.read(path, context), own_report
 
     def _context(self, scan_report: ScanReport, image_folder: Path | None = None) -> ReadContext:
         return ReadContext(self.config.root, self._class_count, self.config.has_keypoints, scan_report, image_folder)
 
 
-def _annotation_file_of(image_folder: Path) -> Path | None:
+def _usual_annotation_file(image_folder: Path) -> Path | None:
     """Return the file that labels a folder of images, where Roboflow or COCO puts it."""
     candidates = [image_folder / "_annotations.txt", image_folder / "_annotations.coco.json"]
     for parent in image_folder.parents[:2]:
         candidates.append(parent / "annotations" / f"instances_{image_folder.name}.json")
     return next(filter(Path.is_file, candidates), None)
-
-
-def _first_of_each_image(label_lists: Sequence[LabelFiles]) -> LabelFiles:
-    merged = label_lists[0]
-    for labels in label_lists[1:]:
-        merged = [earlier or label for earlier, label in zip(merged, labels, strict=True)]
-    return merged
-
-
-def _scan(
-    label_format: PerImageFormat,
-    images: Sequence[Path],
-    labels: LabelFiles,
-    other_labels: LabelFiles,
-    context: ReadContext,
-) -> list[Record]:
-    """Return the images' records. The format's fast path reads what it can, and the rest is read box by box."""
-    records = []
-    remaining = iter(progress(zip(images, labels, other_labels, strict=True), "Reading labels", len(images)))
-    while chunk := list(islice(remaining, IMAGES_AT_ONCE)):
-        if label_format.read_in_bulk:
-            in_bulk = label_format.read_in_bulk([(image, label) for image, label, _ in chunk], context.class_count)
-        else:
-            in_bulk = [None] * len(chunk)
-        for (image, label, other_label), bulk_record in zip(chunk, in_bulk, strict=True):
-            record = bulk_record or _read_record(label_format, image, label, other_label, context)
-            if record:
-                records.append(record)
-    return records
-
-
-def _read_record(
-    label_format: PerImageFormat, image: Path, label: str | None, other_label: str | None, context: ReadContext
-) -> Record | None:
-    """Read one image's labels, and note every repair and fault. Return None if a fault leaves nothing to read."""
-    with context.scan_report.catching(image):
-        header = read_header(image)
-        if label:
-            boxes = label_format.read_boxes(Path(label), image, header.size, context)
-        elif other_label:
-            raise IoULabError(
-                f"{other_label} is in another format than the labels around it. Save it as {label_format.name}."
-            )
-        else:
-            context.scan_report.note("Images with no label file count as background", image)
-            boxes = []
-        return make_record(image, header, boxes, context.scan_report)
-    return None

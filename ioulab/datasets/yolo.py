@@ -4,25 +4,26 @@ There are two parsers, for speed. `read_yolo_boxes` defines the format: it reads
 fault. `read_yolo_in_bulk` is much faster, and reads only the files that need neither. A test checks that they agree.
 """
 
+import dataclasses
 import re
 from itertools import accumulate, chain
 from pathlib import Path
 
 import numpy as np
 
+from ioulab.datasets.documents import most_rows_match
 from ioulab.datasets.formats import ImagesAndLabels, ReadContext
 from ioulab.datasets.headers import ImageHeader, read_header
-from ioulab.datasets.paths import numbered_lines
+from ioulab.datasets.hulls import as_points, hull, is_parallelogram, is_upright
 from ioulab.datasets.records import ObjectTable, Record
 from ioulab.datasets.repair import (
-    BOX_LIMIT,
     OVERHANG_LIMIT,
     ROUNDING,
     Corners,
     RawBox,
     checked_class_id,
+    label_rows,
     parse_number,
-    too_many_boxes,
 )
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
@@ -30,21 +31,31 @@ from ioulab.utils.boxes import Flags, Floats, Ints, Size, areas, from_cxcywh, si
 
 ROW_FORM = "A row is 'class cx cy w h', with the last four as fractions of the image"
 PIXELS_FROM = 2  # no fraction of an image is this large
-BYTE_LIMIT = 64_000_000
+NUMBERS = re.compile(r"[-+.,;\deE\s]+(#.*)?")
+KEYPOINTS_ADVICE = "If the box is followed by keypoints, add 'kpt_shape' to the data yaml"
+ANGLE_ADVICE = "If it is an angle, export the boxes with four corners each, as YOLO-OBB or DOTA"
 DECIMAL_COMMAS = re.compile(r"\d+(,0+)?([\s;]+-?\d+(,\d+)?){4,}")  # as in '0 0,5 0,5 0,1 0,1'
 PLAIN_ROWS = re.compile(rb"(?:\d{1,5}(?: [01](?:\.\d+)?){4}(?:\r?\n|\Z))*")  # five numbers, with single spaces
 PLAIN_BYTES = 1 << 16
 
 
+def is_yolo(text: str) -> bool:
+    """Tell whether these could be the rows of YOLO files. Empty files could."""
+    return not text or most_rows_match(NUMBERS, text)
+
+
+def read_yolo_pose_boxes(label: Path, image: Path, size: Size, context: ReadContext) -> list[RawBox]:
+    """Return the boxes of a label file whose rows go on with keypoints."""
+    if not context.has_keypoints:
+        context.scan_report.note("The numbers after each box were taken for keypoints, as if with 'kpt_shape'", label)
+    return read_yolo_boxes(label, image, size, dataclasses.replace(context, has_keypoints=True))
+
+
 def read_yolo_boxes(label: Path, image: Path, size: Size, context: ReadContext) -> list[RawBox]:
     """Return the boxes of one label file. A row that cannot be read becomes a fault of the image."""
-    lines = numbered_lines(label, BYTE_LIMIT, most=BOX_LIMIT + 1)
-    if len(lines) > BOX_LIMIT:
-        location, _ = lines[BOX_LIMIT]
-        raise too_many_boxes(location)
     width, height = size
     boxes = []
-    for location, line in lines:
+    for location, line in label_rows(label):
         cells = _cells(line)
         if not cells:
             continue
@@ -54,7 +65,8 @@ def read_yolo_boxes(label: Path, image: Path, size: Size, context: ReadContext) 
                 values = values[:4]
             left, top, right, bottom = _corners(values, location, context.scan_report)
             class_id = checked_class_id(class_value, context.class_count, location)
-            boxes.append(RawBox(location, class_id, (left * width, top * height, right * width, bottom * height)))
+            corners = (left * width, top * height, right * width, bottom * height)
+            boxes.append(RawBox(location, class_id, corners, was_turned=_is_turned_box(values)))
     return boxes
 
 
@@ -68,21 +80,41 @@ def _cells(line: str) -> list[str]:
 
 def _corners(values: list[float], location: str, scan_report: ScanReport) -> Corners:
     """Return the corners, as fractions, of the box or polygon that follows a row's class."""
-    if len(values) == 5 and 0 <= values[4] <= 1:
-        scan_report.note("A sixth column was taken for a confidence and left out", location)
-        values = values[:4]
-    if len(values) < 4 or len(values) % 2:
-        raise IoULabError(f"{location}: the row has {len(values) + 1} numbers. {ROW_FORM}.")
-    if max(values) >= PIXELS_FROM:
+    if len(values) == 5 and values[0].is_integer() and all(0 < value <= 1 for value in values[1:]):
         raise IoULabError(
-            f"{location}: {max(values):g} looks like pixels. {ROW_FORM}. Divide by the image's width and height."
+            f"{location}: the row looks like 'class id cx cy w h', with a track id. Remove the second column."
         )
+    if len(values) == 5 and 0 <= values[4] <= 1:
+        scan_report.note(f"A sixth column was taken for a confidence and left out. {ANGLE_ADVICE}", location)
+        values = values[:4]
+    _check_row(values, location)
     if len(values) > 4:
-        xs = values[0::2]
-        ys = values[1::2]
-        return min(xs), min(ys), max(xs), max(ys)
+        return hull(as_points(values))
     x, y, width, height = values
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+def _check_row(values: list[float], location: str) -> None:
+    """Raise if the values are neither a box nor a polygon in fractions of the image."""
+    wrong_length = f"{location}: the row has {len(values) + 1} numbers. {ROW_FORM}."
+    starts_with_fractions = all(0 <= value < PIXELS_FROM for value in values[:4])
+    is_polygon = len(values) % 2 == 0 and all(-1 < value < PIXELS_FROM for value in values)
+    if len(values) == 5 and starts_with_fractions:
+        raise IoULabError(f"{wrong_length} The sixth is not a confidence. {ANGLE_ADVICE}.")
+    if len(values) > 5 and starts_with_fractions and not is_polygon:
+        raise IoULabError(f"{wrong_length} They are not a polygon either. {KEYPOINTS_ADVICE}.")
+    if len(values) < 4 or len(values) % 2:
+        raise IoULabError(wrong_length)
+    if max(values) >= PIXELS_FROM:
+        raise IoULabError(
+            f"{location}: {max(values):g} looks like pixels. {ROW_FORM}. "
+            "Write each box's centre and size, divided by the image's width and height."
+        )
+
+
+def _is_turned_box(values: list[float]) -> bool:
+    """Tell whether a row's values are the four corners of a turned box, as in YOLO-OBB."""
+    return len(values) == 8 and is_parallelogram(as_points(values)) and not is_upright(as_points(values))
 
 
 def read_yolo_in_bulk(pairs: ImagesAndLabels, class_count: int) -> list[Record | None]:
