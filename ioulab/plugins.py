@@ -8,13 +8,14 @@ import logging
 import math
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ioulab.errors import IoULabError, first_line
-from ioulab.system.files import files_digest
+from ioulab.system.imports import local_imports
 from ioulab.utils.box_loss_names import parse_mix
 from ioulab.utils.iou import BOX_LOSSES, BoxLossSpec, Pairs
 
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 PLUGIN_PREFIX = "ioulab_plugin_"  # starts the name of each plugin's module
-MAIN_MODULES = ("__main__", "__mp_main__")  # the caller's program, in its own process and in a worker
+# By a plugin's file. This finds what it imports through importlib, which its source does not show.
+_MODULES_LOADED_BY: defaultdict[Path, set[str]] = defaultdict(set)
 # Each new box loss is tried on these pairs of a prediction and a target.
 SAMPLE_PAIRS = {
     "overlapping": ([100, 100, 210, 210], [150, 150, 230, 220]),
@@ -142,11 +144,13 @@ def load_plugins(paths: Iterable[Path], afresh: bool = False) -> None:
         folder = str(path.absolute().parent)
         if folder not in sys.path:
             sys.path.append(folder)  # for the modules beside the plugin; last, so that they hide no others
+        modules_before = set(sys.modules)
         try:
             spec.loader.exec_module(module)
         except Exception as error:  # noqa: BLE001, a plugin can raise anything
             del sys.modules[spec.name]
             raise IoULabError(f"{path}, {_describe_failure(error, spec.origin)}") from None
+        _MODULES_LOADED_BY[path.resolve()] |= sys.modules.keys() - modules_before
 
 
 def _describe_failure(error: Exception, file: str | None) -> str:
@@ -172,25 +176,22 @@ def block_plugins(model: ModelSpec) -> list[str]:
     return [file for _, file in plugin_blocks(model)]
 
 
-def plugins_digest(plugins: Sequence[Path], used: Sequence[str]) -> str:
-    """Return a digest of the plugins with the `used` names, and of any module beside them that has been imported."""
-    if not used:
-        return ""
-    folders = {path.resolve().parent for path in plugins}
-    helpers = [path for path in _imported_files() if path.parent in folders and path.is_file()]
-    return files_digest([path for path in plugins if path.name in used] + sorted(helpers))
+def plugin_sources(plugins: Sequence[Path], used: Collection[str] | None = None) -> dict[str, Path]:
+    """Return the files of loaded plugins and of the local modules that they import, by name.
 
+    With `used`, a plugin is left out if it defines losses or blocks and none of them is in a file of those names. A
+    plugin that defines none can only be meant to change every run.
+    """
+    from ioulab.models.registry import BLOCKS
 
-def _imported_files() -> set[Path]:
-    """Return the files of all imported modules, except the plugins and the caller's own program."""
-    files = set()
-    for name, module in list(sys.modules.items()):
-        if name in MAIN_MODULES or name.startswith(PLUGIN_PREFIX):
-            continue
-        file = getattr(module, "__file__", None)
-        if isinstance(file, str):
-            files.add(Path(file).resolve())
-    return files
+    defining = {loss.plugin for loss in BOX_LOSSES.values()} | {block.plugin for block in BLOCKS.values()}
+    sources: dict[str, Path] = {}
+    for plugin in plugins:
+        files = {plugin.name: plugin} | local_imports(plugin, _MODULES_LOADED_BY[plugin.resolve()])
+        file_names = {path.name for path in files.values()}
+        if used is None or file_names & set(used) or not file_names & defining:
+            sources |= files
+    return sources
 
 
 def check_defined_in_files(used: Sequence[str], plugins: Sequence[Path]) -> None:

@@ -21,7 +21,7 @@ from ioulab.config.options.training import CompareOptions
 from ioulab.datasets.shapes import draw_dataset
 from ioulab.study.arms import HypDiff
 from ioulab.study.context import StudyContext
-from ioulab.study.report.figures import learning_curves
+from ioulab.study.report.charts import learning_curves
 from ioulab.study.score import Score
 from ioulab.study.worker import Worker
 from ioulab.training.history import History

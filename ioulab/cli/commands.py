@@ -107,10 +107,11 @@ def _compare(options: CompareOptions, invocation: Invocation) -> None:
 
     study = Study(definition)
     plugins = _plugin_flags(options)
-    with _continued_by(invocation.command("compare", "--resume", study.folder.path, *plugins)):
+    reuse = ["--reuse"] if options.reuse else []
+    with _continued_by(invocation.command("compare", "--resume", study.folder.path, *plugins, *reuse)):
         result = study.run(lambda repeating: invocation.command("compare", *flags_for(repeating)))
     winner = result.folder / WINNER
-    if winner.exists():
+    if result.choice and result.has_learnt and winner.exists():
         export = invocation.command("export", "--weights", winner, "--include", "onnx", "--dynamic", *plugins)
         log.info("\n%s is a run of %s. To export it:\n  %s", WINNER, printable(result.choice.name), export)
 

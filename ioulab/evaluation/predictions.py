@@ -56,13 +56,20 @@ def align_classes(
 
 
 def match_split(
-    predictor: Predictor, dataset: Dataset, split: str, class_map: dict[int, int], batch_size: int | None, workers: int
+    predictor: Predictor,
+    dataset: Dataset,
+    split: str,
+    class_map: dict[int, int],
+    batch_size: int | None,
+    workers: int,
+    images: ImageCache | None = None,
 ) -> Matching:
     """Predict a whole split, and match the detections to its objects.
 
-    `class_map` comes from `align_classes`. The predictor must keep only the classes in it.
+    `class_map` comes from `align_classes`. The predictor must keep only the classes in it. `images` are the split's,
+    if the caller keeps them in memory.
     """
-    images = ImageCache(dataset.splits[split], predictor.geometry)
+    images = images or ImageCache(dataset.splits[split], predictor.geometry)
     dataset_ids = np.array([class_map.get(class_id, -1) for class_id in range(max(class_map) + 1)])
     image_detections = [
         Detections(detections.boxes, detections.scores, dataset_ids[detections.classes])

@@ -96,7 +96,8 @@ class VideoReader:
         self.is_live = is_remote and not self.is_remote_file and not self.container.duration
         # Read now, as a live frame may be converted after its stream has closed.
         self.pixel_aspect = self.stream.sample_aspect_ratio or 1
-        self.fps = self.stream.guessed_rate or self.stream.average_rate or USUAL_RATE
+        rate = self.stream.guessed_rate or self.stream.average_rate or USUAL_RATE
+        self.fps = Fraction(rate.numerator, rate.denominator)  # PyAV 19 has a type of its own
 
     def _unreadable(self, reason: str | None) -> IoULabError:
         return IoULabError(f"cannot read {self.shown}: {(reason or 'it is damaged').lower()}.")
@@ -109,7 +110,7 @@ class VideoReader:
         end = 0.0
         with self.container:
             for number, frame in enumerate(self._decoded(), 1):
-                seconds = float((number - 1) / self.fps) if frame.pts is None else frame.time
+                seconds = float((number - 1) / self.fps) if frame.time is None else frame.time
                 if start is None:
                     start = seconds
                 duration = max(float(frame.duration * (frame.time_base or 0)), float(1 / self.fps))

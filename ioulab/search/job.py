@@ -18,9 +18,9 @@ from ioulab.schema import pick
 from ioulab.study.context import KeyOf, StudyContext, current_key
 from ioulab.study.definition import resumed_options, stored_command
 from ioulab.study.executor import Executor
-from ioulab.study.store import StudyStore
+from ioulab.study.store import StudyFolder, StudyStore
 from ioulab.system.files import locked, write_atomically
-from ioulab.system.tables import counted
+from ioulab.system.tables import counted, printable
 from ioulab.system.yaml_files import yaml_text
 from ioulab.training.spec import RunSpec, digest_of
 from ioulab.training.startup_log import idle_keys
@@ -63,7 +63,7 @@ class Search:
         self.fitted_starts = [context.spec.fitted(hyp, context.inputs.dataset) for hyp in starts]
         idle = [key for keys in idle_keys(context.spec, len(context.inputs.dataset.names)).values() for key in keys]
         self.space = search_space(self.fitted_starts[0], box_losses, idle)
-        self.folder, self.context = context.choose_folder(self.store, self._contents)
+        self.folder, self.context = context.choose_folder(self.store, self._contents, _has_no_edits_since)
 
     def run(self) -> CompareOptions:
         """Run the trials that are missing. Return the options of the study that would confirm the best."""
@@ -73,6 +73,7 @@ class Search:
         with locked(folder):
             command = stored_command(self.store, self.options)
             self.folder.write(command | {"automatic": self.context.machine_settings(), "contents": contents})
+            self.context.code.write(folder)
             start_hyp = {"loss": self.start.loss.loss} | self.start.written_values()
             write_atomically(folder / START_FILE, yaml_text(start_hyp))
             journal = open_journal(folder, settings.epochs)
@@ -113,3 +114,11 @@ class Search:
         task = "test" if "test" in read_dataset_config(self.context.inputs.dataset.source).splits else None
         hyps = [self.folder.path / name for name in (START_FILE, BEST_FILE)]
         return pick(CompareOptions, shared | {"hyp": hyps, "seed": self.seed + 1, "task": task})
+
+
+def _has_no_edits_since(folder: StudyFolder, context: StudyContext) -> bool:
+    """Tell whether a stored search may go on. An upgrade does not end it, since a study confirms its result."""
+    changes = context.code.changes_since(folder.path)
+    if changes.edits:
+        log.info("The search in %s does not go on, because of changes in %s.", folder.path, printable(str(changes)))
+    return not changes.edits

@@ -17,6 +17,7 @@ from ioulab.config.options.training import CompareOptions, TrainOptions
 from ioulab.errors import IoULabError
 from ioulab.plugins import block_plugins, check_defined_in_files, loss_plugins
 from ioulab.study import format1
+from ioulab.study.code import Code
 from ioulab.study.store import FORMAT_KEY, StudyFolder, StudyRecord, StudyStore
 from ioulab.system.concurrency import quietly
 from ioulab.system.devices import has_bfloat16, several_devices
@@ -55,6 +56,7 @@ class StudyContext:
     inputs: RunInputs
     spec: RunSpec
     devices: list[torch.device]
+    code: Code
 
     @classmethod
     def resolve(cls, options: StudyOptions, hyps: Sequence[Hyp], runs: int) -> StudyContext:
@@ -78,7 +80,7 @@ class StudyContext:
         plugin_files = [*block_plugins(spec.model), *(file for hyp in hyps for file in loss_plugins(hyp.loss))]
         check_defined_in_files(plugin_files, options.plugin)
         _try_first_run(spec, inputs)
-        return cls(options, inputs, spec, devices)
+        return cls(options, inputs, spec, devices, Code.read(spec.plugins))
 
     def format1_key(self, spec: RunSpec, *more: object) -> str:
         """Give the key under which release 0.2.0 stored the run."""
@@ -89,22 +91,25 @@ class StudyContext:
         return {name: getattr(self.spec.settings, name) for name in MACHINE_SETTINGS}
 
     def choose_folder(
-        self, store: StudyStore, contents: Callable[[RunSpec, KeyOf], list[str]]
+        self,
+        store: StudyStore,
+        contents: Callable[[RunSpec, KeyOf], list[str]],
+        suits_code: Callable[[StudyFolder, StudyContext], bool],
     ) -> tuple[StudyFolder, StudyContext]:
         """Return the folder to write to, and the context with the settings that an earlier study there began with.
 
         `contents` lists the keys of all that this command asks for. An earlier folder is extended only if it holds
-        nothing else, so that no result is overwritten.
+        nothing else, so that no result is overwritten, and if `suits_code` accepts the code that trained its runs.
         """
         for folder, record in store.own_folders():
             continued = dataclasses.replace(self, spec=self._spec_begun_in(record))
             stored = set(record["contents"])
             wanted = set(contents(continued.spec, self.format1_key if record[FORMAT_KEY] == 1 else current_key))
-            if stored <= wanted:
+            if stored <= wanted and suits_code(folder, continued):
                 continued._warn_of_emulation(folder)
                 return folder, continued
             if store.exist_ok and store.kind == "search":
-                raise IoULabError(f"{folder.path} holds a search with other settings or data. Choose another --name.")
+                raise IoULabError(f"{folder.path} holds a search with other settings, data or code. Change --name.")
             if store.names_one_folder:
                 return (folder if store.exist_ok else store.new_folder()), (continued if stored & wanted else self)
         return store.new_folder(), self

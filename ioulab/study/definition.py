@@ -21,6 +21,8 @@ from ioulab.system.yaml_files import yaml_text
 
 Options = TypeVar("Options", bound=RunOptions)
 SEEDS = 5
+MAX_SEEDS = 10
+MARGIN = 0.01
 ARM_OPTIONS = ("hyp", "box_loss", "loss", *HYP_FLAGS)
 PATH_OPTIONS = ("data", "cfg", "weights", "hyp")
 
@@ -39,9 +41,20 @@ class StudyDefinition:
 
     @property
     def seeds(self) -> range:
-        """Return the seeds with which each arm is trained."""
+        """Return the seeds with which each arm is trained. With --seeds auto, an arm may need only the first ones."""
         first = self.options.seed or 0
-        return range(first, first + (self.options.seeds or SEEDS))
+        count = self.max_seeds if self.options.seeds == "auto" else self.options.seeds or SEEDS
+        return range(first, first + count)
+
+    @property
+    def max_seeds(self) -> int:
+        """Return the number of seeds up to which the study plans its looks."""
+        return self.options.max_seeds or MAX_SEEDS
+
+    @property
+    def margin(self) -> float:
+        """Return the gap in mAP50-95 within which an arm is equivalent to the baseline."""
+        return self.options.margin or MARGIN
 
     @property
     def split(self) -> str:
@@ -55,7 +68,7 @@ class StudyDefinition:
         """
         place: dict[str, Any] = {"project": self.store.project, "name": self.store.name, "exist_ok": False}
         fixed = {key: machine_settings[key] for key in ("batch_size", "precision", "threads")}
-        place |= {"resume": None, "jobs": None}
+        place |= {"resume": None, "jobs": None, "reuse": False}
         options = CompareOptions(**self.options.to_dict() | place | fixed)
         with contextlib.suppress(IoULabError, OSError):
             if _stored_arms(read_arms(options)) == _stored_arms(self.arms):
@@ -74,7 +87,9 @@ class StudyDefinition:
 
 def define_study(options: CompareOptions) -> StudyDefinition:
     """Read the arms that the command names, or those of the study that it resumes."""
-    load_plugins(options.plugin)
+    if options.max_seeds and isinstance(options.seeds, int) and options.seeds > options.max_seeds:
+        raise IoULabError(f"--max-seeds {options.max_seeds} is below --seeds {options.seeds}. Raise it.")
+    load_plugins(options.plugin, afresh=True)  # a notebook may have loaded them before an edit
     store = StudyStore.open("study", options, options.project, options.resume)
     if not store.resumed:
         return StudyDefinition(options, read_arms(options), store)

@@ -13,7 +13,8 @@ from ioulab.study.capacity import runs_at_once, seconds_per_epoch
 from ioulab.study.context import StudyContext
 from ioulab.study.pools import AnyTask, OwnProcess, Pool, ProcessPool
 from ioulab.study.progress import duration
-from ioulab.study.worker import Worker, all_records
+from ioulab.study.shared_inputs import SharedInputs, TestSplit, all_records
+from ioulab.study.worker import Worker
 from ioulab.system.devices import describe_device
 from ioulab.system.files import DRAFT_SUFFIX
 from ioulab.training.auto_settings import cached_bytes, ram_cache_limit
@@ -25,11 +26,13 @@ CLUSTER_JOBS = 64
 class Executor:
     """Starts a study's workers when they are first needed, and gives them tasks until it is closed."""
 
-    def __init__(self, context: StudyContext, folder: Path) -> None:
+    def __init__(self, context: StudyContext, folder: Path, test_split: TestSplit | None = None) -> None:
         self.context = context
+        self.test_split = test_split
         self.options = context.options
         self.folder = folder.absolute()
         self.packed_images = self.folder / f".images{DRAFT_SUFFIX}"
+        self.inputs_file = self.folder / f".inputs{DRAFT_SUFFIX}"
         self.is_on_slurm = context.options.cluster == "slurm"
         self._pool: Pool | None = None
 
@@ -44,14 +47,18 @@ class Executor:
         plan = self._describe(devices, runs, epochs, bound)
         spec, packed_images = self._share_images(len(devices))
         specs = [spec.with_settings(device=device) for device in devices]
+        context = self.context
+        shared = SharedInputs.of(context.inputs.dataset, self.test_split, context.code, packed_images)
+        if len(specs) == 1 and not self.options.cluster and not context.code.may_differ_from_memory(spec.plugins):
+            self._pool = OwnProcess(Worker(specs[0], shared, context.inputs.pretrained))
+            return plan
+        shared.write(self.inputs_file)
         if self.options.cluster:
             from ioulab.study.slurm import SubmititPool
 
-            self._pool = SubmititPool(specs, packed_images, self.options, self.folder / "jobs")
-        elif len(specs) == 1:
-            self._pool = OwnProcess(Worker(specs[0], packed_images, self.context.inputs))
+            self._pool = SubmititPool(specs, self.inputs_file, self.options, self.folder / "jobs")
         else:
-            self._pool = ProcessPool(specs, packed_images)
+            self._pool = ProcessPool(specs, self.inputs_file)
         return plan
 
     def run(self, tasks: Sequence[AnyTask]) -> Iterator[AnyTask]:
@@ -60,12 +67,13 @@ class Executor:
         return self._pool.run(tasks)
 
     def close(self) -> None:
-        """Stop whatever still runs, and remove the shared images."""
+        """Stop whatever still runs, and remove the files that the workers shared."""
         try:
             if self._pool:
                 self._pool.close()
         finally:
             self.packed_images.unlink(missing_ok=True)
+            self.inputs_file.unlink(missing_ok=True)
 
     def _worker_devices(self, runs: int) -> list[str]:
         """Return a device for each run that goes at once."""

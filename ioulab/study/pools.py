@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from ioulab.errors import IoULabError
+from ioulab.study.shared_inputs import SharedInputs
 from ioulab.study.worker import Task, Worker
 from ioulab.system.process import exit_after
 from ioulab.training.spec import RunSpec
@@ -51,13 +52,13 @@ class OwnProcess:
 class ProcessPool:
     """A process for each of the specs, which differ in their device."""
 
-    def __init__(self, specs: Sequence[RunSpec], packed_images: Path | None) -> None:
+    def __init__(self, specs: Sequence[RunSpec], inputs_file: Path) -> None:
         context = multiprocessing.get_context("spawn")  # a fork would inherit torch's threads, and hang
         devices = context.SimpleQueue()
         for spec in specs:
             devices.put(spec.settings.device)
         self.workers_end, self.own_end = context.Pipe(duplex=False)
-        arguments = (specs[0], packed_images, devices, self.workers_end)
+        arguments = (specs[0], inputs_file, devices, self.workers_end)
         self.executor = ProcessPoolExecutor(len(specs), context, _start_worker, arguments)
 
     def run(self, tasks: Sequence[AnyTask]) -> Iterator[AnyTask]:
@@ -91,10 +92,10 @@ def _without_main_script() -> Iterator[None]:
 
 
 def _start_worker(
-    spec: RunSpec, packed_images: Path | None, devices: multiprocessing.queues.SimpleQueue[str], pipe: Connection
+    spec: RunSpec, inputs_file: Path, devices: multiprocessing.queues.SimpleQueue[str], pipe: Connection
 ) -> None:
     global _worker
-    _worker = Worker(spec.with_settings(device=devices.get()), packed_images)
+    _worker = Worker(spec.with_settings(device=devices.get()), SharedInputs.read(inputs_file))
     _worker.take_over_process()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which answers for all
 

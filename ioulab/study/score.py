@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,9 +15,10 @@ from ioulab.errors import IoULabError
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics
 from ioulab.evaluation.resampling import image_f1, resampled_ap
+from ioulab.evaluation.views import MIRRORED_VIEWS, SHIFTED_VIEWS
 from ioulab.system.files import write_json
 from ioulab.training.history import EpochRow
-from ioulab.utils.boxes import Detections
+from ioulab.utils.boxes import Detections, Floats
 
 SHOWN_PER_IMAGE = 100
 
@@ -31,6 +35,9 @@ class Score:
     resampled: list[float] = field(default_factory=list)  # mAP50-95 on each resampling of the images
     image_f1: list[float] = field(default_factory=list)
     shown: list[list[list[float]]] = field(default_factory=list)  # per image, rows of xyxy, confidence and class
+    # mAP50-95 on each view. Study format 1 has none, and a run that never trained on mirrored images has no mirrored.
+    shifted: list[float] = field(default_factory=list)
+    mirrored: list[float] = field(default_factory=list)
 
     @classmethod
     def of(cls, history: list[EpochRow], matching: Matching, metrics: Metrics) -> Score:
@@ -73,6 +80,33 @@ class Score:
         """Return the boxes to show on one image."""
         rows = np.array(self.shown[image_index] if self.shown else [], float).reshape(-1, 6)
         return Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(int))
+
+
+class Basis(enum.Enum):
+    """The mAP50-95 on which a study bases its verdicts. It is the least noisy one that all of its runs have."""
+
+    PLAIN = "the images as they are"
+    SHIFTED = f"{len(SHIFTED_VIEWS)} shifted views of each image"
+    MIRRORED = f"{len(SHIFTED_VIEWS) + len(MIRRORED_VIEWS)} shifted and mirrored views of each image"
+
+    @classmethod
+    def of(cls, scores: Sequence[Sequence[Score]]) -> Basis:
+        """Return the basis of a study with those scores, by arm and by seed."""
+        finished = [score for arm_scores in scores for score in arm_scores if not score.diverged]
+        if not finished or not all(score.shifted for score in finished):
+            return cls.PLAIN
+        return cls.MIRRORED if all(score.mirrored for score in finished) else cls.SHIFTED
+
+    def by_arm(self, scores: Sequence[Sequence[Score]]) -> list[Floats]:
+        """Return each arm's mAP50-95 by seed, with NaN for a run that diverged."""
+        return [np.array([self._ap(score) for score in arm_scores]) for arm_scores in scores]
+
+    def _ap(self, score: Score) -> float:
+        if score.diverged:
+            return math.nan
+        if self is Basis.PLAIN:
+            return score.metric("AP")
+        return float(np.mean(score.shifted + score.mirrored if self is Basis.MIRRORED else score.shifted))
 
 
 def _rows_to_show(detections: Detections, confidence: float) -> list[list[float]]:

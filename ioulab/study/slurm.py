@@ -21,6 +21,7 @@ import ioulab
 from ioulab.config.options.training import ExecutorOptions
 from ioulab.errors import IoULabError, first_line, needs_extra
 from ioulab.study.pools import AnyTask
+from ioulab.study.shared_inputs import SharedInputs
 from ioulab.study.worker import Task, Worker
 from ioulab.training.spec import RunSpec, digest_of
 
@@ -51,11 +52,11 @@ class _JobFunction(Checkpointable):
 
     task: Task
     spec: RunSpec
-    packed_images: Path | None
+    inputs_file: Path
     lock: Path
 
     def __call__(self) -> Exception | None:
-        worker = Worker(self.spec, self.packed_images)
+        worker = Worker(self.spec, SharedInputs.read(self.inputs_file))
         worker.take_over_process()
         try:
             with FileLock(self.lock):  # an earlier job for this task may still be ending
@@ -76,11 +77,9 @@ class SubmittedJob(NamedTuple):
 class SubmititPool:
     """Keeps as many jobs submitted as there are specs, and submits a job again if it ends before its run does."""
 
-    def __init__(
-        self, specs: Sequence[RunSpec], packed_images: Path | None, options: ExecutorOptions, folder: Path
-    ) -> None:
+    def __init__(self, specs: Sequence[RunSpec], inputs_file: Path, options: ExecutorOptions, folder: Path) -> None:
         self.free_specs = list(specs)
-        self.packed_images = packed_images
+        self.inputs_file = inputs_file
         self.options = options
         self.folder = folder.absolute()
         self.is_slurm = options.cluster == "slurm"
@@ -124,9 +123,7 @@ class SubmititPool:
         job_spec = spec.with_settings(device=spec.settings.device.partition(":")[0])  # a job sees its own GPU alone
         lock = self.folder / f"{digest_of(repr(task))}.lock"
         try:
-            job: submitit.Job[Exception | None] = executor.submit(
-                _JobFunction(task, job_spec, self.packed_images, lock)
-            )
+            job: submitit.Job[Exception | None] = executor.submit(_JobFunction(task, job_spec, self.inputs_file, lock))
         except FailedJobError as error:
             raise IoULabError(f"Slurm refused a job: {first_line(error)}. Check --sbatch.") from None
         return job

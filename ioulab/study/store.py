@@ -1,12 +1,11 @@
-"""Where studies and searches are stored. Each run lies under its key, so that none is ever mistaken for another."""
+"""Where studies and searches are stored. Each has a folder, with a record of its command."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import logging
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +13,7 @@ from typing import Any, Literal
 from ioulab import __version__
 from ioulab.config.options.training import LATEST, RunOptions
 from ioulab.errors import IoULabError, check_format
-from ioulab.system.files import building, safe_name, write_json
+from ioulab.system.files import write_json
 from ioulab.system.run_folders import is_numbered_folder, make_run_folder
 
 log = logging.getLogger(__name__)
@@ -59,21 +58,6 @@ class StudyFolder:
         """Write the record in this release's format."""
         write_json(self.path / RECORD, {FORMAT_KEY: FORMAT_VERSION, "written_by": __version__} | record)
 
-    def run_folder(self, keys: Sequence[str], label: str) -> Path:
-        """Return the folder of the run that goes by any of these keys. A new one is named by the first.
-
-        The studies of one project share their runs: a finished run of another study is copied here.
-        """
-        for key in keys:
-            if own := next(self.path.glob(f"{RUNS}/*-{key}"), None):
-                return own
-        folder = self.path / RUNS / f"{safe_name(label)}-{keys[0]}"
-        scores = (score for key in keys for score in self.path.parent.glob(f"*/{RUNS}/*-{key}/score-*.json"))
-        if score := next(scores, None):
-            with building(folder) as draft:
-                shutil.copytree(score.parent, draft, dirs_exist_ok=True)
-        return folder
-
 
 @dataclass(frozen=True)
 class StudyStore:
@@ -112,24 +96,24 @@ class StudyStore:
     def own_folders(self) -> list[tuple[StudyFolder, StudyRecord]]:
         """Return the earlier folders that this command could extend, with their records, the newest first."""
         if not self.names_one_folder:
-            return [(folder, record) for folder, record in self._earlier() if self._has_our_name(folder, record)]
+            return [(folder, record) for folder, record in self.earlier() if self._has_our_name(folder, record)]
         folder = self.resumed or StudyFolder(self.project / self.name)
         return [(folder, folder.read(self.kind))] if (folder.path / RECORD).exists() else []
 
     def new_folder(self) -> StudyFolder:
         """Make a folder of this name, or with a number after it."""
         if self.resumed:
-            log.info("The settings or data differ from those in %s, which stays as it is.", self.resumed.path)
+            log.info("The settings, data or code differ from those in %s, which stays as it is.", self.resumed.path)
         return StudyFolder(make_run_folder(self.project, self.name, self.exist_ok, OUTPUTS[self.kind]))
 
     def _latest(self, by_name: bool) -> StudyFolder:
-        for folder, record in self._earlier():
+        for folder, record in self.earlier():
             if not by_name or self._has_our_name(folder, record):
                 log.info("Continuing the latest %s, %s", self.kind, folder.path)
                 return folder
         raise IoULabError(f"{self.project} holds nothing to resume. Name a folder, or leave --resume out.")
 
-    def _earlier(self) -> Iterator[tuple[StudyFolder, StudyRecord]]:
+    def earlier(self) -> Iterator[tuple[StudyFolder, StudyRecord]]:
         """Yield the project's folders of this kind that can be read, the newest first."""
         for path in sorted(self.project.glob(f"*/{RECORD}"), key=lambda path: -path.stat().st_mtime_ns):
             folder = StudyFolder(path.parent)

@@ -53,6 +53,11 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun}"
 
 
+def listed(names: Sequence[str]) -> str:
+    """Join the names as in 'a, b and c'."""
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+
+
 def signed(value: float) -> str:
     """Format a difference with its sign. A tiny one gets more digits, because a verdict may rest on it."""
     if value == 0:

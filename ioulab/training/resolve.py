@@ -51,8 +51,7 @@ def resolve_spec(
     settings = dist.broadcast(lambda: _resolve_settings(options, hyp, inputs, network, device, dist))
     settings = dataclasses.replace(settings, device=str(device), threads=auto_settings.choose_threads(options, dist))
     plugins = tuple(path.absolute() for path in options.plugin)
-    spec = RunSpec(hyp, settings, model, network.stride, network.head.spec.strides, digests, plugins)
-    return spec.with_hyp(hyp, settings.seed)
+    return RunSpec(hyp, settings, model, network.stride, network.head.spec.strides, digests, plugins)
 
 
 def _choose_model(options: RunOptions, pretrained: Checkpoint | None) -> ModelSpec:

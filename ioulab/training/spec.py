@@ -15,7 +15,7 @@ from ioulab.datasets.image_cache import Cache
 from ioulab.datasets.records import Dataset
 from ioulab.imaging.letterbox import InputGeometry
 from ioulab.models.spec import ModelSpec
-from ioulab.plugins import block_plugins, loss_plugins, plugins_digest
+from ioulab.plugins import block_plugins, loss_plugins
 
 MULTI_SCALE = (0.5, 1.5)
 
@@ -128,7 +128,6 @@ class Digests:
     labels: str  # with the images' names and sizes, so it is quick to make
     dataset: str | None = None  # with the images' bytes too; a large run reads those only after its first epoch
     weights: str = ""
-    plugins: str = ""
 
 
 @dataclass(frozen=True)
@@ -145,10 +144,15 @@ class RunSpec:
 
     @property
     def key(self) -> str:
-        """Return the digest of all that decides the run's result. Runs with one key can stand in for each other."""
+        """Return the digest of all that decides the run's result, except the code that trains it."""
         assert self.digests.dataset is not None
         digests = dataclasses.asdict(self.digests)
         return digest_of(self.hyp.to_dict(), self.settings.deciding(), self.model.document, digests)
+
+    @property
+    def plugin_files(self) -> list[str]:
+        """Return the names of the files that define the run's own blocks and box losses."""
+        return [*block_plugins(self.model), *loss_plugins(self.hyp.loss)]
 
     @property
     def is_pretrained(self) -> bool:
@@ -165,9 +169,7 @@ class RunSpec:
 
     def with_hyp(self, hyp: Hyp, seed: int) -> RunSpec:
         """Return another run of the same study: one with that fitted hyp and that seed."""
-        used = [*block_plugins(self.model), *loss_plugins(hyp.loss)]
-        digests = dataclasses.replace(self.digests, plugins=plugins_digest(self.plugins, used))
-        return dataclasses.replace(self.with_settings(seed=seed), hyp=hyp, digests=digests)
+        return dataclasses.replace(self.with_settings(seed=seed), hyp=hyp)
 
 
 def digest_of(*values: object) -> str:

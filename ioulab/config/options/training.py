@@ -22,12 +22,13 @@ from ioulab.config.options.common import (
     parse_tile,
 )
 from ioulab.errors import IoULabError, SettingError
-from ioulab.schema import Settings, setting
+from ioulab.schema import Rule, Settings, convert, setting
 from ioulab.system.files import TRAINING_RUNS
 from ioulab.utils.families import BOX_LOSS_FAMILIES
 
 LATEST = "latest"
 HYP_FLAGS = ("optimizer", "cos_lr", "label_smoothing")  # the options that set a hyp key
+SEED_LIMIT = 1000  # of a study
 LAST_SEED = 2**32
 
 
@@ -202,6 +203,15 @@ class TrainOptions(ExecutorOptions, RunOptions):
                 )
 
 
+def _parse_seeds(value: Any) -> int | str:
+    if str(value).lower() == "auto":
+        return "auto"
+    try:
+        return int(convert(value, int, Rule("", least=1, most=SEED_LIMIT)))
+    except IoULabError:
+        raise IoULabError(f"expected auto or a whole number from 1 to {SEED_LIMIT}, not {value!r}.") from None
+
+
 @dataclass(frozen=True)
 class CompareOptions(ExecutorOptions, RunOptions):
     """Holds the options of compare."""
@@ -215,8 +225,25 @@ class CompareOptions(ExecutorOptions, RunOptions):
     loss: str | None = setting(
         None, "the loss family for --box-loss; v4 adds v3 as the baseline", choices=BOX_LOSS_FAMILIES
     )
-    seeds: int | None = setting(
-        None, "the number of runs per arm, with seeds that count up from --seed; default: 5", least=1, most=1000
+    seeds: int | Literal["auto"] | None = setting(
+        None,
+        "the number of runs per arm, with seeds that count up from --seed; "
+        "auto adds seeds until each arm is decided; default: 5",
+        parse=_parse_seeds,
+    )
+    max_seeds: int | None = setting(
+        None,
+        "the most seeds that --seeds auto takes, or that you may add later; default: 10",
+        least=2,
+        most=SEED_LIMIT,
+    )
+    margin: float | None = setting(
+        None, "the gap in mAP50-95 that is too small to matter; default: 0.01, which is one point", above=0, below=0.5
+    )
+    reuse: bool = setting(
+        False,
+        "keep finished runs though IoULab, torch or a plugin has changed since; the report says so",
+        per_command=True,
     )
     task: Literal["val", "test"] | None = setting(None, "the split on which the arms are scored; default: val")
     tune_gain: bool = setting(False, "first pick each arm's box gain, on images held out of the training split")

@@ -1,12 +1,14 @@
 """What a finished study prints and writes."""
 
+import filecmp
 import logging
 
+from ioulab.inference.backends.own_exports import remove_own_exports
 from ioulab.study.report import summary, wording
 from ioulab.study.report.result import StudyResult
 from ioulab.study.store import WINNER
-from ioulab.system.files import write_atomically
-from ioulab.system.tables import format_table, printable
+from ioulab.system.files import EXPORT_ENDINGS, write_atomically
+from ioulab.system.tables import format_table, listed, printable
 
 log = logging.getLogger(__name__)
 SUMMARY = "summary.csv"
@@ -18,8 +20,7 @@ def publish(study: StudyResult, noplots: bool) -> None:
     """Write the study's tables, its winner and its report, and log its conclusion."""
     folder = study.folder
     _write_tables(study)
-    if weights := study.choice.usable_weights:
-        write_atomically(folder / WINNER, weights.read_bytes())
+    _write_winner(study)
     _log_result(study)
     if noplots:
         log.info("\nResults saved to %s", folder)
@@ -36,7 +37,7 @@ def _write_tables(study: StudyResult) -> None:
     summary_file = folder / SUMMARY
     content = summary.summary_csv(study).encode(errors="surrogateescape")
     if not summary_file.exists() or summary_file.read_bytes() != content:
-        for name in (REPORT, MAIN_FIGURE, WINNER):
+        for name in (REPORT, MAIN_FIGURE):
             (folder / name).unlink(missing_ok=True)
     write_atomically(summary_file, content)
     write_atomically(folder / "runs.csv", summary.runs_csv(study))
@@ -44,10 +45,30 @@ def _write_tables(study: StudyResult) -> None:
     write_atomically(folder / "table.tex", summary.latex(study))
 
 
+def _write_winner(study: StudyResult) -> None:
+    """Write winner.pt, if there is a winner. Remove an earlier winner's exports, which would pass for this one's."""
+    winner = study.folder / WINNER
+    weights = study.choice.usable_weights if study.choice else None
+    if weights and winner.exists() and filecmp.cmp(weights, winner, shallow=False):
+        return
+    exports = [path for ending in EXPORT_ENDINGS.values() if (path := winner.with_name(winner.stem + ending)).exists()]
+    remove_own_exports(winner)
+    if removed := [path.name for path in exports if not path.exists()]:
+        log.info("The winner has changed, so its earlier exports are removed: %s.", listed(removed))
+    if others := [path.name for path in study.folder.glob(f"{winner.stem}[._]*") if path != winner]:
+        log.warning("%s did not come from the new %s. IoULab did not write that, so it stays.", listed(others), WINNER)
+    if weights:
+        write_atomically(winner, weights.read_bytes())
+    else:
+        winner.unlink(missing_ok=True)
+
+
 def _log_result(study: StudyResult) -> None:
     if study.baseline.gains_tried:
-        log.info("\n%s", format_table(summary.gains_table(study), summary.TEXT_COLUMNS))
+        log.info("\n%s", format_table(summary.gains_table(study), summary.GAINS_TEXT_COLUMNS))
     log.info("\n%s", printable(wording.caption(study)))
+    if note := wording.basis_note(study):
+        log.info("%s", note)
     log.info("\n%s\n", format_table(summary.main_table(study), summary.TEXT_COLUMNS))
-    for sentence in (wording.conclusion(study), *wording.caveats(study)):
+    for sentence in (wording.headline(study), *wording.findings(study), *wording.caveats(study)):
         log.info("%s", printable(sentence))

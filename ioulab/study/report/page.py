@@ -16,10 +16,10 @@ from ioulab.imaging.charts import save_figure
 from ioulab.imaging.drawing import Marks, Panel, annotate
 from ioulab.imaging.images import read_image
 from ioulab.study.arms import arms_table
-from ioulab.study.report import figures, summary, wording
+from ioulab.study.report import charts, summary, wording
 from ioulab.study.report.result import ArmResult, StudyResult
 from ioulab.system.files import write_atomically
-from ioulab.utils.boxes import Floats
+from ioulab.utils.boxes import Detections
 
 EXAMPLES = 4
 EXAMPLE_PIXELS = 440  # along the longer edge
@@ -36,19 +36,17 @@ class Example:
 
 def write_report(study: StudyResult, path: Path, main_figure: Path) -> None:
     """Write the report to `path`, and its chart of differences to `main_figure`."""
-    charts = {
-        "curves": figures.learning_curves(study),
-        "thresholds": figures.by_threshold(study, relative=False),
-        "sizes": figures.by_size(study),
-        "classes": figures.by_class(study),
-        "errors": figures.error_types(study),
-    }
+    figures = {}
+    if charts.shown_arms(study):
+        figures["curves"] = charts.learning_curves(study)
+        figures["thresholds"] = charts.by_threshold(study, relative=False)
+        figures["sizes"] = charts.by_size(study)
+        figures["classes"] = charts.by_class(study)
+        figures["errors"] = charts.error_types(study)
     if study.compared:
-        charts |= {
-            "differences": figures.differences(study),
-            "threshold_gaps": figures.by_threshold(study, relative=True),
-        }
-    pngs = {name: _png(figure) for name, figure in charts.items()}
+        figures["differences"] = charts.differences(study)
+        figures["threshold_gaps"] = charts.by_threshold(study, relative=True)
+    pngs = {name: _png(figure) for name, figure in figures.items()}
     if study.compared:
         write_atomically(main_figure, pngs["differences"])
     environment = jinja2.Environment(
@@ -59,24 +57,23 @@ def write_report(study: StudyResult, path: Path, main_figure: Path) -> None:
     )
     page = environment.get_template("report.html").render(
         study=study,
-        arms=arms_table([arm.arm for arm in study.arms], [comparison.hyp_diff for _, comparison in study.compared]),
+        arms=arms_table([arm.arm for arm in study.arms], [arm.hyp_diff for arm in study.arms[1:]]),
         wording=wording,
         summary=summary,
         charts={name: _data_url(png, "png") for name, png in pngs.items()},
-        classes=_class_rows(study),
-        class_limit=figures.CLASS_LIMIT,
+        classes=_class_table(study),
+        class_limit=charts.CLASS_LIMIT,
         examples=_examples(study),
         version=__version__,
     )
     write_atomically(path, page)
 
 
-def _class_rows(study: StudyResult) -> list[list[str]]:
-    """Return a row for each class: its name, and each arm's mean mAP50-95 on it."""
-    rows = []
-    for class_id, means in figures.class_means(study).items():
-        cells = [f"{mean:.3f}" for mean in means]
-        rows.append([study.info.dataset.names[class_id], *cells])
+def _class_table(study: StudyResult) -> list[list[str]]:
+    """Return the table of each arm's mean mAP50-95 on each class, with the header first."""
+    rows = [["Class", *(arm.name for arm in charts.shown_arms(study))]]
+    for class_id, means in charts.class_means(study).items():
+        rows.append([study.info.dataset.names[class_id], *map(wording.points, means)])
     return rows
 
 
@@ -92,37 +89,46 @@ def _data_url(content: bytes, image_format: str) -> str:
 
 def _examples(study: StudyResult) -> list[Example]:
     """Return the images on which the arms' F1 differs most, each with its labels, its best arm and its worst."""
-    arms = [arm for arm in study.arms if arm.diverged < len(arm.scores)]
+    arms = charts.shown_arms(study)
     if len(arms) < 2:
         return []
     dataset = study.info.dataset
-    mean_f1 = np.array([_mean_image_f1(arm) for arm in arms])  # (arms, images)
-    gaps = np.ptp(mean_f1, axis=0)
-    count = min(EXAMPLES, np.count_nonzero(gaps))
-    examples = []
-    for image_index in np.argsort(-gaps, kind="stable")[:count].tolist():
+    mean_f1 = np.array([np.mean([score.image_f1 for score in arm.finished], axis=0) for arm in arms])  # (arms, images)
+    examples: list[Example] = []
+    for image_index in np.argsort(-np.ptp(mean_f1, axis=0), kind="stable").tolist():
         record = dataset.splits[study.info.split][image_index]
         boxes, classes = record.objects()
-        views = [("The labels", Marks.of_objects(boxes, classes, dataset.names))]
         f1_by_arm = mean_f1[:, image_index]
-        for arm_index in (f1_by_arm.argmax(), f1_by_arm.argmin()):
-            views.append(_typical_run(study, arms[arm_index], image_index, f1_by_arm[arm_index]))
-        panels = [(caption, _annotated_image(record, marks)) for caption, marks in views]
+        best = _TypicalRun.of(study, arms[f1_by_arm.argmax()], image_index)
+        worst = _TypicalRun.of(study, arms[f1_by_arm.argmin()], image_index)
+        if not len(boxes) or best.f1 <= worst.f1:  # the pictures would be empty, or would not show the difference
+            continue
+        marked = [("The labels", Marks.of_objects(boxes, classes, dataset.names))]
+        marked += [(run.caption, Marks.of_detections(run.detections, dataset.names)) for run in (best, worst)]
+        panels = [(caption, _annotated_image(record, marks)) for caption, marks in marked]
         examples.append(Example(record.path.name, panels))
+        if len(examples) == EXAMPLES:
+            break
     return examples
 
 
-def _mean_image_f1(arm: ArmResult) -> Floats:
-    """Return each image's F1, averaged over the seeds that did not diverge."""
-    return np.asarray(np.mean([score.image_f1 for score in arm.scores if not score.diverged], axis=0))
+@dataclass(frozen=True)
+class _TypicalRun:
+    """Holds what the seed whose F1 on an image is nearest to its arm's mean finds there."""
 
+    caption: str
+    f1: float
+    detections: Detections
 
-def _typical_run(study: StudyResult, arm: ArmResult, image_index: int, mean_f1: float) -> tuple[str, Marks]:
-    """Return a caption and the detections of the seed whose F1 on the image is nearest to the arm's mean."""
-    runs = {seed: score for seed, score in zip(study.info.seeds, arm.scores, strict=True) if not score.diverged}
-    seed = min(runs, key=lambda seed: abs(runs[seed].image_f1[image_index] - mean_f1))
-    marks = Marks.of_detections(runs[seed].detections(image_index), study.info.dataset.names)
-    return f"{arm.name}: mean F1 {mean_f1:.2f}, seed {seed} shown", marks
+    @classmethod
+    def of(cls, study: StudyResult, arm: ArmResult, image_index: int) -> "_TypicalRun":
+        runs = {seed: score for seed, score in zip(study.info.seeds, arm.scores, strict=False) if not score.diverged}
+        f1_by_seed = {seed: score.image_f1[image_index] for seed, score in runs.items()}
+        mean_f1 = np.mean(list(f1_by_seed.values()))
+        seed = min(runs, key=lambda seed: abs(f1_by_seed[seed] - mean_f1))
+        detections = runs[seed].detections(image_index)
+        found = "" if len(detections) else ", which finds nothing"
+        return cls(f"{arm.name}: mean F1 {mean_f1:.2f}. Shown is seed {seed}{found}.", f1_by_seed[seed], detections)
 
 
 def _annotated_image(record: Record, marks: Marks) -> str:

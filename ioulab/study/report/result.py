@@ -10,14 +10,18 @@ import numpy as np
 
 from ioulab.checkpoints.checkpoint import is_intact
 from ioulab.datasets.records import Dataset
-from ioulab.evaluation.resampling import RESAMPLES, interval
+from ioulab.evaluation.resampling import interval
 from ioulab.study.arms import Arm, HypDiff
-from ioulab.study.report.statistics import Difference, paired_difference, seeds_to_detect, spread
-from ioulab.study.score import Score
-from ioulab.study.worker import RunTask
+from ioulab.study.code import CodeChanges
+from ioulab.study.looks import Looks
+from ioulab.study.report.verdicts import Difference, Judge, Verdict
+from ioulab.study.rounds import Outcome
+from ioulab.study.score import Basis, Score
 from ioulab.training.run_folder import RunFolder
 from ioulab.training.spec import RunSettings
 from ioulab.utils.boxes import Floats
+
+IMAGES_TO_RESAMPLE = 10  # with fewer, the resamples are so alike that their interval would read as certainty
 
 
 @dataclass(frozen=True)
@@ -27,19 +31,38 @@ class StudyInfo:
     settings: RunSettings  # the same for every run, except the seed
     dataset: Dataset
     split: str
-    seeds: list[int]
+    seeds: list[int]  # of the arm that has the most
+    seeds_are_automatic: bool
+    margin: float
     command: str  # that repeats the study
+    dataset_warnings: tuple[str, ...]
+    other_code: Mapping[Path, CodeChanges]  # by the folder of each run that was not trained by today's code
+
+    @property
+    def images(self) -> int:
+        """Return the number of images on which the runs are scored."""
+        return len(self.dataset.splits[self.split])
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Holds the comparison of an arm's mAP50-95 with the baseline's."""
+    """Holds the comparison of a stable arm's mAP50-95 with the baseline's."""
 
-    hyp_diff: HypDiff
-    gaps: Floats  # seed by seed
-    difference: Difference
-    over_images: tuple[float, float]  # where the mean gap lies in 95% of resampled splits
+    gaps: Floats  # seed by seed, on the study's basis
+    difference: Difference  # on the study's basis, so this gives the verdict
+    plain_difference: Difference  # of COCO's mAP50-95 on the images as they are
+    plain_over_images: tuple[float, float] | None  # where that lies in 95% of resampled splits
+    upper_bound: float | None  # the most by which the arm can beat the study's choice
     seeds_for_one_point: int | None
+
+    @property
+    def over_images(self) -> tuple[float, float] | None:
+        """Return the interval over images, laid around `difference`. Only the plain images are resampled."""
+        if self.plain_over_images is None:
+            return None
+        low, high = self.plain_over_images
+        shift = self.difference.mean - self.plain_difference.mean
+        return low + shift, high + shift
 
 
 @dataclass(frozen=True)
@@ -49,8 +72,11 @@ class ArmResult:
     arm: Arm
     runs: list[Path]  # seed by seed
     scores: list[Score]
+    judged_ap: Floats  # seed by seed, on the study's basis; NaN for a run that diverged
+    verdict: Verdict
+    hyp_diff: HypDiff  # from the first arm
     gains_tried: Mapping[float, Score]  # by box gain; empty without --tune-gain
-    comparison: Comparison | None = None  # None for the baseline
+    comparison: Comparison | None = None  # None for the baseline and for an unstable arm
 
     @property
     def name(self) -> str:
@@ -58,14 +84,14 @@ class ArmResult:
         return self.arm.name
 
     @property
-    def verdict(self) -> str:
-        """Return 'baseline', 'better', 'worse', 'no detectable difference' or 'no verdict'."""
-        return self.comparison.difference.verdict if self.comparison else "baseline"
+    def finished(self) -> list[Score]:
+        """Return the scores of the runs that did not diverge."""
+        return [score for score in self.scores if not score.diverged]
 
     @property
     def diverged(self) -> int:
         """Return the number of runs that diverged."""
-        return sum(score.diverged for score in self.scores)
+        return len(self.scores) - len(self.finished)
 
     @property
     def weights(self) -> list[Path]:
@@ -82,36 +108,20 @@ class ArmResult:
         return next((path for path, score in pairs if not score.diverged and is_intact(path)), None)
 
     def by_seed(self, key: str = "AP") -> Floats:
-        """Return the metric of each seed's run."""
-        return np.array([score.metric(key) for score in self.scores])
+        """Return the metric of each run that did not diverge."""
+        return np.array([score.metric(key) for score in self.finished])
 
     def mean(self, key: str = "AP") -> float:
-        """Return the metric's mean over the seeds."""
-        return float(self.by_seed(key).mean())
+        """Return the metric's mean over the runs that did not diverge, or 0 if all did."""
+        return float(self.by_seed(key).mean()) if self.finished else 0.0
 
     def sd(self, key: str = "AP") -> float | None:
-        """Return the metric's standard deviation over the seeds, or None for one seed."""
-        return spread(self.by_seed(key))
+        """Return the metric's standard deviation over the runs that did not diverge, if there are two."""
+        return float(self.by_seed(key).std(ddof=1)) if len(self.finished) > 1 else None
 
-    def resampled(self) -> Floats:
-        """Return the mean mAP50-95 over the seeds on each resampling of the images."""
-        return np.asarray(np.mean([score.resampled or [0.0] * RESAMPLES for score in self.scores], axis=0))
-
-    def against(self, baseline: ArmResult, comparisons: int) -> ArmResult:
-        """Return this result with its comparison to the baseline, as one of `comparisons` in the study."""
-        gaps = self.by_seed() - baseline.by_seed()
-        baseline_hyp = baseline.arm.hyp.to_dict()
-        own_hyp = self.arm.hyp.to_dict()
-        if self.gains_tried:  # a gain that was tuned for each arm is part of its loss, and not a second difference
-            del baseline_hyp["box"], own_hyp["box"]
-        comparison = Comparison(
-            hyp_diff=HypDiff.between(baseline_hyp, own_hyp),
-            gaps=gaps,
-            difference=paired_difference(gaps, comparisons),
-            over_images=interval(self.resampled() - baseline.resampled()),
-            seeds_for_one_point=seeds_to_detect(gaps, comparisons),
-        )
-        return replace(self, comparison=comparison)
+    def judged_mean(self) -> float:
+        """Return the mean mAP50-95 on the study's basis."""
+        return float(np.nanmean(self.judged_ap)) if self.finished else 0.0
 
 
 @dataclass(frozen=True)
@@ -120,25 +130,35 @@ class StudyResult:
 
     folder: Path
     info: StudyInfo
-    arms: list[ArmResult]  # the baseline first
+    arms: list[ArmResult]  # in the order in which they were given
+    basis: Basis
+    looks: Looks
+    choice: ArmResult | None  # the arm to use, or None if every arm is unstable
+    bound: float | None  # with 95% confidence, no other stable arm beats the choice by more mAP50-95
+    has_learnt: bool  # if not, there are no verdicts, and the choice is not worth shipping
 
     @classmethod
-    def of(
-        cls,
-        folder: Path,
-        info: StudyInfo,
-        arms: Sequence[Arm],
-        tasks: Sequence[Sequence[RunTask]],
-        gains_tried: Mapping[str, Mapping[float, Score]],
-    ) -> StudyResult:
-        """Read the scores of each arm's tasks, and compare each arm with the first."""
-        results = []
-        for arm, arm_tasks in zip(arms, tasks, strict=True):
-            runs = [folder / task.folder.relative_to(folder.absolute()) for task in arm_tasks]
-            scores = [Score.read(task.score_file) for task in arm_tasks]
-            results.append(ArmResult(arm, runs, scores, gains_tried.get(arm.name, {})))
-        baseline, *others = results
-        return cls(folder, info, [baseline, *(other.against(baseline, len(others)) for other in others)])
+    def of(cls, folder: Path, info: StudyInfo, outcome: Outcome) -> StudyResult:
+        """Judge the arms."""
+        basis = Basis.of(outcome.scores)
+        judge = Judge(basis.by_arm(outcome.scores), outcome.looks, info.margin)
+        plain_judge = Judge(Basis.PLAIN.by_arm(outcome.scores), outcome.looks, info.margin)
+        arms = []
+        for index, arm in enumerate(outcome.arms):
+            result = ArmResult(
+                arm=arm,
+                runs=[folder / task.folder.relative_to(folder.absolute()) for task in outcome.tasks[index]],
+                scores=outcome.scores[index],
+                judged_ap=judge.scores[index],
+                verdict=judge.verdicts[index],
+                hyp_diff=_hyp_diff(outcome.arms[0], arm, ignores_gain=bool(outcome.gain_scores)),
+                gains_tried=outcome.gain_scores.get(arm.name, {}),
+            )
+            if index in judge.stable and index != judge.baseline:
+                result = replace(result, comparison=_compare(index, judge, plain_judge, outcome.scores, info.images))
+            arms.append(result)
+        choice = None if judge.choice is None else arms[judge.choice]
+        return cls(folder, info, arms, basis, outcome.looks, choice, judge.bound, judge.has_learnt)
 
     def __repr__(self) -> str:
         arms = ", ".join(f"{arm.name} mAP50-95 {arm.mean():.3f} ({arm.verdict})" for arm in self.arms)
@@ -146,16 +166,37 @@ class StudyResult:
 
     @property
     def baseline(self) -> ArmResult:
-        """Return the arm with which the others are compared."""
-        return self.arms[0]
+        """Return the arm with which the others are compared: the first one that is stable."""
+        return next((arm for arm in self.arms if arm.verdict == "baseline"), self.arms[0])
 
     @property
     def compared(self) -> list[tuple[ArmResult, Comparison]]:
-        """Return each arm after the baseline, with its comparison."""
+        """Return each stable arm but the baseline, with its comparison."""
         return [(arm, arm.comparison) for arm in self.arms if arm.comparison]
 
-    @property
-    def choice(self) -> ArmResult:
-        """Return the highest of the arms that are better than the baseline, or else the baseline."""
-        better = [arm for arm in self.arms if arm.verdict == "better"]
-        return max(better, key=ArmResult.mean, default=self.baseline)
+    def with_verdict(self, verdict: Verdict) -> list[ArmResult]:
+        """Return the arms that have that verdict."""
+        return [arm for arm in self.arms if arm.verdict == verdict]
+
+
+def _hyp_diff(first: Arm, arm: Arm, ignores_gain: bool) -> HypDiff:
+    first_hyp = first.hyp.to_dict()
+    own_hyp = arm.hyp.to_dict()
+    if ignores_gain:  # a gain that was tuned for each arm is part of its loss, and not a second difference
+        del first_hyp["box"], own_hyp["box"]
+    return HypDiff.between(first_hyp, own_hyp)
+
+
+def _compare(arm: int, judge: Judge, plain_judge: Judge, scores: Sequence[Sequence[Score]], images: int) -> Comparison:
+    assert judge.baseline is not None
+    gaps = judge.differences_by_seed(arm)
+    own, baseline = ([score.resampled for score in scores[index][: len(gaps)]] for index in (arm, judge.baseline))
+    gap = judge.gap(arm)
+    return Comparison(
+        gaps=gaps,
+        difference=judge.difference(arm),
+        plain_difference=plain_judge.difference(arm),
+        plain_over_images=interval(np.subtract(own, baseline).mean(axis=0)) if images >= IMAGES_TO_RESAMPLE else None,
+        upper_bound=judge.upper_bound(arm),
+        seeds_for_one_point=gap.seeds_to_detect(judge.comparisons) if gap else None,
+    )

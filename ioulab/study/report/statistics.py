@@ -1,72 +1,107 @@
-"""Whether an arm differs from the baseline: a paired t interval over seeds, widened for the number of arms.
+"""The gap between two arms and its uncertainty: a paired t interval whose variance all the arms share, with a guard."""
 
-Each pair has a variance of its own. Pooling them would be stronger, and wrong as soon as one arm is erratic.
-"""
+from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import stats
 
-Verdict = Literal["better", "worse", "no detectable difference", "no verdict"]
-TIE: Verdict = "no detectable difference"
-ALPHA = 0.05  # the chance that a study of equal arms calls any of them better or worse
+from ioulab.study.looks import FIRST_ALPHA
+from ioulab.utils.boxes import Floats
+
+ERRATIC_ALPHA = 0.005  # the chance that one of several equally noisy arms is taken for erratic
+SEEDS_TO_TELL_ERRATIC = 4  # with fewer, leaving an arm out gives more false verdicts than it is worth
 POWER = 0.8  # the chance of detecting a true gap, for which `seeds_to_detect` plans
 ONE_POINT = 0.01  # of mAP
 SEED_LIMIT = 1000
 
 
 @dataclass(frozen=True)
-class Difference:
-    """Holds the mean gap between an arm and the baseline, and its confidence interval."""
+class Gap:
+    """Holds the mean difference between two arms over the same seeds."""
 
     mean: float
-    low: float | None = None  # one seed gives no interval
-    high: float | None = None
+    deviation: float  # of one seed's difference
+    seeds: int
+    sharing_arms: int  # the number of arms from which the deviation is estimated
 
-    @property
-    def verdict(self) -> Verdict:
-        """Call the arm better or worse only if the interval excludes zero."""
-        if self.low is None or self.high is None:
-            return "no verdict"
-        if self.low > 0:
-            return "better"
-        return "worse" if self.high < 0 else TIE
+    def reach(self, alpha: float) -> float:
+        """Return the distance from the mean that the true gap passes, on one side, with a chance of `alpha`."""
+        degrees_of_freedom = (self.sharing_arms - 1) * (self.seeds - 1)
+        return _critical_t(alpha, degrees_of_freedom) * self.deviation / math.sqrt(self.seeds)
 
-
-def spread(values: ArrayLike) -> float | None:
-    """Return the sample standard deviation, or None for a single value."""
-    return float(np.std(values, ddof=1)) if np.size(values) > 1 else None  # type: ignore[arg-type]
-
-
-def paired_difference(gaps: ArrayLike, comparisons: int) -> Difference:
-    """Return the paired t interval of `gaps`: the arm's score minus the baseline's, seed by seed."""
-    mean = float(np.asarray(gaps).mean())
-    deviation = spread(gaps)
-    seeds = np.size(gaps)
-    if deviation is None:
-        return Difference(mean)
-    margin = float(_critical_t(np.asarray(seeds), comparisons)) * deviation / math.sqrt(seeds)
-    return Difference(mean, mean - margin, mean + margin)
+    def seeds_to_detect(self, comparisons: int, effect: float = ONE_POINT) -> int | None:
+        """Return the fewest seeds with which a new study detects a true gap of `effect` four times in five."""
+        if not self.deviation:
+            return None
+        seeds = np.arange(2, SEED_LIMIT)
+        degrees_of_freedom = (self.sharing_arms - 1) * (seeds - 1)
+        critical = stats.t.isf(FIRST_ALPHA / comparisons / 2, degrees_of_freedom)
+        noncentrality = np.minimum(effect / self.deviation * np.sqrt(seeds), 1e4)  # SciPy fails on larger values
+        power = stats.nct.sf(critical, degrees_of_freedom, noncentrality)
+        return int(seeds[power >= POWER].min(initial=SEED_LIMIT))
 
 
-def seeds_to_detect(gaps: ArrayLike, comparisons: int, effect: float = ONE_POINT) -> int | None:
-    """Return the fewest seeds that detect a true gap of `effect` four times in five, up to SEED_LIMIT.
+class SharedVariance:
+    """Estimates the noise between seeds from all the arms, which gives each pair more degrees of freedom.
 
-    Return None if the gaps have no spread to estimate it from.
+    The guard is that a pair's own variance is used where it is the larger. An arm that is far noisier than the others
+    shares nothing, as it would hide every other gap.
     """
-    deviation = spread(gaps)
-    if not deviation:
+
+    def __init__(self, scores: Floats) -> None:
+        """`scores` is (arms, seeds), with at least two seeds."""
+        distinct = np.array(list({row.tobytes(): row for row in scores}.values()))  # twins are the same runs
+        erratic = _erratic_arm(distinct)
+        self.erratic = None if erratic is None else distinct[erratic]
+        sharing = distinct if erratic is None else np.delete(distinct, erratic, axis=0)
+        self.sharing_arms = len(sharing)
+        self.gap_variance = 2 * _residual_variance(sharing) if len(sharing) > 1 else 0.0
+
+    def gap(self, arm: Floats, other: Floats) -> Gap:
+        """Return the gap of one arm's scores over another's."""
+        differences = arm - other
+        own_variance = float(differences.var(ddof=1))
+        has_erratic_arm = self.erratic is not None and any(np.array_equal(self.erratic, row) for row in (arm, other))
+        if has_erratic_arm or not differences.any():
+            return Gap(float(differences.mean()), math.sqrt(own_variance), len(arm), sharing_arms=2)
+        deviation = math.sqrt(max(own_variance, self.gap_variance))
+        return Gap(float(differences.mean()), deviation, len(arm), self.sharing_arms)
+
+
+def _residual_variance(scores: Floats) -> float:
+    """Return the residual mean square of a two-way analysis of variance, with arms and seeds as the factors."""
+    arms, seeds = scores.shape
+    return float(_residual_squares(scores).sum() / ((arms - 1) * (seeds - 1)))
+
+
+def _residual_squares(scores: Floats) -> Floats:
+    """Return each arm's sum of squares, after taking out each arm's mean and each seed's mean."""
+    centred = scores - scores.mean(axis=1, keepdims=True)
+    return np.asarray(((centred - centred.mean(axis=0)) ** 2).sum(axis=1))
+
+
+def _erratic_arm(scores: Floats) -> int | None:
+    """Return the noisiest arm, if an F test finds it noisier than the others."""
+    arms, seeds = scores.shape
+    if arms < 3 or seeds < SEEDS_TO_TELL_ERRATIC:
         return None
-    seeds = np.arange(2, SEED_LIMIT)
-    noncentrality = np.minimum(effect / deviation * np.sqrt(seeds), 1e4)  # SciPy fails on larger values
-    power = stats.nct.sf(_critical_t(seeds, comparisons), seeds - 1, noncentrality)
-    return int(seeds[power >= POWER].min(initial=SEED_LIMIT))
+    squares = _residual_squares(scores)
+    noisiest = int(squares.argmax())
+    own_variance = squares[noisiest] / (seeds - 1) * arms / (arms - 1)  # a residual is shrunk by the seed's mean
+    others_variance = _residual_variance(np.delete(scores, noisiest, axis=0))
+    critical = _critical_f(ERRATIC_ALPHA / arms, seeds - 1, (arms - 2) * (seeds - 1))
+    return noisiest if own_variance > critical * others_variance else None
 
 
-def _critical_t(seeds: np.ndarray, comparisons: int) -> np.ndarray:
-    """Return the critical t with Bonferroni's correction, which holds even if the comparisons are dependent."""
-    return np.asarray(stats.t.isf(ALPHA / comparisons / 2, seeds - 1))
+@functools.cache
+def _critical_t(alpha: float, degrees_of_freedom: int) -> float:
+    return float(stats.t.isf(alpha, degrees_of_freedom))
+
+
+@functools.cache
+def _critical_f(alpha: float, numerator: int, denominator: int) -> float:
+    return float(stats.f.isf(alpha, numerator, denominator))

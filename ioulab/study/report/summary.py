@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import astuple
 
 from tabulate import tabulate
 
 from ioulab.evaluation.matching import COCO_KEYS
 from ioulab.study.report.result import ArmResult, Comparison, StudyResult
-from ioulab.study.report.wording import caption, legend, seed_count
-from ioulab.study.score import Score
-from ioulab.system.tables import alignments, csv_text, printable, signed, span, spreadsheet_text
+from ioulab.study.report.wording import caption, legend, points, provenance, signed_points, span
+from ioulab.study.score import Basis, Score
+from ioulab.system.tables import alignments, csv_text, printable, spreadsheet_text
 from ioulab.training.history import SECONDS
 
-TEXT_COLUMNS = 3  # of the main table and the table of gains; the other columns hold numbers
+TEXT_COLUMNS = 2  # of the main table and the table of seeds; the other columns align right
+GAINS_TEXT_COLUMNS = 3
 SUMMARY_METRICS = ("AP", "AP50", "AP75")
 DIFFERENCE_COLUMNS = (
     "AP_diff",
@@ -22,6 +24,7 @@ DIFFERENCE_COLUMNS = (
     "AP_diff_images_high",
     "seeds_for_one_point",
 )
+VIEWS_COLUMNS = ("views_AP", "views_AP_diff", "views_AP_diff_low", "views_AP_diff_high")
 LATEX_ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -38,29 +41,36 @@ LATEX_ESCAPES = {
 
 
 def main_table(study: StudyResult) -> list[list[str]]:
-    """Return the table of each arm's mAP and verdict, with the header first."""
+    """Return the table of each arm's verdict and mAP, with the header first. A phone shows only its left part."""
     rows = [_main_row(arm) for arm in study.arms]
-    if any(arm.diverged for arm in study.arms):
-        for row, arm in zip(rows, study.arms, strict=True):
-            row["Diverged"] = str(arm.diverged)
-    header = list(rows[0])
-    return [header, *(list(row.values()) for row in rows)]
+    left_out = set()
+    if study.basis is Basis.PLAIN:
+        left_out.add("Views")
+    if not any(arm.diverged for arm in study.arms):
+        left_out.add("Diverged")
+    header = [column for column in rows[0] if column not in left_out]
+    return [header, *([row[column] for column in header] for row in rows)]
 
 
 def _main_row(arm: ArmResult) -> dict[str, str]:
     comparison = arm.comparison
     sd = arm.sd()
+    means = {
+        "mAP50-95": points(arm.mean()) if sd is None else f"{points(arm.mean())} ± {points(sd)}",
+        "mAP50": points(arm.mean("AP50")),
+        "mAP75": points(arm.mean("AP75")),
+        "Views": points(arm.judged_mean()),
+    }
     return {
         "Arm": arm.name,
-        "Recipe": _recipe(arm),
         "Verdict": arm.verdict,
-        "mAP50-95": f"{arm.mean():.3f}" if sd is None else f"{arm.mean():.3f} ± {sd:.3f}",
-        "mAP50": f"{arm.mean('AP50'):.3f}",
-        "mAP75": f"{arm.mean('AP75'):.3f}",
-        "Difference": signed(comparison.difference.mean) if comparison else "-",
+        "Difference": signed_points(comparison.difference.mean) if comparison else "-",
         "95% over seeds": span(comparison.difference.low, comparison.difference.high) if comparison else "-",
-        "95% over images": span(*comparison.over_images) if comparison else "-",
-        "Seeds for 0.01": seed_count(comparison.seeds_for_one_point) if comparison else "-",
+        "95% over images": span(*comparison.over_images) if comparison and comparison.over_images else "-",
+        **(means if arm.finished else dict.fromkeys(means, "-")),
+        "Seeds": str(len(arm.scores)),
+        "Diverged": str(arm.diverged),
+        "Recipe": _recipe(arm),
     }
 
 
@@ -77,7 +87,7 @@ def seeds_table(study: StudyResult) -> list[list[str]]:
     """Return the table of each run's mAP50-95, with a row per arm and a column per seed."""
     header = ["Arm", "Recipe", *(f"Seed {seed}" for seed in study.info.seeds)]
     rows = [[arm.name, _recipe(arm), *map(_run_cell, arm.scores)] for arm in study.arms]
-    return [header, *rows]
+    return [header, *(row + ["-"] * (len(header) - len(row)) for row in rows)]
 
 
 def _recipe(arm: ArmResult) -> str:
@@ -85,7 +95,7 @@ def _recipe(arm: ArmResult) -> str:
 
 
 def _run_cell(score: Score) -> str:
-    return "diverged" if score.diverged else f"{score.metric('AP'):.3f}"
+    return "diverged" if score.diverged else points(score.metric("AP"))
 
 
 def summary_csv(study: StudyResult) -> str:
@@ -106,6 +116,8 @@ def summary_csv(study: StudyResult) -> str:
             row[f"{key}_sd"] = arm.sd(key)
         row |= _difference_cells(arm.comparison)
         row["verdict"] = arm.verdict
+        row |= _views_cells(arm) if study.basis is not Basis.PLAIN else dict.fromkeys(VIEWS_COLUMNS)
+        row["warnings"] = " ".join(provenance(study))
         rows.append(row)
     return _csv(rows)
 
@@ -113,16 +125,21 @@ def summary_csv(study: StudyResult) -> str:
 def _difference_cells(comparison: Comparison | None) -> dict[str, object]:
     if comparison is None:
         return dict.fromkeys(DIFFERENCE_COLUMNS)
-    difference = comparison.difference
-    values = (difference.mean, difference.low, difference.high, *comparison.over_images, comparison.seeds_for_one_point)
+    over_images = comparison.plain_over_images or (None, None)
+    values = (*astuple(comparison.plain_difference), *over_images, comparison.seeds_for_one_point)
     return dict(zip(DIFFERENCE_COLUMNS, values, strict=True))
+
+
+def _views_cells(arm: ArmResult) -> dict[str, object]:
+    difference = astuple(arm.comparison.difference) if arm.comparison else (None, None, None)
+    return dict(zip(VIEWS_COLUMNS, (arm.judged_mean(), *difference), strict=True))
 
 
 def runs_csv(study: StudyResult) -> str:
     """Return the text of runs.csv, which has a row per run."""
     rows = []
     for arm in study.arms:
-        for seed, score, weights in zip(study.info.seeds, arm.scores, arm.weights, strict=True):
+        for seed, score, weights in zip(study.info.seeds, arm.scores, arm.weights, strict=False):
             row: dict[str, object] = {
                 "arm": arm.name,
                 "recipe": _recipe(arm),
@@ -156,7 +173,12 @@ def markdown(study: StudyResult) -> str:
     header, *rows = main_table(study)
     cells = [[_markdown_text(cell) for cell in row] for row in rows]
     table = tabulate(cells, header, "pipe", colalign=alignments(rows, TEXT_COLUMNS), disable_numparse=True)
-    return f"{table}\n\n{_markdown_text(caption(study))} {legend(study)}\n"
+    return f"{table}\n\n{_markdown_text(_notes(study))}\n"
+
+
+def _notes(study: StudyResult) -> str:
+    """Return the text that goes with the main table wherever it is pasted."""
+    return " ".join(filter(None, (caption(study), legend(study), *provenance(study))))
 
 
 def _markdown_text(text: str) -> str:
@@ -175,7 +197,7 @@ def latex(study: StudyResult) -> str:
         r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table*}",
         r"\centering",
-        rf"\caption{{{_latex_text(caption(study))} {legend(study)}}}",
+        rf"\caption{{{_latex_text(_notes(study))}}}",
         rf"\resizebox{{\textwidth}}{{!}}{{\begin{{tabular}}{{{columns}}}",
         r"\toprule",
         header,

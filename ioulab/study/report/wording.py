@@ -1,121 +1,197 @@
-"""A study's result in plain sentences."""
+"""A study's result in plain sentences. Like its tables and charts, they give mAP in points: 100 times its value."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
+from ioulab.study.code import CodeChanges
+from ioulab.study.report.result import IMAGES_TO_RESAMPLE, ArmResult, Comparison, StudyResult
+from ioulab.study.report.verdicts import UNDECIDED
+from ioulab.study.score import Basis
+from ioulab.system.tables import counted, listed
 
-from ioulab.study.report.result import Comparison, StudyResult
-from ioulab.study.report.statistics import SEED_LIMIT, TIE
-from ioulab.system.tables import counted, signed
-
-
-def seed_count(seeds: int | None) -> str:
-    """Format a result of `seeds_to_detect`."""
-    if seeds is None:
-        return "-"
-    return f"{seeds}+" if seeds >= SEED_LIMIT else str(seeds)
+POINTS = 100
+WHAT_TO_VARY = "the image size (--img), the epochs, pretrained --weights, a larger model, or more labelled images"
 
 
-def listed(names: Sequence[str]) -> str:
-    """Join the names as in 'a, b and c'."""
-    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+def points(value: float) -> str:
+    """Format an mAP in points."""
+    return f"{POINTS * value:.1f}"
 
 
-def conclusion(study: StudyResult) -> str:
-    """Say which arms are better than the baseline, which are worse, and which cannot be told apart from it."""
-    baseline = study.baseline
-    seeds = len(study.info.seeds)
+def signed_points(value: float) -> str:
+    """Format a difference in points, with its sign. A tiny one gets more digits, because a verdict may rest on it."""
+    if value == 0:
+        return "0.0"
+    return f"{POINTS * value:+.1f}" if round(POINTS * value, 1) else f"{POINTS * value:+.1g}"
+
+
+def span(low: float | None, high: float | None) -> str:
+    """Format an interval of differences in points, or return a dash if there is none."""
+    return "-" if low is None or high is None else f"{signed_points(low)} to {signed_points(high)}"
+
+
+def _at_most(bound: float) -> str:
+    """Format an upper bound in points. It is rounded up, so that it stays true."""
+    return f"{math.ceil(round(10 * POINTS * bound, 6)) / 10:.1f}"
+
+
+def _names(arms: Sequence[ArmResult]) -> str:
+    return listed([arm.name for arm in arms])
+
+
+def _is_or_are(arms: Sequence[ArmResult]) -> str:
+    return "is" if len(arms) == 1 else "are"
+
+
+def headline(study: StudyResult) -> str:
+    """Say what to do, and how sure that is."""
+    choice = study.choice
+    if choice is None:
+        return "Use none of these arms: each diverged at least once. Lower lr0 or the box gain, or check your own loss."
+    if not study.has_learnt:
+        best = max(arm.mean() for arm in study.arms if not arm.diverged)
+        return (
+            f"Train for more epochs, or from pretrained --weights. At {points(best)} mAP points, "
+            "these models have barely learnt, so there is no verdict."
+        )
+    if len(study.arms) == 1:
+        return f"{choice.name} reaches {points(choice.mean())} mAP points, with no other arm to compare."
     if not study.compared:
-        return f"{baseline.name} reaches mAP50-95 {baseline.mean():.3f}, with no other arm to compare."
-    if seeds == 1:
-        return "One seed gives no verdict: it cannot tell a better arm from a lucky run. Add --seeds 5."
-    sentences = []
+        return f"Use {choice.name}. It is the only arm that never diverged."
+    if study.bound is None:
+        return "Add --seeds auto. One seed gives no verdict: it cannot tell a better arm from a lucky run."
+    other = "other stable" if study.with_verdict("unstable") else "other"
+    by_more = f" by more than {_at_most(study.bound)} mAP points" if study.bound > 0 else ""
+    return f"Use {choice.name}. With 95% confidence, no {other} arm is better{by_more}."
+
+
+def findings(study: StudyResult) -> Iterator[str]:
+    """Yield a sentence for each kind of verdict, and then what to do next."""
+    baseline = study.baseline.name
+    for arm in study.with_verdict("unstable"):
+        others = f" Its other runs average {points(arm.mean())} mAP points." if arm.finished else ""
+        yield f"{arm.name} is unstable: it diverged in {arm.diverged} of {counted(len(arm.scores), 'run')}.{others}"
+    if study.compared and study.baseline is not study.arms[0]:
+        yield f"So {baseline} is the baseline, in place of {study.arms[0].name}."
     for verdict in ("better", "worse"):
-        arms = [
-            f"{arm.name} ({signed(comparison.difference.mean)} mAP50-95)"
-            for arm, comparison in study.compared
-            if arm.verdict == verdict
-        ]
-        if arms:
-            verb = "is" if len(arms) == 1 else "are"
-            sentences.append(f"{listed(arms)} {verb} {verdict} than {baseline.name}.")
-    ties = [arm.name for arm in study.arms if arm.verdict == TIE]
-    if ties:
-        verb = "shows" if len(ties) == 1 else "show"
-        sentences.append(f"With {seeds} seeds, {listed(ties)} {verb} {TIE} from {baseline.name}.")
-    return " ".join(sentences)
+        found = [(arm, comparison) for arm, comparison in study.compared if arm.verdict == verdict]
+        if found:
+            gaps = listed([f"{arm.name} ({signed_points(comparison.difference.mean)})" for arm, comparison in found])
+            yield f"{gaps} {_is_or_are(study.with_verdict(verdict))} {verdict} than {baseline}."
+    if equivalent := study.with_verdict("equivalent"):
+        margin = f"{POINTS * study.info.margin:g} mAP point{'' if study.info.margin == 1 / POINTS else 's'}"
+        yield f"{_names(equivalent)} {_is_or_are(equivalent)} equivalent to {baseline}: within {margin} of it."
+        if len(equivalent) == len(study.compared):
+            yield f"So the choice among these arms does not matter here. Next, vary {WHAT_TO_VARY}."
+    yield from _undecided(study)
+
+
+def _undecided(study: StudyResult) -> Iterator[str]:
+    undecided = study.with_verdict(UNDECIDED)
+    if not undecided or study.choice is None:
+        return
+    seeds = len(study.info.seeds)
+    yield f"With {seeds} seeds, {_names(undecided)} {_is_or_are(undecided)} undecided."
+    bounds = [
+        f"{_at_most(comparison.upper_bound)} for {arm.name}"
+        for arm, comparison in study.compared
+        if arm.verdict == UNDECIDED and comparison.upper_bound is not None and comparison.upper_bound > 0
+    ]
+    if bounds:
+        yield f"The gain over {study.choice.name}, in mAP points, is at most {listed(bounds)}."
+    flag = "raise --max-seeds" if study.info.seeds_are_automatic else "add --seeds auto"
+    yield f"To learn more, {flag}. No run is trained twice."
 
 
 def caveats(study: StudyResult) -> Iterator[str]:
-    """Yield what a reader must know before acting on the conclusion."""
-    yield from _unfinished_runs(study)
-    for arm, comparison in study.compared:
-        if caution := comparison.hyp_diff.caution():
-            yield f"{arm.name} differs from the baseline in more than one thing: {caution}."
-    fragile = [arm.name for arm, comparison in study.compared if _may_not_carry_over(comparison)]
-    if fragile:
+    """Yield what a reader must know before acting on the result."""
+    yield from provenance(study)
+    epochs = study.info.settings.epochs
+    for arm in study.arms:
+        if stopped := sum(len(score.history) < epochs for score in arm.finished):
+            yield f"{arm.name} stopped early in {stopped} of {counted(len(arm.scores), 'run')}, by --patience."
+        if caution := arm.hyp_diff.caution():
+            yield f"{arm.name} differs from {study.arms[0].name} in more than one thing: {caution}."
+    if study.compared and study.info.images < IMAGES_TO_RESAMPLE:
+        yield f"The scores come from only {counted(study.info.images, 'image')}, so they say little about other images."
+    if fragile := [arm for arm, comparison in study.compared if _may_not_carry_over(arm, comparison)]:
         yield (
-            f"For {listed(fragile)}, resampling the images moves the difference across zero. "
+            f"For {_names(fragile)}, resampling the images moves the difference across zero. "
             "The difference may not hold on other images."
         )
-    if sum(arm.verdict == "better" for arm in study.arms) > 1:
+    if len(study.with_verdict("better")) > 1:
         yield (
             "Arms are tested against the baseline alone. "
             "To rank the better arms, run the study again with one of them first. No run is trained twice."
         )
-    needed = _seeds_to_settle_ties(study)
-    if needed > len(study.info.seeds):
-        yield f"This does not prove a tie: detecting one mAP point (0.010) would take about {seed_count(needed)} seeds."
 
 
-def _unfinished_runs(study: StudyResult) -> Iterator[str]:
-    runs = counted(len(study.info.seeds), "run")
-    epochs = study.info.settings.epochs
-    for arm in study.arms:
-        if arm.diverged:
-            yield f"{arm.name} diverged in {arm.diverged} of {runs}; each such run counts as mAP 0."
-        stopped = sum(not score.diverged and len(score.history) < epochs for score in arm.scores)
-        if stopped:
-            yield f"{arm.name} stopped early in {stopped} of {runs}, by --patience."
+def provenance(study: StudyResult) -> Iterator[str]:
+    """Yield what is doubtful about the data or the code behind the numbers. This goes wherever the numbers go."""
+    for warning in study.info.dataset_warnings:
+        yield f"Dataset: {warning}"
+    runs = {run.absolute() for arm in study.arms for run in arm.runs}
+    if changes := [change for run, change in study.info.other_code.items() if run in runs]:
+        yield (
+            f"{len(changes)} of the {counted(len(runs), 'run')} were reused, though the code has changed since they "
+            f"were trained: {CodeChanges.join(changes)}."
+        )
 
 
-def _may_not_carry_over(comparison: Comparison) -> bool:
-    low, high = comparison.over_images
-    return comparison.difference.verdict in ("better", "worse") and low <= 0 <= high
+def _may_not_carry_over(arm: ArmResult, comparison: Comparison) -> bool:
+    over_images = comparison.over_images
+    return arm.verdict in ("better", "worse") and over_images is not None and over_images[0] <= 0 <= over_images[1]
 
 
-def _seeds_to_settle_ties(study: StudyResult) -> int:
-    """Return the median number of seeds that the tied arms need to detect one mAP point, or 0 if none is known."""
-    needed = [
-        comparison.seeds_for_one_point
-        for arm, comparison in study.compared
-        if arm.verdict == TIE and comparison.seeds_for_one_point
-    ]
-    return round(np.median(needed)) if needed else 0
+def dataset_name(study: StudyResult) -> str:
+    """Name the dataset by its folder, as many datasets have a file called data.yaml."""
+    source = study.info.dataset.source
+    return source.name if source.is_dir() else f"{source.parent.name}/{source.name}"
 
 
 def caption(study: StudyResult) -> str:
     """State the conditions under which a table's numbers hold."""
     info = study.info
     settings = info.settings
-    images = counted(len(info.dataset.splits[info.split]), f"{info.split} image")
-    seeds = counted(len(info.seeds), "seed")
+    images = counted(info.images, f"{info.split} image")
+    one_class = ", with all classes as one" if settings.single_cls else ""
+    fewest = min(len(arm.scores) for arm in study.arms)
+    seeds = counted(fewest, "seed") if fewest == len(info.seeds) else f"{fewest} to {len(info.seeds)} seeds"
     recipes = listed(list(dict.fromkeys(arm.arm.hyp.recipe.recipe for arm in study.arms)))
-    start = f"from {Path(settings.weights).name}" if settings.weights else Path(settings.cfg).name
     epochs = counted(settings.epochs, "epoch")
     tuned = ", box gains tuned" if study.baseline.gains_tried else ""
     return (
-        f"COCO mAP at the last epoch on {images} of {info.dataset.source.name}, over {seeds}. "
-        f"Recipe {recipes}, {start}, {epochs} {settings.geometry}, batch {settings.batch_size}{tuned}."
+        f"COCO mAP in points at the last epoch, on {images} of {dataset_name(study)}{one_class}, over {seeds}. "
+        f"Model {_model(study)}, recipe {recipes}, {epochs} {settings.geometry}, batch {settings.batch_size}{tuned}."
+    )
+
+
+def _model(study: StudyResult) -> str:
+    model = Path(study.info.settings.cfg).name
+    weights = Path(study.info.settings.weights).name
+    if not weights:
+        return model
+    return f"{model} fine-tuned" if model == weights else f"{model} fine-tuned from {weights}"
+
+
+def basis_note(study: StudyResult) -> str:
+    """Say which of the main table's numbers are plain COCO mAP, and which give the verdict."""
+    if study.basis is Basis.PLAIN:
+        return ""
+    return (
+        f"Views is mAP50-95 averaged over {study.basis.value}, which varies less between seeds. "
+        "The difference and the verdict are based on it. The mAP columns are plain COCO mAP."
     )
 
 
 def legend(study: StudyResult) -> str:
-    """Explain the main table's two intervals."""
-    if not study.compared:
-        return ""
-    return (
-        f"The interval over seeds gives the verdict, and allows for {counted(len(study.compared), 'comparison')}. "
-        "The interval over images shows how far the same difference moves when the images are resampled."
-    )
+    """Explain the main table's columns."""
+    sentences = [basis_note(study)]
+    if study.compared and study.looks.taken:
+        comparisons = counted(study.looks.comparisons, "comparison")
+        looks = counted(len(study.looks.taken), "look")
+        sentences.append(f"The interval over seeds gives the verdict, and allows for {comparisons} and {looks}.")
+    if study.compared:
+        sentences.append("The interval over images shows how far the difference moves when the images are resampled.")
+    return " ".join(filter(None, sentences))

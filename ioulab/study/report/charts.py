@@ -8,22 +8,24 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ioulab.datasets.records import counted_objects
 from ioulab.evaluation.matching import ERROR_TYPES
 from ioulab.imaging.charts import FAINT, INK, as_text, chart_colour, new_figure
 from ioulab.study.report.result import ArmResult, Comparison, StudyResult
-from ioulab.study.score import Score
+from ioulab.study.report.wording import POINTS
+from ioulab.study.score import Basis, Score
 from ioulab.training.history import AP
 from ioulab.utils.boxes import Floats
 
 WIDTH = 5.6  # inches
-POINTS = 100
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 SIZES = {"APs": "small", "APm": "medium", "APl": "large"}
 CLASS_LIMIT = 20
-VERDICT_COLOURS = {"better": "#047857", "worse": "#be123c"}
+VERDICT_COLOURS = {"better": "#047857", "worse": "#be123c", "equivalent": "#1d4ed8"}
+MARGIN_COLOUR = "#eff6ff"
 
 
 def differences(study: StudyResult) -> Figure:
@@ -31,27 +33,50 @@ def differences(study: StudyResult) -> Figure:
     compared = study.compared
     figure, (axes,) = new_figure(WIDTH, 1.5 + 0.62 * len(compared))
     axes.axvline(0, color=INK, linewidth=1)
+    margin = POINTS * study.info.margin
+    axes.axvspan(-margin, margin, color=MARGIN_COLOUR, linewidth=0, zorder=0)
+    colours = _colours(study)
     for row, (arm, comparison) in enumerate(compared):
-        _plot_difference(axes, row, arm, comparison)
+        _plot_difference(axes, row, arm, comparison, colours[arm.name])
     axes.set(ylim=(len(compared) - 0.45, -0.55), yticks=[])
-    axes.set_xlabel(f"mAP50-95 points against {as_text(study.baseline.name)}")
+    over_views = "" if study.basis is Basis.PLAIN else ", averaged over views"
+    axes.set_xlabel(f"mAP50-95 points against {as_text(study.baseline.name)}{over_views}")
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x", alpha=0.25)
     handles = {
         "each seed": Line2D([], [], color=INK, marker="o", markersize=4, alpha=0.55, linestyle=""),
         "mean, 95% over seeds": Line2D([], [], color=INK, marker="D", linewidth=2.5, markeredgecolor="white"),
         "95% over images": Line2D([], [], color=FAINT, linewidth=3),
+        "margin": Patch(color=MARGIN_COLOUR),
     }
-    figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=3, frameon=False, fontsize=8.5)
+    figure.legend(
+        handles.values(),
+        handles.keys(),
+        loc="outside upper center",
+        ncols=4,
+        frameon=False,
+        fontsize=8,
+        columnspacing=1,
+    )
     return figure
 
 
-def _plot_difference(axes: Axes, row: int, arm: ArmResult, comparison: Comparison) -> None:
-    colour = chart_colour(row + 1)  # the baseline has the first colour
+def _colours(study: StudyResult) -> dict[str, str]:
+    """Return each arm's colour, which is the same in every chart."""
+    return {arm.name: chart_colour(index) for index, arm in enumerate(study.arms)}
+
+
+def shown_arms(study: StudyResult) -> list[ArmResult]:
+    """Return the arms that have a run which did not diverge. The charts show only such runs."""
+    return [arm for arm in study.arms if arm.finished]
+
+
+def _plot_difference(axes: Axes, row: int, arm: ArmResult, comparison: Comparison, colour: str) -> None:
     difference = comparison.difference
     if difference.low is not None and difference.high is not None:
         axes.plot(POINTS * np.array((difference.low, difference.high)), (row, row), color=colour, linewidth=2.5)
-    axes.plot(POINTS * np.array(comparison.over_images), (row + 0.2, row + 0.2), color=FAINT, linewidth=3)
+    if comparison.over_images:
+        axes.plot(POINTS * np.array(comparison.over_images), (row + 0.2, row + 0.2), color=FAINT, linewidth=3)
     axes.plot(POINTS * difference.mean, row, "D", color=colour, markeredgecolor="white", markersize=9)
     heights = np.full(len(comparison.gaps), row - 0.2)
     axes.plot(POINTS * comparison.gaps, heights, "o", color=colour, alpha=0.55, markersize=4)
@@ -63,9 +88,9 @@ def _plot_difference(axes: Axes, row: int, arm: ArmResult, comparison: Compariso
 def learning_curves(study: StudyResult) -> Figure:
     """Plot each arm's validation mAP50-95 against the epoch."""
     figure, (axes,) = new_figure(WIDTH, 3.9)
-    for index, arm in enumerate(study.arms):
-        epochs, values = _aligned_curves(arm.scores)
-        _plot_band(axes, epochs, values, arm.name, chart_colour(index))
+    for arm in shown_arms(study):
+        epochs, values = _aligned_curves(arm.finished)
+        _plot_band(axes, epochs, values, arm.name, _colours(study)[arm.name])
     axes.set(xlabel="epoch", ylabel="mAP50-95 points on val")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return _with_legend(figure, axes)
@@ -77,45 +102,45 @@ def _aligned_curves(scores: Sequence[Score]) -> tuple[list[int], Floats]:
     epochs = sorted(set().union(*curves))
     for score, curve in zip(scores, curves, strict=True):
         epochs = [epoch for epoch in epochs if epoch in curve or epoch > len(score.history)]
-    values = []
-    for score, curve in zip(scores, curves, strict=True):
-        # A run that stopped early stays at its last score, and one that diverged falls to 0.
-        after_end = 0.0 if score.diverged else curve[max(curve)]
-        values.append([curve.get(epoch, after_end) for epoch in epochs])
+    # A run that stopped early stays at its last score.
+    values = [[curve.get(epoch, curve[max(curve)]) for epoch in epochs] for curve in curves]
     return epochs, np.array(values)
 
 
 def by_threshold(study: StudyResult, relative: bool) -> Figure:
     """Plot each arm's mAP against the IoU threshold. With `relative`, subtract the baseline's, seed by seed."""
     figure, (axes,) = new_figure(WIDTH, 3.9)
-    for index, arm in enumerate(study.arms):
+    for arm in shown_arms(study):
         values = _threshold_aps(arm)
+        if relative and arm.diverged:
+            continue
         if relative:
-            values -= _threshold_aps(study.baseline)
-        _plot_band(axes, THRESHOLDS.tolist(), values, arm.name, chart_colour(index))
+            values -= _threshold_aps(study.baseline)[: len(values)]
+        _plot_band(axes, THRESHOLDS.tolist(), values, arm.name, _colours(study)[arm.name])
     against = f" against {as_text(study.baseline.name)}" if relative else ""
     axes.set(xlabel="IoU threshold", ylabel=f"mAP points{against}")
     return _with_legend(figure, axes)
 
 
 def _threshold_aps(arm: ArmResult) -> Floats:
-    return np.array([score.by_iou or [0.0] * len(THRESHOLDS) for score in arm.scores])
+    return np.array([score.by_iou for score in arm.finished])
 
 
 def by_size(study: StudyResult) -> Figure:
     """Plot each arm's mAP50-95 on small, medium and large objects."""
     # COCO gives -1 for a size with no objects.
-    keys = [key for key in SIZES if all(arm.by_seed(key).min() >= 0 for arm in study.arms)]
+    keys = [key for key in SIZES if all(arm.by_seed(key).min() >= 0 for arm in shown_arms(study))]
     groups = [SIZES[key] for key in keys]
-    return _bars(study.arms, groups, lambda score: [score.metric(key) for key in keys], "mAP50-95 points")
+    return _bars(study, groups, lambda score: [score.metric(key) for key in keys], "mAP50-95 points")
 
 
 def class_means(study: StudyResult) -> dict[int, list[float]]:
-    """Return each arm's mean mAP50-95 on each class that has objects, by class id."""
+    """Return each shown arm's mean mAP50-95 on each class that has objects, by class id."""
     class_ids = counted_objects(study.info.dataset.splits[study.info.split])[2]
     means = {}
     for class_id in np.unique(class_ids).tolist():
-        means[class_id] = [float(np.mean([_class_ap(score, class_id) for score in arm.scores])) for arm in study.arms]
+        by_arm = [[_class_ap(score, class_id) for score in arm.finished] for arm in shown_arms(study)]
+        means[class_id] = [float(np.mean(by_seed)) for by_seed in by_arm]
     return means
 
 
@@ -125,20 +150,16 @@ def by_class(study: StudyResult) -> Figure:
     widest_first = sorted(means, key=lambda class_id: -np.ptp(means[class_id]))
     shown = sorted(widest_first[:CLASS_LIMIT])
     names = [study.info.dataset.names[class_id] for class_id in shown]
-    return _bars(study.arms, names, lambda score: [_class_ap(score, class_id) for class_id in shown], "mAP50-95 points")
+    return _bars(study, names, lambda score: [_class_ap(score, class_id) for class_id in shown], "mAP50-95 points")
 
 
 def error_types(study: StudyResult) -> Figure:
     """Plot the mAP50 that each type of error costs each arm."""
     names = list(ERROR_TYPES.values())
-    return _bars(
-        study.arms, names, lambda score: [score.errors.get(name, np.nan) for name in names], "mAP50 points lost"
-    )
+    return _bars(study, names, lambda score: [score.errors[name] for name in names], "mAP50 points lost")
 
 
 def _class_ap(score: Score, class_id: int) -> float:
-    if score.diverged:
-        return 0.0
     return score.by_class[class_id] or 0.0
 
 
@@ -149,16 +170,16 @@ def _plot_band(axes: Axes, x: Sequence[float], values: Floats, name: str, colour
     axes.plot(x, points.mean(axis=0), ".-", color=colour, linewidth=1.4, markersize=4, label=as_text(name))
 
 
-def _bars(arms: Sequence[ArmResult], groups: Sequence[str], read: Callable[[Score], list[float]], label: str) -> Figure:
+def _bars(study: StudyResult, groups: Sequence[str], read: Callable[[Score], list[float]], label: str) -> Figure:
     """Plot a bar for each arm's mean in each group, and a dot for each seed. `read` gives a run's value per group."""
+    arms = shown_arms(study)
     height = 1.3 + len(groups) * (0.13 + 0.11 * len(arms))
     figure, (axes,) = new_figure(WIDTH, min(height, 40))
     thickness = 0.8 / len(arms)
     for index, arm in enumerate(arms):
-        points = np.ma.masked_invalid([read(score) for score in arm.scores]) * POINTS
-        means = points.mean(axis=0).filled(0)
+        points = POINTS * np.array([read(score) for score in arm.finished])
         y = np.arange(len(groups)) + (index - (len(arms) - 1) / 2) * thickness
-        axes.barh(y, means, 0.9 * thickness, color=chart_colour(index), label=as_text(arm.name))
+        axes.barh(y, points.mean(axis=0), 0.9 * thickness, color=_colours(study)[arm.name], label=as_text(arm.name))
         axes.plot(points.T, y, "o", color=INK, markersize=2, alpha=0.7)
     axes.set_yticks(range(len(groups)), map(as_text, groups))
     axes.set(xlabel=label, ylim=(len(groups) - 0.5, -0.5))
