@@ -157,7 +157,7 @@ def darknet():
     Path("classes.txt").rename("bars.names")
     write(Path("train.txt"), "data/obj/a.jpg\ndata/obj/b.jpg\n")
     write(Path("test.txt"), "data/obj/c.jpg\n")
-    write(Path("obj.data"), "classes= 2\ntrain  = data/train.txt\nvalid  = data/test.txt\nnames = data/bars.names\n")
+    write(Path("obj.data"), "classes= 2\rtrain  = data/train.txt\rvalid  = data/test.txt\rnames = data/bars.names\r")
 
 
 def cvat_turned_coco():
@@ -330,6 +330,11 @@ REFUSED = {  # each with words of its error
         lambda: beside_images("annotations.xml", "<annotations><version>1.1</version><track/></annotations>"),
         "Export the task as 'CVAT for images'",
     ),
+    "export_without_images": (
+        lambda: write(Path("annotations.xml"), cvat_file({"a.jpg": ""})),
+        "annotations.xml holds labels, but there are no images",
+    ),
+    "empty_export": (lambda: beside_images("annotations.xml", ""), "annotations.xml is empty"),
     "misplaced_labels": (lambda: yolo("photos", "boxes"), "a.txt is a YOLO label file"),
     "folds": (folds, "train1.txt, train2.txt"),
     "fold_folders": (lambda: [yolo(f"fold{n}/train", f"fold{n}/train") for n in (1, 2)], "fold1, fold2"),

@@ -231,6 +231,14 @@ def test_visdrones_ignored_regions_hold_for_every_class():
     assert record.classes[~record.crowds].tolist() == [3]
 
 
+@pytest.mark.parametrize("gap", [", ", ";", "\t", ".0,"])
+def test_visdrone_rows_read_the_same_with_any_separator(gap):
+    cases.visdrone()
+    for label in Path().rglob("*.txt"):
+        write(label, label.read_text().replace(",", gap).replace("\n", "\r"))
+    assert_boxes(read()[0], BOXES)
+
+
 def test_dotas_difficult_objects_and_empty_splits():
     cases.dota()
     write(Path("train/labelTxt/c.txt"), "1 1 9 1 9 9 1 9 small vehicle 1\n1 1 19 1 19 9 1 9 car\n")
@@ -259,6 +267,14 @@ def test_an_unread_folder_of_a_split_is_not_background():
     write(Path("data.yaml"), "train: [day1, day2]")
     with pytest.raises(IoULabError, match="holds CreateML"):
         read()
+
+
+def test_a_neighbouring_dataset_is_not_searched_for_labels():
+    cases.cvat()
+    write_images("fish_images")
+    with pytest.raises(IoULabError, match="no labels found"):
+        read("fish_images")
+    assert_boxes(read("images")[0], BOXES)
 
 
 def random_rows(generator, points_of, count):
@@ -302,6 +318,7 @@ def test_keypoints_are_never_taken_for_polygons(points):
         {"freight_train": None, "bus": None},
         {"valid_parts": None, "broken_parts": None},
         {"train": "train", "val": "val", "test_tube": None},
+        {"train": "train", "train_extra": "train"},
         {"trainset": "train", "ValImages": "val", "test-dev2017": "test"},
         {"Drone-DET-train": "train", "Drone-DET-test-dev": "test", "Drone-DET-test-challenge": None},
         {"train_fish": "train", "test_fish": "test", "val_night": "val"},

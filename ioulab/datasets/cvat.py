@@ -14,7 +14,7 @@ from ioulab.datasets.repair import NOT_A_BOX, RawBox, check_stated_size, is_true
 from ioulab.errors import IoULabError
 from ioulab.utils.boxes import Size
 
-START = re.compile(r"<annotations>.*?<(version|meta|image\s[^>]*name=)", re.DOTALL)
+START = re.compile(r"<annotations\b.*?<(version|meta|image\s[^>]*name=)", re.DOTALL)
 SHAPE_FORM = "A <box> has a label, and xtl, ytl, xbr and ybr in pixels"
 POLYGON_FORM = "A polygon's points are 'x,y;x,y;...' in pixels"
 OUTLINES = ("polygon", "mask")

@@ -206,6 +206,10 @@ def _with_image_folders(config: DatasetConfig, tree: FolderTree) -> DatasetConfi
     """Return the config with the splits that the image folders are named for, or else the annotation files."""
     root = config.root
     images = _images_by_folder(root)
+    if not images and (files := annotation_files(tree)):
+        raise IoULabError(f"{files[0]} holds labels, but there are no images in {root}. Copy the images into it.")
+    if not images:
+        raise IoULabError(f"no images in {root}. Give a data yaml, or the folder that holds the images and labels.")
     folder_splits = splits_of(images, root)
     _check_not_folds(root, [folder for folder, split in folder_splits.items() if split == "train"])
     if not any(folder_splits.values()):
@@ -229,8 +233,6 @@ def _images_by_folder(root: Path) -> dict[Path, list[Path]]:
     for folder, names in walk(root):
         if found := list(filter(is_image_name, names)):
             image_names[folder] = found
-    if not image_names:
-        raise IoULabError(f"no images in {root}. Give a data yaml, or the folder that holds the images and labels.")
     # Beside a folder called `images` there are often masks and previews.
     called_images = [
         folder for folder in image_names if any(map(IMAGE_FOLDER.fullmatch, folder.relative_to(root).parts))

@@ -27,12 +27,12 @@ def file_start(path: Path | str) -> str:
     with suppress(OSError), Path(path).open("rb") as file:
         start = file.read(SNIFFED_BYTES)
     text = start.replace(b"\0", b"").decode(errors="ignore")  # UTF-16 has zeros between its letters
-    return text.lstrip("\ufeff").lstrip()
+    return text.lstrip("\ufeff").lstrip().replace("\r\n", "\n").replace("\r", "\n")
 
 
 def first_rows(text: str) -> list[str]:
     """Return the first lines that are neither blank nor comments."""
-    lines = (match[0].strip() for match in re.finditer(r"[^\r\n]+", text))
+    lines = (match[0].strip() for match in re.finditer(r"[^\n]+", text))
     return list(islice((line for line in lines if line and not line.startswith("#")), SNIFFED_ROWS))
 
 

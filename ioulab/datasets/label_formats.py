@@ -33,7 +33,7 @@ PER_IMAGE_FORMATS = (
     PerImageFormat("labelme", ".json", is_labelme, read_labelme_boxes),
 )
 LABEL_FOLDERS = {  # by suffix: what a folder of such labels is called, in lower case, the likeliest first
-    ".txt": ("labels", "annotations", "labeltxt"),
+    ".txt": ("labels", "annotations", "labeltxt", "annfiles"),
     ".xml": ("annotations", "labels"),
     ".json": ("labels", "annotations", "json", "jsons"),
 }

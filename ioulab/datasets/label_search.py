@@ -40,18 +40,18 @@ class LabelSearch:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._tree = functools.cache(lambda top: dict(walk(top, DEPTH)))
+        self._tree = functools.cache(lambda top: dict(walk(top, DEPTH if top == root else 1)))
         self._annotation_files = functools.cache(lambda top: annotation_files(self._tree(top)))
         self._files_of_boxes = functools.cache(_files_of_boxes)
 
-    def top_folder(self, image: Path) -> Path:
+    def _top_folder(self, image: Path) -> Path:
         """Return the folder to search for an image's labels. A data yaml may name a folder outside its own."""
         top = self._root if image.is_relative_to(self._root) else image.parent
         return _outside_images(top)
 
     def annotation_files_for(self, images: Sequence[Path]) -> list[Path]:
         """Return the annotation files that are named for the images' split, or else those named for none."""
-        top = self.top_folder(images[0])
+        top = self._top_folder(images[0])
         files_by_split = defaultdict(list)
         for path in self._annotation_files(top):
             files_by_split[split_mentioned_by(path.relative_to(top).parts)].append(path)
@@ -73,7 +73,7 @@ class LabelSearch:
     def why_unlabelled(self, images: Sequence[Path], origin: Path, finder: LabelFinder) -> str:
         """Return the error message for images whose labels were not found. It names any label file in sight."""
         image = images[0]
-        top = self.top_folder(image)
+        top = self._top_folder(image)
         split = split_mentioned_by(image.relative_to(top).parts)
         files = [
             path
@@ -82,8 +82,10 @@ class LabelSearch:
         ]
         if unread := next((path for path in files if unread_format(path) and not annotation_file_format(path)), None):
             return not_read_message(unread)
-        for path in filter(may_hold_boxes, files):
+        for path in sorted(filter(_may_be_labels, files), key=may_hold_boxes, reverse=True):
             suffix = path.suffix.lower()
+            if not file_start(path):
+                return f"{path} is empty, and no other file labels {origin}. Export the labels again."
             if label_format := per_image_format(suffix, [path]):
                 return (
                     f"{path} is a {label_format.name} label file, but no image of {origin} has one where it is looked "
@@ -96,9 +98,15 @@ class LabelSearch:
         return f"no labels found for {origin}. For {image.name}, expected {expected}."
 
 
+def _may_be_labels(path: Path) -> bool:
+    """Tell by its content or its name. A text file's name tells little, as lists of classes have such names too."""
+    return may_hold_boxes(path) or (path.suffix.lower() != ".txt" and "annot" in path.name.lower())
+
+
 def _outside_images(folder: Path) -> Path:
     """Return the folder, or its parent if it is called `images`, as labels then lie beside it."""
-    return folder.parent if IMAGE_FOLDER.fullmatch(folder.name) else folder
+    match = IMAGE_FOLDER.fullmatch(folder.name)
+    return folder.parent if match and not match["prefix"] else folder  # `fish_images` may be a whole dataset
 
 
 def _files_of_boxes(folder: Path) -> list[Path]:

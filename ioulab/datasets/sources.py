@@ -146,7 +146,7 @@ class SourceReader:
         groups = []
         lists_backgrounds = False
         for path in self._search.annotation_files_for(images):
-            file_format, group, own_report = self._read_once(path, self._search.top_folder(images[0]))
+            file_format, group, own_report = self._read_once(path)
             records = [record for record in group.records if record.path in wanted]
             labelled = {record.path for record in records} | (wanted & own_report.faults.keys())
             if not labelled:
@@ -169,13 +169,12 @@ class SourceReader:
                 self.scan_report.note("Images that no annotation file lists were left out", image)
         return groups
 
-    def _read_apart(self, path: Path, root: Path) -> tuple[AnnotationFileFormat, RecordGroup, ScanReport]:
+    def _read_apart(self, path: Path) -> tuple[AnnotationFileFormat, RecordGroup, ScanReport]:
         """Read an annotation file with a report of its own, as it may turn out to be about other images."""
         file_format = annotation_file_format(path)
         assert file_format
         own_report = ScanReport()
-        context = dataclasses.replace(self._context(own_report), root=root)
-        return file_format, file_format.read(path, context), own_report
+        return file_format, file_format.read(path, self._context(own_report)), own_report
 
     def _context(self, scan_report: ScanReport, image_folder: Path | None = None) -> ReadContext:
         return ReadContext(self.config.root, self._class_count, self.config.has_keypoints, scan_report, image_folder)

@@ -65,8 +65,8 @@ def _mention(names: Sequence[str]) -> _Mention | None:
 def splits_of(paths: Iterable[Path], root: Path) -> dict[Path, str | None]:
     """Return the split that each path is named for.
 
-    A name that says more, like 'fish_val', counts only beside a name for another split. Many things start with 'test',
-    so 'test_tube' counts only beside a name like 'train_tube'.
+    A name that says more, like 'fish_val', counts only beside a plain name or one for another split. Many things
+    start with 'test', so 'test_tube' counts only beside a name like 'train_tube'.
     """
     mentions = {path: _mention(path.relative_to(root).parts) for path in paths}
     splits_by_other_words = defaultdict(set)
@@ -79,7 +79,7 @@ def splits_of(paths: Iterable[Path], root: Path) -> dict[Path, str | None]:
             return True
         if mention.split == "test" and mention.after:
             return len(splits_by_other_words[mention.before, mention.after]) > 1
-        return len(mentioned_splits) > 1
+        return len(mentioned_splits) > 1 or ((), ()) in splits_by_other_words
 
     return {path: mention.split if mention and counts(mention) else None for path, mention in mentions.items()}
 

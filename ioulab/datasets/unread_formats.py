@@ -23,11 +23,11 @@ class UnreadFormat(NamedTuple):
 UNREAD_FORMATS = (
     UnreadFormat("KITTI", (".txt",), rf"\A[^\W\d]\S*( {NUMBER}){{14,15}}\s*(\n|\Z)", DATUMARO),
     UnreadFormat("MOT or VisDrone video", (".txt",), rf"\A[1-9]\d*,-?\d+(, ?{NUMBER}){{7,8}},?\s*(\n|\Z)", DATUMARO),
-    UnreadFormat("WIDER FACE", (".txt",), r"\A\S+\.jpg\s+\d+\s+(\d+ ){9}", DATUMARO),
+    UnreadFormat("WIDER FACE", (".txt",), r"\A.+\.jpg\s*\n\d+\s*\n(\d+(\.\d+)? ){3}\d", DATUMARO),
     UnreadFormat(
         "CreateML",
         (".json",),
-        r'"label"[^\]]*"coordinates"\s*:\s*\{|"coordinates"\s*:\s*\{[^\]]*"label"',
+        r'"label"[^\]]{0,500}"coordinates"\s*:\s*\{|"coordinates"\s*:\s*\{[^\]]{0,500}"label"',
         "In LabelImg, save as 'PascalVOC'. In Roboflow, export 'COCO JSON'.",
     ),
     UnreadFormat(
@@ -41,7 +41,7 @@ UNREAD_FORMATS = (
     UnreadFormat("Datumaro", (".json",), r'"label_id"\s*:', DATUMARO),
     UnreadFormat("BDD100K", (".json",), '"box2d"'),
     UnreadFormat("Labelbox", (".ndjson", ".json"), '"data_row"'),
-    UnreadFormat("Hugging Face imagefolder", (".jsonl", ".csv"), r"(?s)\bfile_name\b.*\b(objects|bbox)\b"),
+    UnreadFormat("Hugging Face imagefolder", (".jsonl", ".csv"), r"\A(?=.*\bfile_name\b).*\b(objects|bbox)\b"),
     UnreadFormat("Open Images", (".csv",), "ImageID,.*LabelName,.*XMin", DATUMARO),
     UnreadFormat(
         "RetinaNet CSV",

@@ -14,7 +14,8 @@ ROW_FORM = (
     "A VisDrone row is 'left,top,width,height,score,category,truncation,occlusion' in whole numbers, "
     "with a score of 0 or 1 and a category from 0 to 11"
 )
-ROW = re.compile(r"(-?\d{1,6}, *){4}[01], *(\d|1[01])(, *-?\d){2},?")
+GAP = r"(?:\.0+)?[,;\s]+"  # a table program may have added '.0', or changed the separator
+ROW = re.compile(rf"(-?\d{{1,6}}){GAP}" * 4 + rf"([01]){GAP}(\d|1[01]){GAP}-?\d{GAP}-?\d(?:\.0+)?[,;\s]*")
 VISDRONE_CLASSES = (  # categories 1 to 10
     "pedestrian",
     "people",
@@ -44,9 +45,10 @@ def read_visdrone_boxes(label: Path, image: Path, _size: Size, context: ReadCont
     boxes = []
     for location, line in label_rows(label):
         with context.scan_report.catching(image):
-            if not ROW.fullmatch(line):
+            row = ROW.fullmatch(line)
+            if not row:
                 raise IoULabError(f"{location}: cannot read '{line[:60]}'. {ROW_FORM}.")
-            left, top, width, height, score, category = map(int, line.split(",")[:6])
+            left, top, width, height, score, category = map(int, row.groups())
             corners = (left, top, left + width, top + height)
             class_id = context.class_id_of(CATEGORIES[category], location)
             boxes.append(RawBox(location, class_id, corners, ignored=score == 0))

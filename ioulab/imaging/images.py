@@ -94,7 +94,7 @@ def dropped_bands(path: Path) -> int:
             pages = (page for page in ImageSequence.Iterator(image) if page.size == size)
             kept = len(image.getbands())
             dropped += sum(page.getexif().get(ExifTags.Base.SamplesPerPixel, 1) for page in pages) - kept
-        return dropped
+        return max(dropped, 0)
 
 
 def _in_full_depth(path: Path, top_bytes: Pixels) -> Pixels:
