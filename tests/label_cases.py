@@ -339,6 +339,10 @@ REFUSED = {  # each with words of its error
     "folds": (folds, "train1.txt, train2.txt"),
     "fold_folders": (lambda: [yolo(f"fold{n}/train", f"fold{n}/train") for n in (1, 2)], "fold1, fold2"),
     "mixed_sidecars": (mixed_sidecars, "c.json is in another format"),
+    "unread_beside_csv": (
+        lambda: (beside_images("1/x.csv", csv_text(), "1"), beside_images("2/x.json", json.dumps(CREATEML), "2")),
+        "x.json holds CreateML",
+    ),
     "mixed_folders": (mixed_folders, "_annotations.csv is in another format"),
     "nested_xml": (nested_xml, "a.xml is not Pascal VOC"),
     "two_exports": (two_exports, "both label a.jpg"),

@@ -176,21 +176,27 @@ def test_labels_read_the_same_however_they_are_typed(own_data, seed):
 @pytest.mark.parametrize("export", [cvat_yolo, cvat_coco, roboflow_voc, roboflow_keras])
 def test_damaged_labels_are_read_or_refused_and_never_crash(cli, original, export):
     export("valid", original.splits["val"][:2])
+    assert_damage_is_read_or_refused(lambda: load_dataset(Path(), ("val",)), tries=150)
+
+
+def assert_damage_is_read_or_refused(load, tries):
+    """Damages the current folder's label files, one at a time."""
     files = [path for path in sorted(Path().rglob("*.*")) if path.suffix != ".jpg"]
-    generator, refusals = random.Random(0), 0
-    for _ in range(150):
+    generator = random.Random(0)
+    refusals = 0
+    for _ in range(tries):
         path = generator.choice(files)
         content = path.read_bytes()
         start = generator.randrange(len(content))
         insert = generator.choice([b"", b"-", b'"', b"\xff", b"\0", b"1e999", b"\n", b"null", b"<", b"[", b","])
         path.write_bytes(content[:start] + insert + content[start + generator.choice([0, 1, 5, 999]) :])
         try:
-            for record in load_dataset(Path(), ("val",)).splits["val"]:
-                assert ((record.boxes >= 0) & (record.boxes <= (320, 240, 320, 240))).all()
+            for record in (record for records in load().splits.values() for record in records):
+                assert ((record.boxes >= 0) & (record.boxes <= record.size * 2)).all()
         except IoULabError:
             refusals += 1
         path.write_bytes(content)
-    assert 0 < refusals < 150
+    assert 0 < refusals < tries
 
 
 @pytest.mark.slow

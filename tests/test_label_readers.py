@@ -1,7 +1,6 @@
 """What labelling tools save by default is read rightly, and any other label file is named."""
 
 import json
-import logging
 import math
 import random
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 from dataset_cases import write
 from label_cases import BOXES, READ, REFUSED, write_images
-from test_datasets import objects_of
+from test_datasets import assert_damage_is_read_or_refused, objects_of
 
 from ioulab import IoULabError
 from ioulab.datasets.keypoints import has_keypoints
@@ -363,22 +362,6 @@ def test_names_that_differ_only_in_case_or_spacing_are_reported(cli):
 
 
 @pytest.mark.parametrize("case", ["labelme", "cvat", "label_studio", "tensorflow_csv", "dota", "visdrone", "darknet"])
-def test_damaged_files_are_read_or_refused_and_never_crash(case, caplog):
-    caplog.set_level(logging.ERROR)
+def test_damaged_files_are_read_or_refused_and_never_crash(case):
     READ[case][0]()
-    files = [path for path in sorted(Path().rglob("*.*")) if path.suffix != ".jpg"]
-    generator = random.Random(0)
-    refusals = 0
-    for _ in range(60):
-        path = generator.choice(files)
-        content = path.read_bytes()
-        start = generator.randrange(len(content))
-        insert = generator.choice([b"", b"-", b'"', b"\xff", b"\0", b"1e999", b"\n", b"null", b"<", b"[", b","])
-        path.write_bytes(content[:start] + insert + content[start + generator.choice([0, 1, 5, 999]) :])
-        try:
-            for records in read()[0].splits.values():
-                assert all(((record.boxes >= 0) & (record.boxes <= (160, 120, 160, 120))).all() for record in records)
-        except IoULabError:
-            refusals += 1
-        path.write_bytes(content)
-    assert 0 < refusals < 60
+    assert_damage_is_read_or_refused(lambda: read()[0], tries=60)

@@ -1,8 +1,9 @@
 """Looking through a dataset's folders for files that label many images, or that hold labels of any kind."""
 
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ioulab.datasets.documents import file_start
@@ -14,7 +15,7 @@ from ioulab.datasets.unread_formats import LABEL_SUFFIXES, may_hold_boxes, not_r
 
 DEPTH = 4  # enough to reach VOCdevkit/VOC2007/ImageSets/Main
 MOST_ANNOTATION_FILES = 100  # a folder with more files of one suffix has a file for each image
-NAMES_TRIED = 20
+BETWEEN_NAMES = re.compile(r'["/\\,;\t\n]')
 
 
 def possible_label_files(tree: FolderTree) -> Iterator[Path]:
@@ -60,15 +61,21 @@ class LabelSearch:
             return [path for paths in files_by_split.values() for path in paths]
         return files_by_split[split] or files_by_split[None]
 
-    def file_that_names(self, images: Sequence[Path]) -> Path | None:
-        """Return a file of labels that lies with one folder's images and names any of them."""
-        folders = dict.fromkeys((images[0].parent, _outside_images(images[0].parent)))
-        for folder in folders:
-            for path in self._files_of_boxes(folder):
-                start = file_start(path)
-                if any(image.name in start for image in images[:NAMES_TRIED]):
-                    return path
-        return None
+    def files_that_name(self, images: Iterable[Path]) -> dict[Path, Path]:
+        """Return, by the images' folder, a file of labels that lies with them and names any of them."""
+        names_by_folder = defaultdict(set)
+        for image in images:
+            names_by_folder[image.parent].add(image.name)
+        found = {}
+        for folder, names in names_by_folder.items():
+            for path in (*self._files_of_boxes(_outside_images(folder)), *self._files_of_boxes(folder)):
+                if not names.isdisjoint(BETWEEN_NAMES.split(file_start(path))):
+                    found[folder] = path
+        return found
+
+    def unread_file_of(self, images: Iterable[Path]) -> Path | None:
+        """Return a file that labels any of the images in a format that is not read."""
+        return next((path for path in self.files_that_name(images).values() if not annotation_file_format(path)), None)
 
     def why_unlabelled(self, images: Sequence[Path], origin: Path, finder: LabelFinder) -> str:
         """Return the error message for images whose labels were not found. It names any label file in sight."""

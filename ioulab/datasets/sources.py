@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -102,8 +101,8 @@ class SourceReader:
             return groups
 
         first_files = [Path(next(filter(None, files))) for files in found.values()]
-        unread = next(filter(unread_format, first_files), None) or self._search.file_that_names(images)
-        if unread and not annotation_file_format(unread):
+        unread = next(filter(unread_format, first_files), None) or self._search.unread_file_of(images)
+        if unread:
             raise NoLabelsError(not_read_message(unread), images, has_unread_labels=True)
         raise NoLabelsError(self._search.why_unlabelled(images, origin, self._finder), images, has_unread_labels=False)
 
@@ -113,12 +112,8 @@ class SourceReader:
             return labels
         folders = [os.path.dirname(image) for image in images]  # noqa: PTH120, for speed
         labelled_folders = {folder for folder, file in zip(folders, labels.files, strict=True) if file}
-        unlabelled = defaultdict(list)
-        for folder, image in zip(folders, images, strict=True):
-            if folder not in labelled_folders:
-                unlabelled[folder].append(image)
-        named_in = {folder: self._search.file_that_names(own) for folder, own in unlabelled.items()}
-        by_folder = {folder: str(file) for folder, file in named_in.items() if file}
+        unlabelled = (image for folder, image in zip(folders, images, strict=True) if folder not in labelled_folders)
+        by_folder = {str(folder): str(file) for folder, file in self._search.files_that_name(unlabelled).items()}
         other_files = [file or by_folder.get(folder) for folder, file in zip(folders, labels.other_files, strict=True)]
         return labels._replace(other_files=other_files)
 
@@ -163,6 +158,8 @@ class SourceReader:
 
         unlisted = [image for image in images if image not in files_by_image]
         if groups and unlisted and not lists_backgrounds:
+            if unread := self._search.unread_file_of(unlisted):
+                raise IoULabError(not_read_message(unread))
             groups.append(self._read_as_background(unlisted))
         elif groups and not self.config.is_discovered:  # a discovered dataset reports all of its unused images
             for image in unlisted:
