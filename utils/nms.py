@@ -8,7 +8,6 @@ import numpy as np
 
 from ioulab.utils.boxes import Candidates, Detections, Floats, Ints, pairwise_iou, to_xywh
 
-CANDIDATE_LIMIT = 30_000  # per image, best first
 SOFT_SIGMA = 0.5
 
 
@@ -18,11 +17,12 @@ class NmsConfig:
 
     confidence: float
     iou: float
-    max_detections: int
+    max_detections: int | None  # None for no limit
     every_class: bool = False  # validation keeps each class over the threshold for a box; detection keeps the best
     agnostic: bool = False  # boxes suppress each other across classes
     classes: tuple[int, ...] | None = None  # the only classes to keep
     method: Literal["standard", "diou", "soft"] = "standard"
+    max_candidates: int | None = None  # NMS starts from the best that many
 
 
 def select(candidates: Candidates, nms_config: NmsConfig) -> Detections:
@@ -37,7 +37,7 @@ def select(candidates: Candidates, nms_config: NmsConfig) -> Detections:
         is_wanted = np.isin(classes, nms_config.classes)
         indices = indices[is_wanted]
         classes = classes[is_wanted]
-    best_first = np.argsort(-scores[indices, classes], kind="stable")[:CANDIDATE_LIMIT]
+    best_first = np.argsort(-scores[indices, classes], kind="stable")[: nms_config.max_candidates]
     indices = indices[best_first]
     classes = classes[best_first]
     return suppress(Detections(candidates.boxes[indices], scores[indices, classes], classes), nms_config)
@@ -48,12 +48,13 @@ def suppress(found: Detections, nms_config: NmsConfig) -> Detections:
     groups = np.zeros_like(found.classes) if nms_config.agnostic else found.classes
     if nms_config.method != "standard":
         return _soft_or_diou_nms(found, groups, nms_config)
+    limit = nms_config.max_detections or len(found)
     # Only better boxes can suppress a box. So if enough of the best boxes survive, the rest need not be looked at.
-    count = 4 * nms_config.max_detections
+    count = 4 * limit
     while True:
         kept = _standard_nms(found.boxes[:count], groups[:count], nms_config.iou)
-        if len(kept) >= nms_config.max_detections or count >= len(found):
-            return found[kept[: nms_config.max_detections]]
+        if len(kept) >= limit or count >= len(found):
+            return found[kept[:limit]]
         count *= 3
 
 
@@ -74,7 +75,8 @@ def _soft_or_diou_nms(found: Detections, groups: Ints, nms_config: NmsConfig) ->
     scores = found.scores.copy()
     kept: list[int] = []
     kept_scores = []
-    while len(kept) < min(nms_config.max_detections, len(found)) and scores.max() > nms_config.confidence:
+    limit = min(nms_config.max_detections or len(found), len(found))
+    while len(kept) < limit and scores.max() > nms_config.confidence:
         best = int(scores.argmax())
         kept.append(best)
         kept_scores.append(scores[best])

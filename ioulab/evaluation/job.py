@@ -88,6 +88,8 @@ def run_validation(options: ValOptions) -> list[Validation]:
     results = [_validate(entry, dataset, options, ledger, is_comparison) for entry in to_score]
     if is_comparison:
         _compare(results, folder)
+    limits = [result.metrics.detection_limit for result in results]
+    report.log_limits(dataset.splits[_split(options)], limits, options.max_det)
     if options.task == "speed":
         log.info("--task speed keeps only the boxes that detect would, so its mAP is below that of --task val.")
     log.info("Results saved to %s", folder)
@@ -179,7 +181,7 @@ def _validate(
         folder=ledger.folder / subfolder,
         resampled=resampled_ap(list(matching.rankings())) if is_comparison else None,
     )
-    report.log_table(matching, result.metrics, options.verbose)
+    report.log_table(result.metrics, options.verbose)
     log.info("%s", predictor.speed_line())
     _save(result, matching, dataset, options)
     if options.save_txt or options.save_conf:

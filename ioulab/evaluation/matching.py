@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import hotcoco
 import numpy as np
 
 from ioulab.datasets.records import Record, image_ids
+from ioulab.evaluation.limits import detection_limit, is_crowded
 from ioulab.utils.boxes import Detections, Flags, Floats, Ints, to_xywh
 
 COCO_KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
-COCO_DETECTIONS = 100  # COCO scores this many per image and class
 MATCH_IOU = 0.5  # for every metric that is not COCO's
 CLASSES_AT_ONCE = 200  # hotcoco's tables take 0.4 MB a class
+PAIRS_AT_ONCE = 30_000_000  # hotcoco keeps 8 bytes for each pair of an object and a detection in one image
 
 # The axes of COCO's tables.
 IOU_THRESHOLDS = 10  # from 0.5 to 0.95
@@ -79,19 +80,31 @@ class Ranking:
     image_count: int  # in the whole split
 
 
+class Rows(NamedTuple):
+    """These are some rows of a split's table of objects, and some of its table of detections."""
+
+    objects: Ints
+    detections: Ints
+
+
 class Matching:
     """This matches a split's detections to its objects, and keeps what all metrics are computed from.
 
-    `tiles` is the most tiles that an image was cut into. COCO's limit on detections is multiplied by it.
+    `limit` detections per image and class are scored. By default it follows from the records.
     """
 
     def __init__(
-        self, records: Sequence[Record], image_detections: Sequence[Detections], class_count: int, tiles: int = 1
+        self,
+        records: Sequence[Record],
+        image_detections: Sequence[Detections],
+        class_count: int,
+        limit: int | None = None,
     ) -> None:
         self.records = records
         self.image_detections = image_detections
         self.class_count = class_count
-        self.detection_limit = COCO_DETECTIONS * tiles
+        self.detection_limit = limit or detection_limit(records)
+        self._is_crowded = is_crowded(records)
 
         self.objects = BoxTable.join(records)
         self.ignored = np.concatenate([record.ignored for record in records])
@@ -114,11 +127,10 @@ class Matching:
             object_scores=np.zeros(len(self.ignored)),
         )
         for chunk in _chunks(len(self.scored_classes)):
-            evaluator = self._match(self.scored_classes[chunk])
-            self._fill_tables(evaluator, chunk)
+            self._fill_tables(self._match_in_groups(self._rows_of(self.scored_classes[chunk])), chunk)
         other_classes = np.setdiff1d(self.detections.classes, self.scored_classes)
         for chunk in _chunks(len(other_classes)):
-            self._match(other_classes[chunk])
+            self._match(self._rows_of(other_classes[chunk]))
 
     def coco_metrics(self) -> dict[str, float]:
         """Return COCO's twelve metrics. As in COCO, one is -1 where the split has no object of its size."""
@@ -143,7 +155,7 @@ class Matching:
         object_rows = _rows_by_class(self.objects.classes, self.scored_classes)
         detection_rows = _rows_by_class(self.detections.classes, self.scored_classes)
         for class_objects, class_detections in zip(object_rows, detection_rows, strict=True):
-            yield self._ranking(class_objects, class_detections)
+            yield self._ranking(Rows(class_objects, class_detections))
 
     def confusion(self, confidence: float, classes: Sequence[int]) -> Ints:
         """Return the confusion matrix, indexed by [true, predicted].
@@ -154,7 +166,7 @@ class Matching:
         background = others + 1
         new_class_ids = np.full(self.class_count, others)
         new_class_ids[list(classes)] = range(len(classes))
-        evaluator = self._evaluator_without_ignored(new_class_ids)
+        evaluator = self._evaluator(self._rows_not_ignored(), new_class_ids)
         result = evaluator.confusion_matrix(MATCH_IOU, len(self.scores) + 1, confidence)
         present = [*result["cat_ids"], background]
         counts = np.zeros((background + 1, background + 1), int)
@@ -162,16 +174,49 @@ class Matching:
         return counts
 
     def error_costs(self) -> dict[str, float]:
-        """Return the mAP50 that fixing each type of error alone would gain, by TIDE's definitions."""
-        evaluator = self._evaluator_without_ignored()
-        evaluator.evaluate()
-        gains = evaluator.tide_errors(MATCH_IOU)["delta_ap"]
-        return {name: float(gains[key]) for key, name in ERROR_TYPES.items()}
+        """Return the mAP50 that fixing each type of error alone would gain, by TIDE's definitions.
 
-    def _evaluator(
-        self, object_rows: Ints, detection_rows: Ints, new_class_ids: Ints | None = None
-    ) -> hotcoco.COCOeval:
+        A crowded split that is too large to match at once gets the mean over its groups of images.
+        """
+        groups = self._image_groups(self._rows_not_ignored())
+        object_count = sum(len(rows.objects) for rows in groups)
+        costs = dict.fromkeys(ERROR_TYPES.values(), 0.0)
+        for rows in groups:
+            evaluator = self._evaluator(rows)
+            evaluator.evaluate()
+            gains = evaluator.tide_errors(MATCH_IOU)["delta_ap"]
+            share = len(rows.objects) / object_count
+            for key, name in ERROR_TYPES.items():
+                costs[name] += share * float(gains[key])
+        return costs
+
+    def _rows_of(self, classes: Ints) -> Rows:
+        object_rows = np.flatnonzero(np.isin(self.objects.classes, classes))
+        return Rows(object_rows, np.flatnonzero(np.isin(self.detections.classes, classes)))
+
+    def _rows_not_ignored(self) -> Rows:
+        """Return all rows except the ignored objects and the detections on them."""
+        return Rows(np.flatnonzero(~self.ignored), np.flatnonzero(self.matches.tp | self.matches.fp))
+
+    def _image_groups(self, rows: Rows) -> list[Rows]:
+        """Divide a crowded split's rows by image, in the order of COCO's ids, so that each group fits in memory."""
+        if not self._is_crowded:
+            return [rows]
+        object_images = self._coco_image_ids[self.objects.images[rows.objects]]
+        detection_images = self._coco_image_ids[self.detections.images[rows.detections]]
+        object_counts = np.bincount(object_images, minlength=len(self.records))
+        pairs = object_counts * np.bincount(detection_images, minlength=len(self.records))
+        group_of_image = pairs.cumsum() // PAIRS_AT_ONCE
+        object_groups = group_of_image[object_images]
+        detection_groups = group_of_image[detection_images]
+        return [
+            Rows(rows.objects[object_groups == group], rows.detections[detection_groups == group])
+            for group in np.union1d(object_groups, detection_groups)
+        ]
+
+    def _evaluator(self, rows: Rows, new_class_ids: Ints | None = None) -> hotcoco.COCOeval:
         """Return hotcoco's evaluator for those rows. It numbers the objects, and the detections, from 1."""
+        object_rows, detection_rows = rows
         object_images = self._coco_image_ids[self.objects.images[object_rows]]
         detection_images = self._coco_image_ids[self.detections.images[detection_rows]]
         object_classes = self.objects.classes[object_rows]
@@ -181,10 +226,9 @@ class Matching:
             detection_classes = new_class_ids[detection_classes]
 
         images = np.union1d(object_images, detection_images).tolist()
-        classes = np.union1d(object_classes, detection_classes).tolist()
         truth = hotcoco.COCO.from_arrays(
             [{"id": image_id} for image_id in images],
-            [{"id": class_id, "name": str(class_id)} for class_id in classes],
+            _categories(np.union1d(object_classes, detection_classes)),
             object_images,
             object_classes,
             to_xywh(self.objects.boxes[object_rows]),
@@ -197,16 +241,28 @@ class Matching:
         evaluator.params.max_dets = [1, 10, self.detection_limit]
         return evaluator
 
-    def _evaluator_without_ignored(self, new_class_ids: Ints | None = None) -> hotcoco.COCOeval:
-        """Return an evaluator for all except the ignored objects and the detections on them."""
-        detection_rows = np.flatnonzero(self.matches.tp | self.matches.fp)
-        return self._evaluator(np.flatnonzero(~self.ignored), detection_rows, new_class_ids)
+    def _match_in_groups(self, rows: Rows) -> hotcoco.COCOeval:
+        """Match those detections, a group of images at a time, and return an evaluator that can fill COCO's tables."""
+        groups = self._image_groups(rows)
+        if len(groups) == 1:
+            return self._match(rows)
+        for group in groups:
+            self._match(group)
+        # A stream keeps little, but tells nothing of single detections. So the groups are matched twice.
+        classes = np.unique(self.objects.classes[rows.objects])
+        params = hotcoco.Params("bbox")
+        params.max_dets = [1, 10, self.detection_limit]
+        stream = hotcoco.StreamingEval(_categories(classes), params=params)
+        for group in groups:
+            evaluator = self._evaluator(group)
+            truth = evaluator.coco_gt.dataset
+            stream.update(truth["images"], truth["annotations"], evaluator.coco_dt.dataset["annotations"])
+        return stream.finalize()
 
-    def _match(self, classes: Ints) -> hotcoco.COCOeval:
-        """Match the detections of those classes, fill in their rows of `matches`, and return the evaluator."""
-        object_rows = np.flatnonzero(np.isin(self.objects.classes, classes))
-        detection_rows = np.flatnonzero(np.isin(self.detections.classes, classes))
-        evaluator = self._evaluator(object_rows, detection_rows)
+    def _match(self, rows: Rows) -> hotcoco.COCOeval:
+        """Match those detections, fill in their rows of `matches`, and return the evaluator."""
+        object_rows, detection_rows = rows
+        evaluator = self._evaluator(rows)
         evaluator.evaluate()
         diagnostics = evaluator.image_diagnostics(MATCH_IOU, score_thr=1.0)
 
@@ -230,14 +286,11 @@ class Matching:
         self._ap_by_size[chunk] = precision.mean(axis=(0, 1))
         self._recall[:, chunk] = tables["recall"]
 
-    def _ranking(self, object_rows: Ints, detection_rows: Ints) -> Ranking:
-        results = self._results_by_image(object_rows, detection_rows) if len(detection_rows) else []
-        rows = detection_rows[[detection_id - 1 for result in results for detection_id in result["dtIds"]]]
-        no_detections = np.zeros((IOU_THRESHOLDS, 0), bool)  # hstack needs at least one array
-        matched = np.hstack([no_detections, *(result["dtMatched"] for result in results)])
-        ignored = np.hstack([no_detections, *(result["dtIgnore"] for result in results)])
+    def _ranking(self, class_rows: Rows) -> Ranking:
+        by_group = [self._matches_at_each_iou(group) for group in self._image_groups(class_rows)]
+        rows, matched, ignored = (np.hstack(parts) for parts in zip(*by_group, strict=True))
         order = np.argsort(-self.scores[rows], kind="stable")
-        counted_rows = object_rows[~self.ignored[object_rows]]
+        counted_rows = class_rows.objects[~self.ignored[class_rows.objects]]
         return Ranking(
             images=self.detections.images[rows[order]],
             scores=self.scores[rows[order]],
@@ -247,14 +300,27 @@ class Matching:
             image_count=len(self.records),
         )
 
-    def _results_by_image(self, object_rows: Ints, detection_rows: Ints) -> list[dict[str, Any]]:
+    def _matches_at_each_iou(self, rows: Rows) -> tuple[Ints, Flags, Flags]:
+        """Return the rows of the scored detections, and (thresholds, detections) flags of the matched and ignored."""
+        results = self._results_by_image(rows) if len(rows.detections) else []
+        scored_rows = rows.detections[[detection_id - 1 for result in results for detection_id in result["dtIds"]]]
+        no_detections = np.zeros((IOU_THRESHOLDS, 0), bool)  # hstack needs at least one array
+        matched = np.hstack([no_detections, *(result["dtMatched"] for result in results)])
+        ignored = np.hstack([no_detections, *(result["dtIgnore"] for result in results)])
+        return scored_rows, matched, ignored
+
+    def _results_by_image(self, rows: Rows) -> list[dict[str, Any]]:
         """Return hotcoco's matches for each image that has detections, for objects of all sizes together."""
-        evaluator = self._evaluator(object_rows, detection_rows)
+        evaluator = self._evaluator(rows)
         evaluator.params.area_rng = [evaluator.params.area_rng[ALL_SIZES]]
         evaluator.params.area_rng_lbl = ["all"]
         evaluator.evaluate()
         results = [result for result in evaluator.eval_imgs if result and result["dtIds"]]
         return sorted(results, key=lambda result: result["image_id"])
+
+
+def _categories(classes: Ints) -> list[dict[str, Any]]:
+    return [{"id": class_id, "name": str(class_id)} for class_id in classes.tolist()]
 
 
 def _chunks(class_count: int) -> list[slice]:

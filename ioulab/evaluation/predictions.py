@@ -10,6 +10,7 @@ import numpy as np
 from ioulab.datasets.classes import SINGLE_CLASS, as_single_class, match_classes
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.records import Dataset, Record
+from ioulab.evaluation.limits import detection_limit, fitted_to_split
 from ioulab.evaluation.matching import Matching
 from ioulab.imaging.letterbox import Letterbox
 from ioulab.inference.predictor import Observer, Predictor, PreparedImage
@@ -28,7 +29,11 @@ def predict_split(
     workers: int,
     observe: Observer[Record] | None = None,
 ) -> list[Detections]:
-    """Return the detections of those images, in their order. `observe` is shown each batch's raw output."""
+    """Return the detections of those images, in their order. `observe` is shown each batch's raw output.
+
+    The limits of NMS are fitted to all of `images`, so they are the same for any `indices`.
+    """
+    predictor = fitted_to_split(predictor, images.records)
 
     def padded_size(index: int) -> Size:
         return predictor.views(images.records[index].size)[0].padded
@@ -75,4 +80,4 @@ def match_split(
         Detections(detections.boxes, detections.scores, dataset_ids[detections.classes])
         for detections in predict_split(predictor, images, range(len(images)), batch_size, workers)
     ]
-    return Matching(images.records, image_detections, len(dataset.names), predictor.most_tiles)
+    return Matching(images.records, image_detections, len(dataset.names), detection_limit(images.records, predictor))

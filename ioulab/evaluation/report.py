@@ -1,17 +1,16 @@
 """What a validation prints and saves."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ioulab.datasets.records import Record, image_ids
 from ioulab.evaluation.contact_sheets import draw_samples, draw_worst
-from ioulab.evaluation.matching import COCO_DETECTIONS, Matching
+from ioulab.evaluation.limits import limit_notice, most_objects, object_count
+from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import ClassMetrics, Metrics
-from ioulab.system.tables import format_table
+from ioulab.system.tables import counted, format_table
 from ioulab.utils.boxes import to_xywh
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ def metric_values(metrics: ClassMetrics) -> tuple[float | None, ...]:
     return metrics.P, metrics.R, metrics.AP50, metrics.AP, metrics.AP75
 
 
-def log_table(matching: Matching, metrics: Metrics, verbose: bool = False) -> None:
+def log_table(metrics: Metrics, verbose: bool = False) -> None:
     """Log the overall metrics and each class's, with notes on how to read them."""
     shown = [metrics.overall]
     if verbose or len(metrics.classes) < CLASS_ROWS_LIMIT:
@@ -47,17 +46,20 @@ def log_table(matching: Matching, metrics: Metrics, verbose: bool = False) -> No
         metrics.background_images or "none",
     )
 
-    limit = matching.detection_limit
-    if limit != COCO_DETECTIONS:
-        log.info(
-            "With tiles, %d detections per image and class are scored, in place of COCO's %d.", limit, COCO_DETECTIONS
-        )
-    crowded_images = sum(_most_objects_of_a_class(record) > limit for record in matching.records)
-    if crowded_images:
+
+def log_limits(records: Sequence[Record], limits: Iterable[int], max_det: int | None = None) -> None:
+    """Log each of the models' detection limits that is not COCO's, and warn if --max-det caps the recall."""
+    for limit in sorted(set(limits)):
+        if notice := limit_notice(records, limit):
+            log.info("%s", notice)
+    if max_det and max_det < most_objects(records):
+        capped_images = sum(object_count(record) > max_det for record in records)
         log.warning(
-            "%d images have over %d objects of one class, and mAP scores only that many detections.",
-            crowded_images,
-            limit,
+            "--max-det %d caps recall and mAP: it is below the number of objects in %s (up to %d). "
+            "Leave it out, and the limit follows the data.",
+            max_det,
+            counted(capped_images, "image"),
+            most_objects(records),
         )
 
 
@@ -70,11 +72,6 @@ def _table_row(metrics: ClassMetrics) -> tuple[object, ...]:
         metrics.best_f1_threshold,
         metrics.false_alarms_per_background_image,
     )
-
-
-def _most_objects_of_a_class(record: Record) -> int:
-    _, classes = record.objects()
-    return int(np.bincount(classes, minlength=1).max())
 
 
 def draw_all(folder: Path, matching: Matching, metrics: Metrics) -> None:

@@ -98,6 +98,8 @@ class _Exporter:
         self.reference_ap = 0.0
         shape = "any batch and size" if options.dynamic else f"batch {options.batch_size} and that size only"
         log.info("%s: loss %s, %s, for %s", checkpoint, model.loss, geometry, shape)
+        if self.samples:
+            self.samples.log_detection_limit(self.reference, geometry)
 
     def measure_checkpoint(self) -> list[Measurement]:
         """Measure the checkpoint with its usual padding. For a fixed export, also measure it with that one's."""

@@ -15,7 +15,9 @@ from ioulab.datasets import shapes
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import load_dataset, read_dataset_config
 from ioulab.datasets.records import Dataset, Record
+from ioulab.evaluation.limits import detection_limit
 from ioulab.evaluation.predictions import align_classes, match_split
+from ioulab.evaluation.report import log_limits
 from ioulab.imaging.images import Pixels, read_image
 from ioulab.imaging.letterbox import InputGeometry
 from ioulab.inference.backends.base import Backend
@@ -86,9 +88,16 @@ class Samples:
 
     def score(self, backend: Backend, geometry: InputGeometry) -> dict[str, float]:
         """Return the back end's COCO metrics on the scored split."""
-        nms_config = ValOptions(single_cls=self.single_class).nms_config(tuple(self.classes))
-        predictor = Predictor(backend, geometry, nms_config)
+        predictor = self._scoring_predictor(backend, geometry)
         return match_split(predictor, self.dataset, self.split, self.classes, None, default_workers()).coco_metrics()
+
+    def log_detection_limit(self, backend: Backend, geometry: InputGeometry) -> None:
+        """Log how many detections `score` takes, unless that is COCO's number."""
+        records = self.dataset.splits[self.split]
+        log_limits(records, [detection_limit(records, self._scoring_predictor(backend, geometry))])
+
+    def _scoring_predictor(self, backend: Backend, geometry: InputGeometry) -> Predictor:
+        return Predictor(backend, geometry, ValOptions(single_cls=self.single_class).nms_config(tuple(self.classes)))
 
     def latency(self, backend: Backend, geometry: InputGeometry) -> float:
         """Return the median milliseconds from one decoded image to its boxes, with nothing else running."""

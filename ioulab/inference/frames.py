@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,10 +10,13 @@ from ioulab.imaging.images import Pixels, size_of
 from ioulab.inference.predictor import Predictor, PreparedImage
 from ioulab.inference.result import Result
 from ioulab.inference.sources import MediaSource
+from ioulab.system.tables import printable
 from ioulab.utils.boxes import Detections
 
 if TYPE_CHECKING:
     from ioulab.inference.video import FrameInfo
+
+log = logging.getLogger(__name__)
 
 
 class Frame(NamedTuple):
@@ -45,6 +49,7 @@ class FrameDetector:
         backend = predictor.backend
         # On a CPU batches gain little, and without them an image's boxes are the same to the bit from any interface.
         self.batch_size = 1 if backend.is_on_cpu and not backend.fixed_batch else None
+        self._has_warned_of_limit = False
 
     def prepare(self, frame: Frame) -> PreparedFrame:
         """Resize a frame for the network. Any thread may call this."""
@@ -53,7 +58,14 @@ class FrameDetector:
     def detect(self, frames: Iterable[PreparedFrame]) -> Iterator[tuple[Frame, Result]]:
         """Yield each frame with its result, in order. This reads ahead, to fill batches and cores."""
         for frame, detections in self.predictor.predict(frames, self.batch_size):
+            self._warn_once_of_limit(frame, detections)
             yield frame, self.result_for(frame, detections)
+
+    def _warn_once_of_limit(self, frame: Frame, detections: Detections) -> None:
+        if len(detections) == self.predictor.image_limit and not self._has_warned_of_limit:
+            self._has_warned_of_limit = True
+            image = printable(frame.source.shown) if frame.source else "An image"
+            log.warning("%s has reached --max-det %d, so any further objects are left out.", image, len(detections))
 
     def detect_now(self, frame: Frame) -> Result:
         """Return the result for a single frame."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -79,19 +80,24 @@ class Stopwatch:
 class Predictor:
     """Turns images into detections with any back end. It also decides how batches are spread over a CPU's cores.
 
-    `stopwatch` and `most_tiles` are statistics over all calls so far. They never affect a detection.
+    `stopwatch` adds up the times of all calls so far. It never affects a detection.
     """
 
     backend: Backend
     geometry: InputGeometry
     nms_config: NmsConfig  # for each tile, if there are tiles
     augment: bool = False
-    image_limit: int | None = None  # on the detections of all of an image's tiles together
+    image_limit: int | None = None  # --max-det, on the detections of all of an image's tiles together
     max_parallel_batches: int | None = None  # 1 gives each batch all the cores; None takes the back end's limit
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch()
-        self.most_tiles = 1  # in any one image
+
+    def with_nms(self, nms_config: NmsConfig) -> Predictor:
+        """Return a predictor with other NMS settings, which shares this one's stopwatch."""
+        changed = copy.copy(self)
+        changed.nms_config = nms_config
+        return changed
 
     def views(self, source: Size) -> list[Letterbox]:
         """Return the letterbox of each network input that an image of that size gives."""
@@ -183,15 +189,14 @@ class Predictor:
     def _whole_image(self, found: list[Detections], views: list[Letterbox]) -> Detections:
         """Count a finished image, and merge its tiles' detections."""
         self.stopwatch.images += 1
-        self.most_tiles = max(self.most_tiles, len(views))
         if len(views) == 1:
             return found[0]
         with self.stopwatch.timing("NMS"):
             joined = join_tiles(found, np.array([view.window() for view in views]))
             # Soft-NMS has run within each tile. Here it would only lower the duplicates that overlapping tiles give.
             method = "standard" if self.nms_config.method == "soft" else self.nms_config.method
-            limit = self.image_limit or max(len(joined), 1)
-            return suppress(joined, dataclasses.replace(self.nms_config, max_detections=limit, method=method))
+            nms_config = dataclasses.replace(self.nms_config, max_detections=self.image_limit, method=method)
+            return suppress(joined, nms_config)
 
 
 def _batches(items: Iterable[_BatchItem[Tag]], limit: int) -> Iterator[list[_BatchItem[Tag]]]:

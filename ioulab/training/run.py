@@ -144,7 +144,8 @@ class Run:
         if best is None:
             content = self.dist.broadcast(lambda: read_checkpoint_dict(folder.best))
             best = self.validator.validate(rebuild_checkpoint(content, folder.best).network)
-        report.log_table(best.matching, best.metrics)
+        report.log_table(best.metrics)
+        report.log_limits(best.matching.records, [best.metrics.detection_limit])
         if not self.settings.nosave and len(self.history.validated_epochs()) > 1:
             log.info("These images also chose the best epoch, so expect a slightly lower mAP on new ones.")
         if self.checkpointer:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ioulab.config.options.inference import ValOptions
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.records import Record
+from ioulab.evaluation.limits import detection_limit
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import predict_split
@@ -54,9 +55,10 @@ class Validator:
         """Return the network's metrics and its mean loss terms."""
         predictor = self.predictor(network)
         detections, terms = self._predict_shard(predictor, network)
-        shards, shard_terms, tiles = zip(*self.dist.all_gather((detections, terms, predictor.most_tiles)), strict=True)
+        shards, shard_terms = zip(*self.dist.all_gather((detections, terms)), strict=True)
         found = [shards[index % len(shards)][index // len(shards)] for index in range(len(self.images))]
-        matching = Matching(self.images.records, found, len(self.names), max(tiles))
+        records = self.images.records
+        matching = Matching(records, found, len(self.names), detection_limit(records, predictor))
         # fmean is exact, so the order of batches and ranks makes no difference.
         means = [statistics.fmean(values) for values in zip(*chain(*shard_terms), strict=True)]
         return EpochValidation(matching, measure(matching, self.names), means)

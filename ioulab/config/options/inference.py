@@ -32,11 +32,12 @@ class NmsDefaults(NamedTuple):
 
     confidence: float
     iou: float
-    max_detections: int
+    max_detections: int | None = None
+    max_candidates: int | None = None
 
 
-DETECT_NMS = NmsDefaults(DETECT_CONFIDENCE, iou=0.45, max_detections=1000)
-VAL_NMS = NmsDefaults(confidence=0.001, iou=0.6, max_detections=300)
+DETECT_NMS = NmsDefaults(DETECT_CONFIDENCE, iou=0.45)
+VAL_NMS = NmsDefaults(confidence=0.001, iou=0.6, max_detections=300, max_candidates=30_000)  # more for crowded images
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class InferenceOptions(ModelOptions):
         None, "the IoU threshold of NMS; default: 0.45 for detect, 0.6 for val", **NMS_IOU
     )
     max_det: int | None = setting(
-        None, "the most detections per image, or per tile; default: 1000 for detect, 300 for val", least=1
+        None,
+        "the most detections per image; default: no limit for detect; 300 for val, or more on crowded images",
+        least=1,
     )
     nms: Literal["standard", "diou", "soft"] = setting("standard", "the kind of NMS, which removes overlapping boxes")
     augment: bool = setting(False, "test-time augmentation: also run each image flipped and at other scales")
@@ -69,7 +72,8 @@ class InferenceOptions(ModelOptions):
 
         confidence = defaults.confidence if self.conf_thres is None else self.conf_thres
         iou = defaults.iou if self.iou_thres is None else self.iou_thres
-        return NmsConfig(confidence, iou, self.max_det or defaults.max_detections, method=self.nms, **rest)
+        limit = self.max_det or defaults.max_detections
+        return NmsConfig(confidence, iou, limit, method=self.nms, max_candidates=defaults.max_candidates, **rest)
 
 
 @dataclass(frozen=True)
