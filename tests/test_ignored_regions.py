@@ -79,6 +79,14 @@ def test_the_validation_loss_gets_the_regions_of_each_tile(crowd):
     assert targets.boxes.tolist() == [[100, 60, 128, 100], [0, 0, 2, 36]]
 
 
+def test_a_region_of_every_class_is_one_region():
+    is_region = np.ones(4, bool)
+    targets = Targets.select(
+        np.array([0, 0, 0, 1]), np.array([0, 1, 2, 0]), np.array([CROWD] * 4), ~is_region, is_region
+    )
+    assert (targets.ignored.images.tolist(), targets.ignored.boxes.tolist()) == ([0, 1], [CROWD, CROWD])
+
+
 def test_a_region_covers_the_cells_that_it_touches():
     grid = grid_of(HeadSpec(STRIDES, (), "any"), SIZE, CPU)
     marked = slots_in_regions(Regions(np.array([1]), np.array([[20.0, 0, 60, 30]])), grid, 2)

@@ -207,3 +207,15 @@ def test_classes_match_by_name():
     assert match_classes(["cat", "dog"], ["class0", "class1"]) == {0: 0, 1: 1}
     with pytest.raises(ValueError, match=r"Model: cat, dog\. Dataset: cat, puppy"):
         match_classes(["cat", "dog"], ["cat", "puppy"])
+
+
+def test_a_region_that_is_a_crowd_of_each_class_excuses_detections_of_every_class():
+    """A region with no class, as VisDrone has, is recorded in this way. The last class has no objects."""
+    region, inside, outside = [0, 0, 200, 200], [20, 20, 60, 60], [300, 300, 340, 340]
+    objects = [[100, 100, 150, 150], [400, 400, 450, 450]]
+    truth = record([*objects, region, region, region], [0, 1, 0, 1, 2], ignored=[0, 0, 1, 1, 1])
+    scores = [0.9, 0.9, 0.9, 0.5, 0.5, 0.1]
+    matching = Matching([truth], [found([inside, inside, inside, *objects, outside], scores, [0, 1, 2, 0, 1, 2])], 3)
+    assert matching.matches.tp.tolist() == [False, False, False, True, True, False]
+    assert matching.matches.fp.tolist() == [False, False, False, False, False, True]
+    assert matching.coco_metrics()["AP"] == pytest.approx(1)

@@ -38,7 +38,10 @@ class Targets(NamedTuple):
     def select(cls, images: Ints, classes: Ints, boxes: Floats, is_object: Flags, is_region: Flags) -> Targets:
         """Pick the objects and the ignored regions out of all of a batch's boxes."""
         boxes = boxes.astype(np.float32)
-        regions = Regions(images[is_region], boxes[is_region])
+        regions = NO_REGIONS
+        if is_region.any():  # a region with no class is recorded once for each class
+            rows = np.unique(np.column_stack((images, boxes))[is_region], axis=0)
+            regions = Regions(rows[:, 0].astype(int), rows[:, 1:].astype(np.float32))
         return cls(images[is_object], classes[is_object], boxes[is_object], regions)
 
     def on_device(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
