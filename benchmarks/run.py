@@ -31,7 +31,7 @@ from harness import (
     ultralytics,
     yolov5,
 )
-from scaling import large_data, ranks, study_cost
+from scaling import large_data, ranks, scan, study_cost
 
 SEEDS = 3
 PEER_EPOCHS = 2  # a peer's whole run is estimated from the faster of these epochs, with no validation
@@ -206,6 +206,7 @@ PARTS = {
         long_run,
         study_cost,
         ranks,
+        scan,
         large_data,
     )
 }

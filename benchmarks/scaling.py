@@ -4,13 +4,16 @@ import json
 import shutil
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import workloads
 from harness import HERE, SCRATCH, Command, ours, output_flags, print_header, print_row, spread, timed, yolov5
 
 SIZES = (12_000, 120_000)
+SCAN_STARTS = ("First", "Second")
 STUDY_LOSSES = ("ciou", "eiou")
 STUDY_SEEDS = 2
 STUDY_EPOCHS = 20
@@ -30,7 +33,6 @@ def _forget_scans(data: Path) -> None:
 
 
 def _scan_seconds(program: str, data: Path) -> float:
-    _forget_scans(data)
     words = [HERE / "scan_speed.py", program, data]
     command = yolov5(*words) if program == "yolov5" else [sys.executable, *words]
     _, last_line = timed(command).lines[-1]
@@ -38,14 +40,18 @@ def _scan_seconds(program: str, data: Path) -> float:
 
 
 def _scan_cells(data: Path, repeats: int) -> Iterator[Cell]:
-    mine = []
-    theirs = []
+    """Yield the seconds of a first scan, and of a second one, for which each program has its own cache."""
+    seconds = defaultdict(list)
     for _ in range(repeats):
-        mine.append(_scan_seconds("ioulab", data))
-        theirs.append(_scan_seconds("yolov5", data))
-    yield "First scan, s", spread(mine)
-    yield "YOLOv5's, s", spread(theirs)
-    yield "Times faster", spread([peer / own for own, peer in zip(mine, theirs, strict=True)])
+        _forget_scans(data)
+        for start, program in product(SCAN_STARTS, ("ioulab", "yolov5")):
+            seconds[start, program].append(_scan_seconds(program, data))
+    for start in SCAN_STARTS:
+        mine = seconds[start, "ioulab"]
+        theirs = seconds[start, "yolov5"]
+        yield f"{start} scan, s", spread(mine)
+        yield "YOLOv5's, s", spread(theirs)
+        yield "Times faster", spread([peer / own for own, peer in zip(mine, theirs, strict=True)])
 
 
 def _first_step_cells(title: str, data: Path) -> Iterator[Cell]:
@@ -55,10 +61,9 @@ def _first_step_cells(title: str, data: Path) -> Iterator[Cell]:
         yield row_title, _time_and_memory(command)
 
 
-def _large_data_cells(shared: Path, images: int, repeats: int) -> Iterator[Cell]:
+def _large_data_cells(shared: Path, data: Path, images: int) -> Iterator[Cell]:
     """Yield one column of the table: each command's cost on a dataset of that many images."""
-    data = workloads.linked_dataset(shared, images)
-    yield from _scan_cells(data, repeats)
+    _forget_scans(data)
     yield from _first_step_cells("`train.py` to its first step", data)
 
     ioulab = [sys.executable, "-m", "ioulab"]
@@ -79,9 +84,17 @@ def _large_data_cells(shared: Path, images: int, repeats: int) -> Iterator[Cell]
     yield "`detect.py` on a video of as many frames", _time_and_memory(ours("detect", *flags, "--source", clip))
 
 
-def large_data(shared: Path, repeats: int) -> None:
-    """Print the time and memory of each command, with a column for each size of dataset."""
-    columns = [list(_large_data_cells(shared, images, repeats)) for images in SIZES]
+def scan(shared: Path, repeats: int) -> None:
+    """Print the time to read a dataset's labels and to search it for leaks, against YOLOv5's scan."""
+    _print_by_size([list(_scan_cells(workloads.large_dataset(shared, images), repeats)) for images in SIZES])
+
+
+def large_data(shared: Path, _repeats: int) -> None:
+    """Print the time and memory of each command."""
+    _print_by_size([list(_large_data_cells(shared, workloads.large_dataset(shared, size), size)) for size in SIZES])
+
+
+def _print_by_size(columns: list[list[Cell]]) -> None:
     print_header("Images", *(f"{images:,}" for images in SIZES))
     for cells in zip(*columns, strict=True):
         title, _ = cells[0]

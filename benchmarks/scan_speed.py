@@ -1,4 +1,4 @@
-"""Prints the seconds that a program takes to read a dataset's labels and image sizes. Usage: ioulab|yolov5 DATA.yaml"""
+"""Prints the seconds that a program takes to scan a dataset before training. Usage: ioulab|yolov5 DATA.yaml"""
 
 import os
 import sys

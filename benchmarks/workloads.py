@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 from harness import ROOT, SCRATCH, ours, output_flags, timed
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -23,6 +24,7 @@ from ioulab.inference.video import USUAL_RATE, VideoWriter
 VIDEO_SIZE = (1280, 720)
 PHOTO_SIZE = (4000, 3000)
 PHOTOS = 16
+MOSAIC_TILE = (128, 96)
 # COCO's proportions.
 VAL_EVERY = 24
 BOXES_PER_IMAGE = 860 / 120
@@ -49,23 +51,24 @@ def dataset(source: Path, every: int = 1) -> Path:
     return folder / "data.yaml"
 
 
-def linked_dataset(shared: Path, images: int) -> Path:
-    """Make a YOLO dataset of COCO's proportions from linked images and random boxes, and return its yaml."""
-    folder = SCRATCH / f"linked-{images}"
+@cache
+def large_dataset(shared: Path, images: int) -> Path:
+    """Make a YOLO dataset of COCO's proportions, with random boxes, and return its yaml.
+
+    Each image is a mosaic of four photos, so that the search for leaks has no copies to skip.
+    """
+    folder = SCRATCH / f"large-{images}"
     rng = np.random.default_rng(0)
-    voc = shared / "datasets/voc07-256/images"
-    pools = {
-        "train": [*sorted(voc.glob("train/*")), *sorted(shared.glob("datasets/coco-val/val2017/*"))],
-        "val": sorted(voc.glob("val/*")),
-    }
+    photos = sorted(shared.glob("datasets/voc07-256/images/*/*"))
+    tiles = np.array([resize(read_image(photo), MOSAIC_TILE) for photo in photos])
     for split, count in (("train", images - images // VAL_EVERY), ("val", images // VAL_EVERY)):
         image_folder = folder / "images" / split
         label_folder = folder / "labels" / split
         image_folder.mkdir(parents=True)
         label_folder.mkdir(parents=True)
-        pool = pools[split]
         for index, boxes in enumerate(rng.geometric(1 / BOXES_PER_IMAGE, count)):
-            (image_folder / f"{index:012}.jpg").symlink_to(pool[index % len(pool)])
+            rows = [np.hstack(tiles[rng.integers(len(tiles), size=2)]) for _ in range(2)]
+            Image.fromarray(np.vstack(rows)).save(image_folder / f"{index:012}.jpg")
             (label_folder / f"{index:012}.txt").write_text(_random_labels(rng, boxes))
     description = {
         "path": str(folder),
@@ -113,17 +116,18 @@ def media(images: Path) -> dict[str, Path]:
 
 
 @cache
-def _truth(source: Path) -> Path:
-    return _convert(source, "coco") / "annotations/instances_val.json"
+def _as_coco(source: Path) -> Path:
+    return _convert(source, "coco")
 
 
 def coco_ap(weights: Path, source: Path, image_size: int) -> float:
     """Return the checkpoint's mAP50-95 on the val split, as pycocotools scores it."""
+    data = _as_coco(source)  # val then saves its predictions under this copy's ids
     timed(
-        ours("val", "--weights", weights, "--data", source, "--img", image_size, "--save-json", *output_flags("scored"))
+        ours("val", "--weights", weights, "--data", data, "--img", image_size, "--save-json", *output_flags("scored"))
     )
     with contextlib.redirect_stdout(io.StringIO()):
-        truth = COCO(str(_truth(source)))
+        truth = COCO(str(data / "annotations/instances_val.json"))
         found = truth.loadRes(json.loads((SCRATCH / "runs/scored/predictions.json").read_text()))
         evaluation = COCOeval(truth, found, "bbox")
         evaluation.evaluate()

@@ -19,6 +19,7 @@ CHANGES = {
     "weights": ("renamed.pt", True),
     "single_cls": (True, True),  # the dataset's digest tells these two
     "skip_bad": (True, True),
+    "ungrouped_split": (True, True),
     "epochs": (7, False),
     "imgsz": (96, False),
     "tile": (64, False),

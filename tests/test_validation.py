@@ -46,8 +46,8 @@ def test_several_weights_give_a_row_each(cli, quick, demo_weights, tiny_data):
 
 
 def test_pycocotools_gives_the_same_metrics_from_the_saved_files(cli, demo_weights, tiny_data):
-    cli("val", "--weights", demo_weights, "--data", tiny_data, "--save-json", "--save-txt", "--save-conf")
     cli("convert", tiny_data, "--to", "coco", "--out", "coco")
+    cli("val", "--weights", demo_weights, "--data", "coco", "--save-json", "--save-txt", "--save-conf")
     truth, found = (
         json.loads(path.read_text()) for path in (Path("coco/annotations/instances_val.json"), RUN / "predictions.json")
     )

@@ -17,7 +17,7 @@ import torch
 from ioulab import __version__
 from ioulab.checkpoints import yolov5
 from ioulab.checkpoints.inert import NotAllowedError, load_inert
-from ioulab.checkpoints.metadata import ModelMeta
+from ioulab.checkpoints.metadata import ModelMeta, stored_held_out
 from ioulab.errors import IoULabError, check_format, suggestion
 from ioulab.models.heads.registry import head_kind
 from ioulab.models.network import Network
@@ -58,6 +58,7 @@ def save_checkpoint(path: Path, model: Checkpoint, run: dict[str, Any]) -> None:
         "tile": model.tile,
         "loss": model.loss,
         "data": str(model.data) if model.data else None,
+        "held_out": model.held_out,
         "run": run,
     }
     buffer = io.BytesIO()
@@ -193,5 +194,6 @@ def _rebuild_ours(content: dict[str, Any], path: Path) -> Checkpoint:
         loss=content["loss"],
         data=Path(content["data"]) if content["data"] else None,
         tile=content["tile"],
+        held_out=stored_held_out(content),
         network=network,
     )

@@ -36,6 +36,7 @@ class ModelMeta:
     loss: str  # its label, such as "v5 eiou"
     data: Path | None  # the dataset, where it was during training
     tile: int = 0
+    held_out: tuple[str, ...] | None = None  # digests of the images that its run held out; None if it does not say
 
     @property
     def geometry(self) -> InputGeometry:
@@ -77,6 +78,7 @@ class ExportMeta(ModelMeta):
             "tile": self.tile,
             "frame": self.frame,
             "dynamic": not self.is_fixed,
+            "held_out": self.held_out,
             **dataclasses.asdict(self.head_spec),
         }
         return {
@@ -127,12 +129,19 @@ class ExportMeta(ModelMeta):
             loss=str(own.get("loss", YOLOV5_LOSS)),
             data=None,
             tile=int(own.get("tile", 0)),
+            held_out=stored_held_out(own),
             stride=int(metadata.get("stride", YOLOV5_STRIDE)),
             frame=(width, height),
             is_fixed=is_fixed,
             batch_size=batch_size,
             head_spec=head_spec,
         )
+
+
+def stored_held_out(stored: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """Return the `held_out` of a checkpoint's or an export's entries. Releases before 0.3.0 wrote none."""
+    marks = stored.get("held_out")
+    return None if marks is None else tuple(marks)
 
 
 def _class_names(path: Path, metadata: Mapping[str, Any], output_shape: Shape) -> tuple[str, ...]:

@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from ioulab.config.options.datasets import CheckOptions
+from ioulab.datasets.held_out import with_held_out_val
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.image_notes import inspect_image
-from ioulab.datasets.loading import load_all_splits, note_shared_images, with_held_out_val
+from ioulab.datasets.leaks import note_leaks
+from ioulab.datasets.loading import load_all_splits
 from ioulab.datasets.records import Dataset, Record
 from ioulab.datasets.scan_report import ScanReport, indented_list
 from ioulab.errors import IoULabError
@@ -38,10 +40,9 @@ def run_check(options: CheckOptions) -> None:
     dataset = _without_undecodable_images(dataset, scan_report)
     log.info("%s: %s", dataset.source, counted(len(dataset.names), "class", "classes"))
     labelled = [record for records in dataset.splits.values() for record in records if not record.ignored.all()]
-    if len(labelled) > 1 and "train" in dataset.splits:
-        if "val" not in dataset.splits:
-            dataset = with_held_out_val(dataset)
-        note_shared_images(dataset, scan_report)
+    if len(labelled) > 1 and "train" in dataset.splits and "val" not in dataset.splits:
+        dataset = with_held_out_val(dataset)
+    note_leaks(dataset.splits, scan_report)
 
     _log_counts(dataset)
     if labelled:

@@ -1,20 +1,28 @@
 """ioulab convert: write a copy of a dataset as COCO or YOLO."""
 
+import dataclasses
 import json
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ioulab.config.options.datasets import ConvertOptions
+from ioulab.datasets.label_finder import IMAGE_FOLDER
+from ioulab.datasets.leaks import note_leaks
 from ioulab.datasets.loading import load_all_splits, stop_or_skip_faults
+from ioulab.datasets.paths import names_in
 from ioulab.datasets.records import Dataset, Record, image_ids
 from ioulab.datasets.scan_report import ScanReport
+from ioulab.datasets.split_names import split_named_by
+from ioulab.datasets.splits import split_by_shares
 from ioulab.datasets.yolo import yolo_text
 from ioulab.errors import IoULabError
+from ioulab.imaging.images import is_image_name
 from ioulab.system.concurrency import progress
 from ioulab.system.files import building, unique_names
-from ioulab.system.run_folders import naming
+from ioulab.system.run_folders import naming, written_by_ioulab
 from ioulab.system.yaml_files import yaml_text
 from ioulab.utils.boxes import to_xywh
 
@@ -28,14 +36,19 @@ def run_conversion(options: ConvertOptions) -> None:
         raise IoULabError(
             f"--out {options.out} exists and is not an empty folder. Nothing is overwritten: choose another folder."
         )
+    if options.data.is_dir():  # before reading, as such a folder often has no labels
+        _refuse_painted_images(options.data / name for name in names_in(options.data) if is_image_name(name))
     scan_report = ScanReport()
     dataset = load_all_splits(options.data, scan_report)
     dataset = stop_or_skip_faults(dataset, scan_report, options.skip_bad)
-    image_folders = {record.path.parent for records in dataset.splits.values() for record in records}
-    if any(out.is_relative_to(folder.resolve()) for folder in (dataset.source, *image_folders)):
+    _refuse_painted_images(record.path for records in dataset.splits.values() for record in records)
+    if any(out.is_relative_to(folder.resolve()) for folder in _own_folders(dataset)):
         raise IoULabError(
             f"--out {options.out} is inside the dataset, which is never written to. Choose another folder."
         )
+    if shares := options.shares():
+        dataset = _split_anew(dataset, shares, options.seed or 0)
+        note_leaks(dataset.splits, scan_report)
 
     write = _write_coco if options.to == "coco" else _write_yolo
     with naming(options.out), building(out) as folder:
@@ -43,6 +56,35 @@ def run_conversion(options: ConvertOptions) -> None:
     scan_report.log_repairs()
     counts = ", ".join(f"{len(records):,} {split}" for split, records in dataset.splits.items())
     log.info("Wrote %s images to %s", counts, options.out)
+
+
+def _refuse_painted_images(images: Iterable[Path]) -> None:
+    """Raise if any of the images is one of IoULab's results. A model would learn to find the painted boxes."""
+    names_by_folder = defaultdict(list)
+    for image in images:
+        names_by_folder[image.parent].append(image.name)
+    for folder, names in names_by_folder.items():
+        if painted := written_by_ioulab(folder, names):
+            raise IoULabError(
+                f"{folder} holds results of detect or of another command, and {min(painted)} has boxes painted on. "
+                "Put the original photos and the labels folder in a new folder, and convert that."
+            )
+
+
+def _own_folders(dataset: Dataset) -> set[Path]:
+    """Return the folders in which a copy would be taken for more of the dataset's images."""
+    image_folders = {record.path.parent for records in dataset.splits.values() for record in records}
+    above_splits = {folder.parent for folder in image_folders if split_named_by([folder.name])}
+    return {dataset.source, *image_folders, *(folder for folder in above_splits if IMAGE_FOLDER.fullmatch(folder.name))}
+
+
+def _split_anew(dataset: Dataset, shares: dict[str, float], seed: int) -> Dataset:
+    """Pool the images of all splits, each once, and divide them in those shares."""
+    if len(dataset.splits) > 1:
+        log.info("The dataset's own splits (%s) are pooled, and divided anew.", ", ".join(dataset.splits))
+    pooled = {record.path: record for records in dataset.splits.values() for record in records}
+    splits = split_by_shares(list(pooled.values()), list(shares.values()), seed)
+    return dataclasses.replace(dataset, splits=dict(zip(shares, splits, strict=True)))
 
 
 def _copy_images(records: Sequence[Record], folder: Path, scan_report: ScanReport) -> list[Path]:
@@ -60,15 +102,18 @@ def _copy_images(records: Sequence[Record], folder: Path, scan_report: ScanRepor
 def _write_coco(folder: Path, dataset: Dataset, scan_report: ScanReport) -> None:
     (folder / "annotations").mkdir(parents=True)
     for split, records in dataset.splits.items():
-        copies = _copy_images(records, folder / split, scan_report)
+        copies = _copy_images(records, folder / "images" / split, scan_report)
         document = _coco_document(records, copies, dataset)
         (folder / "annotations" / f"instances_{split}.json").write_text(json.dumps(document), encoding="ascii")
 
 
 def _coco_document(records: Sequence[Record], copies: Sequence[Path], dataset: Dataset) -> dict[str, Any]:
+    category_ids: Sequence[int] = dataset.category_ids
+    if min(category_ids, default=1) < 1:  # Datumaro takes category 0 for no category
+        category_ids = range(1, len(category_ids) + 1)
     images = []
     annotations: list[dict[str, Any]] = []
-    for record, copy, image_id in zip(records, copies, image_ids(records), strict=True):
+    for record, copy, image_id in zip(records, copies, _integer_ids(records), strict=True):
         width, height = record.size
         images.append({"id": image_id, "file_name": copy.name, "width": width, "height": height})
         boxes = to_xywh(record.boxes).round(4).tolist()
@@ -77,8 +122,9 @@ def _coco_document(records: Sequence[Record], copies: Sequence[Path], dataset: D
             annotation = {
                 "id": len(annotations) + 1,
                 "image_id": image_id,
-                "category_id": dataset.category_ids[class_id],
+                "category_id": category_ids[class_id],
                 "bbox": boxes[index],
+                "segmentation": [],
                 "area": areas[index],
                 "iscrowd": int(record.crowds[index]),
             }
@@ -86,9 +132,15 @@ def _coco_document(records: Sequence[Record], copies: Sequence[Path], dataset: D
                 annotation["ignore"] = 1
             annotations.append(annotation)
     categories = [
-        {"id": category_id, "name": name} for category_id, name in zip(dataset.category_ids, dataset.names, strict=True)
+        {"id": category_id, "name": name} for category_id, name in zip(category_ids, dataset.names, strict=True)
     ]
     return {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+
+
+def _integer_ids(records: Sequence[Record]) -> Sequence[int | str]:
+    """Return the ids that val gives the images if those are integers, as COCO's readers need, or else count from 1."""
+    ids = image_ids(records)
+    return ids if all(isinstance(image_id, int) for image_id in ids) else range(1, len(ids) + 1)
 
 
 def _write_yolo(folder: Path, dataset: Dataset, scan_report: ScanReport) -> None:

@@ -10,9 +10,8 @@ from ioulab.datasets.label_search import annotation_files
 from ioulab.datasets.paths import absolute_path, child_folder, prefix_of, walk
 from ioulab.datasets.records import Record
 from ioulab.datasets.scan_report import ScanReport
-from ioulab.datasets.sources import SourceReader
+from ioulab.datasets.sources import readable_records
 from ioulab.datasets.split_names import split_named_by
-from ioulab.errors import IoULabError
 from ioulab.imaging.images import is_image_name
 
 LABEL_FOLDER_NAMES = {name for names in LABEL_FOLDERS.values() for name in names}
@@ -36,9 +35,7 @@ def _note_unused_images(
     used = {str(record.path) for split_records in records.values() for record in split_records}
     used.update(map(str, scan_report.faults))
     for split in config.splits.keys() - records.keys():
-        with contextlib.suppress(IoULabError):  # a split that is not needed may be faulty
-            groups = SourceReader(config, ScanReport()).read_split(split)
-            used.update(str(record.path) for group in groups for record in group.records)
+        used.update(str(record.path) for record in readable_records(config, split))
 
     for folder, names in walk(config.root):
         if split_named_by(folder.relative_to(config.root).parts) == "test":

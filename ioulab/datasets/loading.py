@@ -11,12 +11,13 @@ from ioulab.datasets.classes import dataset_classes, note_similar_names, renumbe
 from ioulab.datasets.darknet import config_from_darknet
 from ioulab.datasets.dataset_config import DatasetConfig, config_from_yaml
 from ioulab.datasets.discovery import config_from_folder, find_class_names
+from ioulab.datasets.held_out import Divider, with_held_out_val
+from ioulab.datasets.leaks import note_leaks
 from ioulab.datasets.leftovers import note_leftovers
 from ioulab.datasets.paths import absolute_path, walk
 from ioulab.datasets.records import SPLITS, Dataset, Record
 from ioulab.datasets.scan_report import ScanReport, indented_list
-from ioulab.datasets.sources import NoLabelsError, SourceReader
-from ioulab.datasets.splits import hold_out, shared_images
+from ioulab.datasets.sources import NoLabelsError, SourceReader, readable_records
 from ioulab.datasets.unread_formats import LABEL_SUFFIXES
 from ioulab.errors import IoULabError
 from ioulab.system.files import locate
@@ -39,8 +40,17 @@ def read_dataset_config(data: Path) -> DatasetConfig:
     return config_from_yaml(read_yaml(path))
 
 
-def load_dataset(data: Path, splits: Sequence[str], skip_bad: bool = False) -> Dataset:
-    """Return the dataset with those splits, each of which must have boxes. A missing val is held out of train."""
+def load_dataset(
+    data: Path,
+    splits: Sequence[str],
+    skip_bad: bool = False,
+    divide: Divider = with_held_out_val,
+    reports_leaks: bool = True,
+) -> Dataset:
+    """Return the dataset with those splits, each of which must have boxes. `divide` makes a missing val from train.
+
+    Leaks are looked for between all the dataset's splits, also those that are not returned.
+    """
     config = read_dataset_config(data)
     scan_report = ScanReport()
     named_splits = config.splits.keys() | config.missing.keys()
@@ -48,12 +58,13 @@ def load_dataset(data: Path, splits: Sequence[str], skip_bad: bool = False) -> D
     dataset = _read_dataset(config, ["train"] if holds_out_val else splits, scan_report)
     dataset = stop_or_skip_faults(dataset, scan_report, skip_bad)
     if holds_out_val:
-        dataset = with_held_out_val(dataset)
+        dataset = divide(dataset)
     for split in splits:
         if all(record.ignored.all() for record in dataset.splits[split]):
             raise IoULabError(f"{data}: the {split} split has no labels: none of its images has a box.")
-    if "train" in splits and "val" in splits:
-        note_shared_images(dataset, scan_report)
+    if reports_leaks:
+        other_splits = config.splits.keys() - dataset.splits.keys() - ({"train"} if holds_out_val else set())
+        note_leaks({split: readable_records(config, split) for split in other_splits} | dataset.splits, scan_report)
     scan_report.log_repairs()
     return dataclasses.replace(dataset, warnings=scan_report.summary())
 
@@ -76,21 +87,6 @@ def stop_or_skip_faults(dataset: Dataset, scan_report: ScanReport, skip_bad: boo
     if faults:
         log.warning("--skip-bad left out %s:%s", counted(len(scan_report.faults), "image"), indented_list(faults))
     return dataclasses.replace(dataset, skipped=tuple(faults))
-
-
-def with_held_out_val(dataset: Dataset) -> Dataset:
-    """Return the dataset with a val split that is taken out of its train split."""
-    train, val = hold_out(dataset.splits["train"])
-    log.info("The dataset has no val split: %d of its %d images are held out as one.", len(val), len(train) + len(val))
-    other_splits = {split: records for split, records in dataset.splits.items() if split != "train"}
-    return dataclasses.replace(dataset, splits={"train": train, "val": val} | other_splits, held_out=True)
-
-
-def note_shared_images(dataset: Dataset, scan_report: ScanReport) -> None:
-    """Report each val image that is also in the train split."""
-    for val_image, train_image in shared_images(dataset.splits["train"], dataset.splits["val"]):
-        location = val_image if val_image == train_image else f"{val_image} = {train_image}"
-        scan_report.note("Validation images are also training images, so scores will be too high", location)
 
 
 def _read_dataset(config: DatasetConfig, splits: Sequence[str], scan_report: ScanReport) -> Dataset:

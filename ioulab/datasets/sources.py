@@ -14,7 +14,7 @@ from ioulab.datasets.label_search import LabelSearch
 from ioulab.datasets.lists import listed_images, starts_with_image
 from ioulab.datasets.paths import images_under
 from ioulab.datasets.per_image import ImageLabels, choose_labels, scan
-from ioulab.datasets.records import CLASS_LIMIT, RecordGroup
+from ioulab.datasets.records import CLASS_LIMIT, Record, RecordGroup
 from ioulab.datasets.scan_cache import read_with_cache
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.datasets.unread_formats import LABEL_SUFFIXES, not_read_message, unread_format
@@ -175,6 +175,15 @@ class SourceReader:
 
     def _context(self, scan_report: ScanReport, image_folder: Path | None = None) -> ReadContext:
         return ReadContext(self.config.root, self._class_count, self.config.has_keypoints, scan_report, image_folder)
+
+
+def readable_records(config: DatasetConfig, split: str) -> list[Record]:
+    """Return what can be read of a split that the command does not use, and that may therefore be faulty."""
+    try:
+        groups = SourceReader(config, ScanReport()).read_split(split)
+    except IoULabError:
+        return []
+    return [record for group in groups for record in group.records]
 
 
 def _usual_annotation_file(image_folder: Path) -> Path | None:

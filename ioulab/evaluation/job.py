@@ -1,5 +1,6 @@
 """val.py: score one checkpoint or several."""
 
+import dataclasses
 import glob
 import logging
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ioulab.config.options.inference import ValOptions
+from ioulab.datasets.held_out import with_unseen_val
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset, Record
 from ioulab.errors import IoULabError
@@ -69,7 +71,7 @@ def run_validation(options: ValOptions) -> list[Validation]:
     models = [open_model(path, options.device, options.half) for path in weights]
     if options.task == "speed" and len(models) == 1:
         models += _usable_exports(models[0].path, options)
-    dataset = load_dataset(options.data or _training_data(models), (_split(options),), options.skip_bad)
+    dataset = _load_split(options, models)
     dataset, class_maps = align_classes(dataset, [model.meta.names for model in models], options.single_cls)
     subfolders = _subfolders(models)
     # --task speed measures latency, so only one batch runs at a time.
@@ -98,6 +100,20 @@ def run_validation(options: ValOptions) -> list[Validation]:
 
 def _split(options: ValOptions) -> str:
     return "val" if options.task == "speed" else options.task
+
+
+def _load_split(options: ValOptions, models: list[LoadedModel]) -> Dataset:
+    """Load the images to score. A dataset with no val split is scored whole, unless a model was trained on it."""
+    split = _split(options)
+
+    def divide(dataset: Dataset) -> Dataset:
+        if divided := with_unseen_val(dataset, [model.trained() for model in models]):
+            return divided
+        images = dataset.splits["train"]
+        log.info("The dataset has no val split, so all its %d images are scored.", len(images))
+        return dataclasses.replace(dataset, splits={split: images})
+
+    return load_dataset(options.data or _training_data(models), (split,), options.skip_bad, divide)
 
 
 def _image_sides(options: ValOptions) -> list[int]:

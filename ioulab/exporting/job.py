@@ -11,6 +11,7 @@ from typing import Any
 from ioulab.checkpoints.checkpoint import Checkpoint, load_checkpoint
 from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.config.options.exporting import ExportOptions
+from ioulab.datasets.held_out import Trained
 from ioulab.errors import IoULabError
 from ioulab.exporting import writers
 from ioulab.exporting.destinations import destination_of, move_draft, scratch_beside
@@ -84,6 +85,7 @@ class _Exporter:
             loss=model.loss,
             data=None,
             tile=geometry.tile,
+            held_out=model.held_out,
             stride=network.stride,
             frame=geometry.frame,
             is_fixed=not options.dynamic,
@@ -93,7 +95,7 @@ class _Exporter:
         self.subject = ModelToExport(network, self.meta, choose_device(options.device or "cpu"))
         self.onnx_models: dict[bool, Any] = {}  # by whether the model is float16
         self.reference = TorchBackend(network, choose_device("cpu"))  # a GPU's float32 convolutions are not exact
-        self.samples = Samples.read(options.data, model.names, options) if options.data else None
+        self.samples = Samples.read(options.data, Trained(checkpoint, model), options) if options.data else None
         self.images = self.samples.images() if self.samples else drawn_images()
         self.reference_ap = 0.0
         shape = "any batch and size" if options.dynamic else f"batch {options.batch_size} and that size only"

@@ -12,6 +12,7 @@ from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.config.options.exporting import ExportOptions
 from ioulab.config.options.inference import ValOptions
 from ioulab.datasets import shapes
+from ioulab.datasets.held_out import Trained
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import load_dataset, read_dataset_config
 from ioulab.datasets.records import Dataset, Record
@@ -47,15 +48,15 @@ class Samples:
     single_class: bool
 
     @classmethod
-    def read(cls, data: Path, names: tuple[str, ...], options: ExportOptions) -> Samples:
+    def read(cls, data: Path, model: Trained, options: ExportOptions) -> Samples:
         """Load the splits that are needed, and match the model's class names to the dataset's."""
         present = read_dataset_config(data).splits
         # A dataset with only training images has a validation split made from them.
         split = "val" if "val" in present or "train" in present else next(iter(present), "val")
         calibration_split = "train" if options.int8 and "train" in present else split
         splits = list(dict.fromkeys((calibration_split, split)))
-        dataset = load_dataset(data, splits, options.skip_bad)
-        dataset, (classes,) = align_classes(dataset, [names], options.single_cls)
+        dataset = load_dataset(data, splits, options.skip_bad, model.with_own_val, reports_leaks=False)
+        dataset, (classes,) = align_classes(dataset, [model.meta.names], options.single_cls)
         if options.int8 and calibration_split == split:
             log.info(
                 "The dataset has no training split, so INT8 is calibrated on the %s images that also score it.", split

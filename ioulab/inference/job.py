@@ -12,6 +12,7 @@ from ioulab.errors import IoULabError
 from ioulab.imaging.images import Pixels
 from ioulab.inference.detector import Detector
 from ioulab.inference.frames import FrameResult
+from ioulab.inference.loading import LoadedModel
 from ioulab.inference.outputs import ResultWriter
 from ioulab.inference.source_reader import SourceReader
 from ioulab.inference.sources import MediaSource, find_sources
@@ -31,7 +32,7 @@ def run_detection(options: DetectOptions) -> None:
     """
     detector = Detector(options)
     model = detector.model
-    sources = find_sources(options.source or _validation_images(options.data or model.training_data()))
+    sources = find_sources(options.source or _validation_images(model, options.data))
     classes = counted(len(detector.names), "class", "classes")
     log.info("Model: %s, loss %s, on %s", classes, model.meta.loss, model.backend.description)
     positions = {source: f"{number}/{len(sources)}" for number, source in enumerate(sources, 1)}
@@ -93,11 +94,15 @@ def _summary_at_end(detector: Detector, folder: Path) -> Iterator[None]:
             log.info("%s\nResults saved to %s", detector.predictor.speed_line(), folder)
 
 
-def _validation_images(data: Path | None) -> list[str]:
+def _validation_images(model: LoadedModel, data: Path | None) -> list[str]:
+    data = data or model.training_data()
     if data is None:
         raise IoULabError("give --source: an image, a video, a folder, a glob or a stream's address.")
     log.info("No --source: using the validation images of %s", data)
-    return [str(record.path) for record in load_dataset(data, ("val",), skip_bad=True).splits["val"]]
+    dataset = load_dataset(
+        data, ("val",), skip_bad=True, divide=lambda whole: model.trained().with_own_val(whole), reports_leaks=False
+    )
+    return [str(record.path) for record in dataset.splits["val"]]
 
 
 def _output_folder(options: DetectOptions, sources: Sequence[MediaSource]) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ioulab.checkpoints.metadata import ExportMeta, ModelMeta
 from ioulab.config.options.inference import InferenceOptions
+from ioulab.datasets.held_out import Trained
 from ioulab.errors import IoULabError, suggestion
 from ioulab.imaging.letterbox import InputGeometry
 from ioulab.inference.backends.base import Backend, ExportBackend
@@ -30,16 +31,23 @@ class LoadedModel:
 
     def training_data(self) -> Path | None:
         """Return the dataset that the model was trained on. For an export, ask the checkpoint beside it, if any."""
-        if not isinstance(self.meta, ExportMeta):
-            return self.meta.data
-        from ioulab.checkpoints.checkpoint import load_checkpoint
+        return (self._checkpoint_beside() or self).meta.data
 
+    def trained(self) -> Trained:
+        """Return what tells the images that the model's run held out. For an older export, ask its checkpoint."""
+        checkpoint = self._checkpoint_beside() if self.meta.held_out is None else None
+        return checkpoint or Trained(self.path, self.meta)
+
+    def _checkpoint_beside(self) -> Trained | None:
+        if not isinstance(self.meta, ExportMeta):
+            return None
         path = self.path.absolute().parent if self.path.suffix == ".xml" else self.path.absolute()
         for ending in EXPORT_ENDINGS.values():
-            if path.name.endswith(ending):
-                checkpoint = path.with_name(path.name.removesuffix(ending) + ".pt")
-                if checkpoint.is_file():
-                    return load_checkpoint(checkpoint).data
+            checkpoint = path.with_name(path.name.removesuffix(ending) + ".pt")
+            if path.name.endswith(ending) and checkpoint.is_file():
+                from ioulab.checkpoints.checkpoint import load_checkpoint
+
+                return Trained(checkpoint, load_checkpoint(checkpoint))
         return None
 
     def predictor(

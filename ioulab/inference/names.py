@@ -21,7 +21,7 @@ def class_names(meta: ModelMeta, data: Path | None) -> tuple[str, ...]:
         locate(data, "dataset")
         log.info("The model names its own classes, so the names in --data are not used.")
         return meta.names
-    names = read_dataset_config(data).names or load_dataset(data, ("val",)).names
+    names = read_dataset_config(data).names or load_dataset(data, ("val",), reports_leaks=False).names
     if len(names) != len(meta.names):
         raise IoULabError(f"--data {data} has {len(names)} classes, and the model {len(meta.names)}.")
     return names

@@ -59,7 +59,7 @@ class Search:
         self.seed = options.seed or 0
 
         starts = [self.start, *(hyp_of(self.start, {"box_loss": name}) for name in box_losses)]
-        context = StudyContext.resolve(options, starts, trials)
+        context = StudyContext.resolve(options, starts, trials, self.store)
         self.fitted_starts = [context.spec.fitted(hyp, context.inputs.dataset) for hyp in starts]
         idle = [key for keys in idle_keys(context.spec, len(context.inputs.dataset.names)).values() for key in keys]
         self.space = search_space(self.fitted_starts[0], box_losses, idle)

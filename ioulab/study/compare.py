@@ -45,7 +45,7 @@ class Study:
         self.definition = definition
         self.options = definition.options
         hyps = [arm.hyp for arm in definition.arms]
-        context = StudyContext.resolve(self.options, hyps, len(hyps) * len(definition.seeds))
+        context = StudyContext.resolve(self.options, hyps, len(hyps) * len(definition.seeds), definition.store)
         dataset = context.inputs.dataset
         self.arms = [Arm(arm.name, context.spec.fitted(arm.hyp, dataset)) for arm in definition.arms]
         self.codes = {arm.name: context.code.of_run(context.spec.with_hyp(arm.hyp, 0)) for arm in self.arms}

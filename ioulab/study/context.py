@@ -14,6 +14,7 @@ import torch
 from ioulab import __version__
 from ioulab.config.hyp import Hyp
 from ioulab.config.options.training import CompareOptions, TrainOptions
+from ioulab.datasets.held_out import with_held_out_val, with_ungrouped_val
 from ioulab.errors import IoULabError
 from ioulab.plugins import block_plugins, check_defined_in_files, loss_plugins
 from ioulab.study import format1
@@ -59,7 +60,9 @@ class StudyContext:
     code: Code
 
     @classmethod
-    def resolve(cls, options: StudyOptions, hyps: Sequence[Hyp], runs: int) -> StudyContext:
+    def resolve(
+        cls, options: StudyOptions, hyps: Sequence[Hyp], runs: int, store: StudyStore | None = None
+    ) -> StudyContext:
         """Read the inputs, and resolve the settings of that many runs. The first hyp chooses the batch size."""
         if is_under_torchrun():
             raise IoULabError("a study or a search spreads its own runs over the devices. Start it without torchrun.")
@@ -71,12 +74,16 @@ class StudyContext:
         gpus_are_elsewhere = options.cluster == "slurm" and (options.device or "").startswith("cuda")
         devices = [torch.device("cuda")] if gpus_are_elsewhere else several_devices(options.device)
         log.info("IoULab %s, torch %s", __version__, torch.__version__)
-        inputs = read_inputs(options.data, options.weights, options.skip_bad, options.single_cls)
+        is_ungrouped = bool(store and store.resumed and _has_ungrouped_split(store.resumed.read(store.kind)))
+        divide = with_ungrouped_val if is_ungrouped else with_held_out_val
+        inputs = read_inputs(options.data, options.weights, options.skip_bad, options.single_cls, divide)
         startup_log.log_dataset(inputs.dataset)
 
         run_options = _run_options(options, runs, gpus_are_elsewhere)
         spec = resolve_spec(run_options, hyps[0], inputs, torch.device("cpu") if gpus_are_elsewhere else devices[0])
-        spec = with_dataset_digest(spec.with_settings(device=str(devices[0])), inputs.dataset)
+        spec = with_dataset_digest(
+            spec.with_settings(device=str(devices[0]), ungrouped_split=is_ungrouped), inputs.dataset
+        )
         plugin_files = [*block_plugins(spec.model), *(file for hyp in hyps for file in loss_plugins(hyp.loss))]
         check_defined_in_files(plugin_files, options.plugin)
         _try_first_run(spec, inputs)
@@ -117,6 +124,7 @@ class StudyContext:
     def _spec_begun_in(self, record: StudyRecord) -> RunSpec:
         """Return the spec with an earlier study's value for each setting that both commands left automatic."""
         saved = format1.machine_settings(record["automatic"]) if record[FORMAT_KEY] == 1 else record["automatic"]
+        saved = saved | {"ungrouped_split": _has_ungrouped_split(record)}
         commands = (self.options.to_dict(), record["options"])
         left_open = [name for name in saved if all(command.get(name) in (None, -1) for command in commands)]
         return self.spec.with_settings(**{name: saved[name] for name in left_open})
@@ -130,6 +138,11 @@ class StudyContext:
                 "To start again in a faster precision, give another --name.",
                 folder.path,
             )
+
+
+def _has_ungrouped_split(record: StudyRecord) -> bool:
+    """Tell whether a stored study holds images out as releases before 0.3.0 did, whose records do not say."""
+    return bool(record["automatic"].get("ungrouped_split", True))
 
 
 def _run_options(options: StudyOptions, runs: int, gpus_are_elsewhere: bool) -> StudyOptions:

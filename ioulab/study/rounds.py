@@ -115,7 +115,7 @@ class Rounds:
 
     @cached_property
     def _tuning_digests(self) -> Digests:
-        dataset = tuning_dataset(self.context.inputs.dataset)
+        dataset = tuning_dataset(self.context.inputs.dataset, self.context.spec)
         digests = self.context.spec.digests
         return dataclasses.replace(digests, labels=fingerprint(dataset), dataset=dataset_digest(dataset))
 

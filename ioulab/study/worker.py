@@ -11,7 +11,7 @@ import cv2
 from ioulab.checkpoints.checkpoint import Checkpoint, load_checkpoint
 from ioulab.datasets.image_cache import map_images
 from ioulab.datasets.records import Dataset
-from ioulab.datasets.splits import hold_out
+from ioulab.datasets.splits import hold_out, hold_out_ungrouped
 from ioulab.errors import IoULabError, memory_advice
 from ioulab.plugins import load_plugins
 from ioulab.study.code import changed_input
@@ -60,7 +60,7 @@ class Worker:
         spec = spec.with_settings(device=self.spec.settings.device, cache=self.spec.settings.cache)
         inputs = self.inputs()
         if is_tuning:
-            inputs = dataclasses.replace(inputs, dataset=tuning_dataset(inputs.dataset))
+            inputs = dataclasses.replace(inputs, dataset=tuning_dataset(inputs.dataset, spec))
         last = RunFolder(folder).last
         if last.exists():
             try:
@@ -91,7 +91,8 @@ class Worker:
         return checkpoint
 
 
-def tuning_dataset(dataset: Dataset) -> Dataset:
+def tuning_dataset(dataset: Dataset, spec: RunSpec) -> Dataset:
     """Split the training images in two, so that tuning never sees the images that score the study."""
-    train, val = hold_out(dataset.splits["train"], salt=TUNING.encode())
+    divide = hold_out_ungrouped if spec.settings.ungrouped_split else hold_out
+    train, val = divide(dataset.splits["train"], salt=TUNING.encode())
     return dataclasses.replace(dataset, splits={"train": train, "val": val}, held_out=True)

@@ -45,6 +45,13 @@ def make_run_folder(project: Path, name: str, exist_ok: bool, outputs: Sequence[
     return folder
 
 
+def written_by_ioulab(folder: Path, names: Iterable[str]) -> list[str]:
+    """Return those of the folder's files that are IoULab's results. A folder with no ledger is left unchanged."""
+    if (folder / LEDGER).exists():
+        return list(filter(Ledger(folder).is_replaceable, names))
+    return list(names) if (folder / RUN_MARK).exists() else []
+
+
 def is_numbered_folder(folder: Path, name: str) -> bool:
     """Tell whether `make_run_folder` could have made the folder for that name."""
     return bool(re.fullmatch(re.escape(name) + r"\d*", folder.name))
@@ -70,7 +77,7 @@ class Ledger:
 
     def check(self, names: Iterable[str]) -> None:
         """Raise if writing or removing any of these would lose a file of the user's."""
-        foreign = sorted({name for name in names if not self._is_replaceable(name)})
+        foreign = sorted({name for name in names if not self.is_replaceable(name)})
         if foreign:
             others = f" and {len(foreign) - 1:,} more" if len(foreign) > 1 else ""
             raise IoULabError(
@@ -106,7 +113,8 @@ class Ledger:
         self.check([name])
         (self.folder / name).unlink(missing_ok=True)
 
-    def _is_replaceable(self, name: str) -> bool:
+    def is_replaceable(self, name: str) -> bool:
+        """Tell whether the file is absent, or is one that IoULab wrote and nobody has changed."""
         path = self.folder / name
         if not os.path.lexists(path) or any(fnmatchcase(name, pattern) for pattern in self._patterns):
             return True

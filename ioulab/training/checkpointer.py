@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ioulab.checkpoints.checkpoint import Checkpoint, read_checkpoint_dict, rebuild_checkpoint, save_checkpoint
+from ioulab.checkpoints.metadata import stored_held_out
 from ioulab.config.hyp import Hyp, build_hyp
+from ioulab.datasets.held_out import held_out_marks
 from ioulab.errors import IoULabError, SettingError
 from ioulab.evaluation import report
 from ioulab.models.network import Network
@@ -38,6 +40,7 @@ class Checkpointer:
         self.can_resume = resumed
         self._has_folder = False
         self._digest = spec.digests.dataset
+        self._held_out = held_out_marks(data.dataset)
 
     def begin(self) -> None:
         """Write the run's settings and its first last.pt, unless an earlier run's weights are in the way."""
@@ -114,6 +117,7 @@ class Checkpointer:
             loss=self.spec.hyp.loss.label,
             data=dataset.source,
             tile=self.settings.tile,
+            held_out=self._held_out,
             network=self.trainer.ema.network,
         )
         record = {
@@ -132,6 +136,7 @@ class SavedRun:
     hyp: Hyp
     settings: RunSettings
     digests: Digests
+    held_out: tuple[str, ...] | None  # see `ModelMeta`
     network: Network  # with the EMA's weights, if the run keeps one
     history: list[EpochRow]
     trainer_state: dict[str, Any] | None  # None once the run is finished
@@ -150,6 +155,7 @@ class SavedRun:
             hyp=_saved_hyp(record, last),
             settings=RunSettings.from_dict(record["settings"]),
             digests=Digests(record["fingerprint"], record.get("dataset_digest")),
+            held_out=stored_held_out(content),
             network=rebuild_checkpoint(content, last).network,
             history=record["history"],
             trainer_state=record["trainer"],

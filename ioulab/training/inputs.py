@@ -12,6 +12,7 @@ from pathlib import Path
 from ioulab.checkpoints.checkpoint import Checkpoint, load_checkpoint
 from ioulab.datasets import shapes
 from ioulab.datasets.classes import as_single_class
+from ioulab.datasets.held_out import Divider, with_held_out_val
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset, fingerprint, images_digest
@@ -35,13 +36,15 @@ class RunInputs:
     decoded: Mapping[Path, Pixels] = field(default_factory=dict)  # images that are at the run's size already
 
 
-def read_inputs(data: Path | None, weights: Path | None, skip_bad: bool, single_cls: bool) -> RunInputs:
+def read_inputs(
+    data: Path | None, weights: Path | None, skip_bad: bool, single_cls: bool, divide: Divider = with_held_out_val
+) -> RunInputs:
     """Load the checkpoint, if there is one, and the train and val splits."""
     pretrained = load_checkpoint(weights) if weights else None
     if data is None:
         log.info("No --data: training on shapes that IoULab draws itself. For your own images, give --data my.yaml.")
         data = shapes.shapes_dataset()
-    dataset = load_dataset(data, ("train", "val"), skip_bad)
+    dataset = load_dataset(data, ("train", "val"), skip_bad, divide)
     return RunInputs(as_single_class(dataset) if single_cls else dataset, pretrained)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from ioulab.config.hyp import read_hyp
 from ioulab.config.options.training import LATEST, TrainOptions
+from ioulab.datasets.held_out import with_stored_val
 from ioulab.datasets.records import Dataset, fingerprint
 from ioulab.errors import IoULabError
 from ioulab.imaging.letterbox import round_up
@@ -52,7 +54,8 @@ def resumed_settings(options: TrainOptions, saved: SavedRun, dist: DistContext) 
 
 def read_dataset_again(settings: RunSettings, saved: SavedRun) -> RunInputs:
     """Read the run's dataset, and refuse it if a label or an image has changed."""
-    inputs = read_inputs(Path(settings.data), None, settings.skip_bad, settings.single_cls)
+    divide = partial(with_stored_val, stored_marks=saved.held_out)
+    inputs = read_inputs(Path(settings.data), None, settings.skip_bad, settings.single_cls, divide)
     is_same = fingerprint(inputs.dataset) == saved.digests.labels
     if is_same and saved.digests.dataset:
         is_same = dataset_digest(inputs.dataset) == saved.digests.dataset

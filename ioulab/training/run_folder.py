@@ -13,6 +13,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ioulab import __version__
+from ioulab.datasets.held_out import VAL_IMAGES
 from ioulab.datasets.records import Dataset
 from ioulab.errors import IoULabError
 from ioulab.evaluation.report import PLOT_FILES
@@ -35,7 +36,7 @@ OUTPUTS = (
     "weights/best.pt",
     "weights/last.pt",
     "metrics.json",
-    "val_images.txt",
+    VAL_IMAGES,
     "skipped.txt",
     "results.png",
     "labels.jpg",
@@ -120,7 +121,7 @@ class RunFolder:
     def _write_dataset_notes(self, dataset: Dataset) -> None:
         if dataset.held_out:
             paths = "".join(f"{record.path}\n" for record in dataset.splits["val"])
-            write_atomically(self.path / "val_images.txt", paths)
+            write_atomically(self.path / VAL_IMAGES, paths)
         if dataset.skipped:
             write_atomically(self.path / "skipped.txt", "".join(f"{fault}\n" for fault in dataset.skipped))
 

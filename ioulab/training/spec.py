@@ -47,6 +47,7 @@ class RunSettings:
     weights: str = _field(decides=False)
     single_cls: bool = _field(decides=False)
     skip_bad: bool = _field(decides=False)
+    ungrouped_split: bool = _field(False, decides=False, follows_machine=True)  # in a study that began before 0.3.0
 
     epochs: int = _field(decides=True)
     imgsz: int = _field(decides=True)
