@@ -33,6 +33,7 @@ class ImageHeader(NamedTuple):
     size: Size  # after the EXIF rotation
     file_bytes: int
     tail_crc: int  # a checksum of the last bytes, which finds likely copies without reading whole files
+    change_time: int  # in nanoseconds
 
 
 def read_header(image: Path) -> ImageHeader:
@@ -41,15 +42,15 @@ def read_header(image: Path) -> ImageHeader:
     try:
         with open(image, "rb", buffering=0) as file:  # noqa: PTH123, for speed
             size = _plain_jpeg_size(file) if name.endswith(JPEG_SUFFIXES) else None
-            file_bytes = file.seek(0, os.SEEK_END)
-            file.seek(max(file_bytes - TAIL_BYTES, 0))
+            stat = os.fstat(file.fileno())
+            file.seek(max(stat.st_size - TAIL_BYTES, 0))
             tail = file.read(TAIL_BYTES)
     except OSError as error:
         raise UnreadableImageError(image, str(error.strerror).lower()) from None
     size = size or read_size(image)
     if name.endswith((*JPEG_SUFFIXES, ".png")) and not tail.endswith(END_MARKERS):
         read_image(image)  # only decoding tells a damaged file from one with a camera's extra bytes at its end
-    return ImageHeader(size, file_bytes, zlib.crc32(tail))
+    return ImageHeader(size, stat.st_size, zlib.crc32(tail), max(stat.st_mtime_ns, stat.st_ctime_ns))
 
 
 def _plain_jpeg_size(file: BinaryIO) -> Size | None:

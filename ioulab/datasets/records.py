@@ -32,6 +32,7 @@ class Record:
     id: int | str | None = None  # the dataset's own image id, where its format has one
     file_bytes: int = 0
     tail_crc: int = 0  # see `ImageHeader`
+    change_time: int = 0
 
     def objects(self) -> tuple[Floats, Ints]:
         """Return the boxes and classes that are not ignored."""
@@ -86,6 +87,7 @@ class ObjectTable:
             image_id,
             header.file_bytes,
             header.tail_crc,
+            header.change_time,
         )
 
 

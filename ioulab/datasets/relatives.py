@@ -40,12 +40,10 @@ def find_relatives(splits: Sequence[Sequence[Record]]) -> Relatives:
 
 def _stamp(records: Sequence[Record]) -> str:
     """Return a digest that changes whenever an image or a box does."""
-    paths = [str(record.path) for record in records]
-    facts = [record.tail_crc for record in records] + [len(record.boxes) for record in records]
-    with contextlib.suppress(OSError):
-        facts += [stat.st_mtime_ns ^ stat.st_size for stat in map(os.stat, paths)]
-    boxes = np.concatenate([record.boxes for record in records])
-    return hashlib.sha256(os.fsencode("\0".join(paths)) + np.array(facts).tobytes() + boxes.tobytes()).hexdigest()
+    paths = os.fsencode("\0".join(str(record.path) for record in records))
+    facts = np.array([(record.tail_crc, record.change_time, len(record.boxes)) for record in records], np.int64)
+    boxes = b"".join([record.boxes.tobytes() for record in records])
+    return hashlib.sha256(paths + facts.tobytes() + boxes).hexdigest()
 
 
 def _search(records: Sequence[Record], thumbnails: Thumbnails) -> Relatives:

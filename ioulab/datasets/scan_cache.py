@@ -20,7 +20,7 @@ from ioulab.datasets.records import ObjectTable, RecordGroup, object_rows
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.system.files import cache_folder, replacing
 
-SCAN_FORMAT = 2  # raise it when a reader changes
+SCAN_FORMAT = 3  # raise it when a reader changes
 LEAST_IMAGES = 2000  # fewer are read in well under a second
 LEAST_AGE_NANOSECONDS = 2_000_000_000  # a younger file could change again within one tick of a coarse clock
 
@@ -93,7 +93,9 @@ def _save(
         "repairs": scan_report.repairs,
     }
     facts_bytes = np.frombuffer(json.dumps(facts).encode(), np.uint8)
-    headers = [(*record.size, record.file_bytes, record.tail_crc, len(record.boxes)) for record in records]
+    headers = [
+        (*record.size, record.file_bytes, record.tail_crc, record.change_time, len(record.boxes)) for record in records
+    ]
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(file, facts=facts_bytes, headers=np.array(headers, np.int64), table=object_rows(records))
@@ -114,9 +116,9 @@ def _load(
     records = []
     start = 0
     for image_path, image_id, numbers in zip(facts["paths"], facts["ids"], headers, strict=True):
-        width, height, file_bytes, tail_crc, box_count = numbers
+        width, height, file_bytes, tail_crc, change_time, box_count = numbers
         image = known_images.get(image_path) or Path(image_path)
-        header = ImageHeader((width, height), file_bytes, tail_crc)
+        header = ImageHeader((width, height), file_bytes, tail_crc, change_time)
         records.append(table.record(image, header, slice(start, start + box_count), image_id))
         start += box_count
     scan_report.add({}, facts["repairs"])

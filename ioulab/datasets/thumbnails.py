@@ -45,11 +45,7 @@ def thumbnails_of(records: Sequence[Record]) -> Thumbnails:
 
 def _file_key(record: Record) -> bytes:
     """Return a digest that changes whenever the image's file does."""
-    change_time = None
-    with contextlib.suppress(OSError):
-        stat = record.path.stat()
-        change_time = (stat.st_mtime_ns, stat.st_ctime_ns)
-    facts = (str(record.path), record.file_bytes, record.tail_crc, change_time)
+    facts = (str(record.path), record.file_bytes, record.tail_crc, record.change_time)
     return hashlib.blake2b(repr(facts).encode(), digest_size=KEY_BYTES).digest()
 
 
