@@ -92,14 +92,18 @@ def test_runs_of_format_1_open_predict_and_resume(cli, tiny_data, val_images):
 @pytest.mark.parametrize("name", ["scratch", "tuned"])
 def test_a_study_of_format_1_is_reported_again_and_extended(cli, old_runs, name):
     study = old_runs / "compare" / name
-    tables = {file: (study / file).read_bytes() for file in ("summary.csv", "runs.csv")}
+    runs = (study / "runs.csv").read_bytes()
+    means = [(row["arm"], row["AP"], row["AP_sd"], row["AP_diff"]) for row in table(study / "summary.csv")]
     (study / "summary.csv").unlink()
     for _ in range(2):  # the second time, the record is of today's format
         outcome = cli("compare", "--resume", study, "--jobs", 1, "--noplots")
         assert (outcome.code, "to train" in outcome.out) == (0, False), outcome
-        assert {file: (study / file).read_bytes() for file in tables} == tables
-    outcome = cli("compare", "--resume", study, "--jobs", 1, "--seeds", 3, "--noplots")
+        assert (study / "runs.csv").read_bytes() == runs
+        assert [(row["arm"], row["AP"], row["AP_sd"], row["AP_diff"]) for row in table(study / "summary.csv")] == means
+    outcome = cli("compare", "--resume", study, "--jobs", 1, "--seeds", 3, "--noplots", "--reuse")
     assert "4 of 6 runs are done already" in outcome.out
+    assert "4 of the 6 runs were reused" in (study / "table.md").read_text(encoding="utf-8")
+    assert [look["seeds"] for look in json.loads((study / "study.json").read_text())["looks"]] == [2, 3]
     assert len(table(study / "runs.csv")) == 6
     assert sorted(path.name for path in study.parent.iterdir()) == ["scratch", "tuned"]
 

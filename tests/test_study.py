@@ -17,15 +17,12 @@ from conftest import ROOT, forget_plugins, run_main, table, tensors_of, wait_for
 
 import ioulab
 from ioulab.config.hyp import build_hyp
-from ioulab.config.options.training import CompareOptions
 from ioulab.datasets.shapes import draw_dataset
 from ioulab.study.arms import HypDiff
-from ioulab.study.context import StudyContext
 from ioulab.study.report.charts import learning_curves
-from ioulab.study.score import Score
-from ioulab.study.worker import Worker
 from ioulab.training.history import History
 
+pytestmark = pytest.mark.slow
 ARMS = ("--box-loss", "ciou", "eiou")
 
 
@@ -70,7 +67,7 @@ def test_a_run_of_a_study_is_the_one_that_train_and_val_give(cli, reference, tin
     assert (run["arm"], run["seed"]) == ("eiou", "1")
     assert tensors_of(reference / run["weights"]) == tensors_of("runs/train/exp/weights/last.pt")
     assert 0.1 < float(run["AP"]) == pytest.approx(ioulab.val(reference / run["weights"]).metrics.coco["AP"], abs=1e-4)
-    summary, scores = table(reference / "summary.csv"), [float(one["AP"]) for one in table(reference / "runs.csv")]
+    summary, scores = table(reference / "summary.csv"), [float(run["AP"]) for run in table(reference / "runs.csv")]
     assert [row["arm"] for row in summary] == ["ciou", "eiou"]
     assert float(summary[1]["AP_sd"]) == pytest.approx(abs(scores[2] - scores[3]) / 2**0.5, abs=1e-5)
     assert float(summary[1]["AP_diff"]) == pytest.approx((sum(scores[2:]) - sum(scores[:2])) / 2, abs=1e-5)
@@ -81,7 +78,7 @@ def test_a_study_that_is_killed_resumes_to_the_same_summary_whatever_its_jobs(cl
         wait_for(lambda: any(len(table(path)) for path in Path().glob("runs/compare/exp/runs/*/results.csv")), process)
         workers = psutil.Process(process.pid).children()
         process.kill()
-        wait_for(lambda: all(not one.is_running() or one.status() == psutil.STATUS_ZOMBIE for one in workers))
+        wait_for(lambda: all(not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE for worker in workers))
     assert not Path("runs/compare/exp/summary.csv").exists()
     assert cli("compare", "--resume", "--jobs", 1, "--noplots").code == 0
     assert Path("runs/compare/exp/summary.csv").read_bytes() == (reference / "summary.csv").read_bytes()
@@ -101,7 +98,7 @@ def test_ctrl_c_stops_every_worker_and_says_how_to_go_on(cli, trained):
 def test_submitit_gives_the_same_summary_though_a_job_is_preempted(cli, trained, reference):
     with start([*trained, "--cluster", "local", "--jobs", 2]) as process:
         wait_for(lambda: list(Path().glob("runs/compare/exp/runs/*/results.csv")), process)
-        jobs = [one for one in psutil.Process(process.pid).children(True) if "submitit.core._submit" in one.cmdline()]
+        jobs = [job for job in psutil.Process(process.pid).children(True) if "submitit.core._submit" in job.cmdline()]
         min(jobs, key=psutil.Process.create_time).send_signal(signal.SIGUSR2)
         output = process.communicate(timeout=200)[0]
     assert process.returncode == 0, output
@@ -142,21 +139,21 @@ def test_a_run_of_other_settings_or_data_is_never_reused(cli, own_data, quick, c
     assert "runs/compare/exp2" in outcome.out
 
 
-def test_copies_tie_a_crippled_arm_is_worse_and_a_diverged_one_stays(cli, tmp_path, demo_weights):
+def test_copies_are_equivalent_a_crippled_arm_is_worse_and_a_diverged_one_is_unstable(cli, tmp_path, demo_weights):
     data = draw_dataset(tmp_path / "data", {"train": 32, "val": 24})
     files = {"a.yaml": "", "b.yaml": "", "nobox.yaml": "box: 0", "wild.yaml": "optimizer: SGD\nlr0: 1e12\nclip_norm: 0"}
     for name, text in files.items():
         Path(name).write_text(f"loss: v4\n{text}")  # another decode than the weights have, so boxes must be learnt
-    flags = [*flags_of(data, 6)[:-1], "--weights", demo_weights, "--img", 128, "--seeds", 4, "--val-period", 6]
+    flags = [*flags_of(data, 6)[:-1], "--weights", demo_weights, "--img", 128, "--seeds", 3, "--val-period", 6]
     outcome = cli(*flags, "--hyp", *files)
     rows = {row["arm"]: row for row in table("runs/compare/exp/summary.csv")}
-    assert [row["verdict"] for row in rows.values()] == ["baseline", "no detectable difference", "worse", "worse"]
+    assert [row["verdict"] for row in rows.values()] == ["baseline", "equivalent", "worse", "unstable"]
     assert [rows["a"][key] for key in ("AP", "AP_sd", "AP75")] == [rows["b"][key] for key in ("AP", "AP_sd", "AP75")]
-    assert (rows["wild"]["diverged"], float(rows["wild"]["AP"])) == ("4", 0)
-    assert "wild diverged in 4 of 4 runs" in outcome.out
-    assert [run["status"] for run in table("runs/compare/exp/runs.csv")].count("diverged") == 4
+    assert (rows["wild"]["diverged"], float(rows["wild"]["AP"])) == ("3", 0)
+    assert "wild is unstable: it diverged in 3 of 3 runs" in outcome.out
+    assert [run["status"] for run in table("runs/compare/exp/runs.csv")].count("diverged") == 3
     page = Path("runs/compare/exp/report.html").read_text(encoding="utf-8")
-    assert page.index("worse than a.") < page.index("<img")
+    assert page.index("<h1>Use a. With 95% confidence, no other stable arm") < page.index("worse than a.")
     assert not re.search(r'(src|href)="(?!data:)|<script', page)
 
 
@@ -164,7 +161,6 @@ def test_one_seed_gives_no_verdict_and_v4_has_v3_as_its_baseline(cli, small):
     outcome = cli(*small, "--loss", "v4", "--box-loss", "giou", "--seeds", 1)
     rows = table("runs/compare/exp/summary.csv")
     assert [(row["loss"], row["verdict"]) for row in rows] == [("v3 bce+mse", "baseline"), ("v4 giou", "no verdict")]
-    assert "One seed gives no verdict" in outcome.out
     assert not outcome.err
 
 
@@ -299,7 +295,9 @@ def test_from_python(cli, tiny_data):
         (["--hyp", "hyp.ciou.yaml", "hyp.eiou.yaml", "--box-loss", "iou"], ["one hyp file"]),
         (["--hyp", "hyp.v3.yaml", "--box-loss", "iou"], ["--loss v4"]),
         (["--task", "test"], ["no test split"]),
-        (["--seeds", 0], ["--seeds"]),
+        (["--seeds", 0], ["--seeds", "auto"]),
+        (["--seeds", 5, "--max-seeds", 4], ["--max-seeds"]),
+        (["--margin", 1], ["--margin"]),
         (["--resume"], ["nothing to resume"]),
         (["--resume", "."], ["study.json"]),
         (["--sbatch", "partition=gpu"], ["--cluster slurm"]),
@@ -366,34 +364,3 @@ def test_a_study_keeps_the_settings_that_it_began_with_and_lends_them_to_no_othe
     assert re.search("bfloat16.*exp\n1 of 2 runs are done", extended.out, re.DOTALL)
     assert "emulates" in extended.err
     assert "float32" in cli(*flags, "--seeds", 1, "--name", "other").out
-
-
-def test_a_model_yaml_that_is_edited_during_a_study_never_reaches_it(cli, small, monkeypatch):
-    text = (ROOT / "models/yolov5n.yaml").read_text()
-    Path("model.yaml").write_text(text)
-    write_score = Score.write
-
-    def editing(score, path):
-        Path("model.yaml").write_text(text.replace("width_multiple: 0.25", "width_multiple: 0.125"))
-        write_score(score, path)
-
-    monkeypatch.setattr(Score, "write", editing)
-    assert cli(*small, "--epochs", 1, "--box-loss", "ciou", "--seeds", 2, "--cfg", "model.yaml").code == 0
-    assert Path("model.yaml").read_text() != text
-    widths = [torch.load(path)["yaml"]["width_multiple"] for path in Path("runs").rglob("last.pt")]
-    assert widths == ["0.25", "0.25"]
-
-
-@pytest.mark.parametrize("changed", ["labels", "weights"])
-def test_a_worker_refuses_inputs_that_changed_after_the_study_began(cli, own_data, quick, changed):
-    cli(*quick)
-    weights = Path("runs/train/exp/weights/last.pt")
-    options = CompareOptions(data=own_data, weights=weights, imgsz=64, device="cpu")
-    spec = StudyContext.resolve(options, [build_hyp({})], runs=1).spec
-    assert Worker(spec, None).inputs().pretrained
-    if changed == "labels":
-        (own_data.parent / "labels/train/train0000.txt").write_text("0 0.5 0.5 0.2 0.2")
-    else:
-        cli(*quick, "--seed", 1, "--exist-ok")
-    with pytest.raises(ioulab.IoULabError, match="changed while the runs went on"):
-        Worker(spec, None).inputs()

@@ -40,19 +40,20 @@ class Code:
 
     files: Mapping[str, Path]
     digests: Mapping[str, str]
-    torch_version: str = str(torch.__version__)
+    torch_version: str
 
     @classmethod
     def read(cls, plugins: tuple[Path, ...]) -> Code:
         """Read IoULab's own code, and that of all the plugins."""
         files = _own_files() | plugin_sources(plugins)
-        return cls(files, {name: _source_digest(path) for name, path in files.items()})
+        return cls(files, {name: _source_digest(path) for name, path in files.items()}, str(torch.__version__))
 
     def of_run(self, spec: RunSpec) -> Code:
         """Return this code without the plugins that the run does not use. Ask before training, as it reads them."""
         unused = plugin_sources(spec.plugins).keys() - plugin_sources(spec.plugins, spec.plugin_files).keys()
         names = [name for name in self.files if name not in unused]
-        return Code({name: self.files[name] for name in names}, {name: self.digests[name] for name in names})
+        files = {name: self.files[name] for name in names}
+        return Code(files, {name: self.digests[name] for name in names}, self.torch_version)
 
     @cached_property
     def digest(self) -> str:
