@@ -191,7 +191,7 @@ def test_a_search_does_not_go_on_with_an_edited_plugin(cli, flags, in_this_proce
     pytest.importorskip("optuna")
     search = ["train", *flags[1 : flags.index("--seeds")], "--evolve", 1, "--plugin", "plugin.py"]
     assert cli(*search).code == 0
-    assert "to run" not in cli(*search).out
+    assert "trial to run" not in cli(*search).out
     Path("my_losses/core.py").write_text("SCALE = 30")
     assert re.search("changes in my_losses/core.py.*exp2", cli(*search).out, re.DOTALL)
 

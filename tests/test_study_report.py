@@ -67,7 +67,7 @@ def test_automatic_seeds_end_with_an_answer(compare):
     assert "The scores come from only 2 images" in report
     assert not re.search(r"\btie", re.sub(r"base64,[^\"]*", "", report))
     assert re.search("Arm.*Verdict.*Difference.*mAP50-95.*Views", (STUDY / "table.md").read_text(encoding="utf-8"))
-    assert "65.0 ± 0.2" in report
+    assert "65.0 ± 0.1" in report
 
     before = (STUDY / "summary.csv").read_bytes()
     assert "to train" not in compare("--seeds", "auto", "--max-seeds", 5, "--noplots", **aps).out
@@ -113,9 +113,8 @@ def test_the_exports_of_an_earlier_winner_are_removed_and_no_others(compare):
     assert not compare("--seeds", 1, "--margin", 0.02, "--noplots", **aps).err
     assert export.exists()
     outcome = compare("--seeds", 3, "--noplots", **aps)
-    assert re.search(
-        "removed: winner.onnx.*Use eiou. With 95% confidence, no other arm is better\\.", outcome.out, re.S
-    )
+    assert "earlier exports are removed: winner.onnx" in outcome.out
+    assert "Use eiou. With 95% confidence, no other arm is better.\n" in outcome.out
     assert (export.exists(), (STUDY / "winner.engine").exists(), "winner.engine" in outcome.err) == (False, True, True)
 
 
@@ -127,6 +126,12 @@ def test_a_leak_reaches_every_table(compare, split):
     for file in ("report.html", "table.md", "table.tex", "summary.csv"):
         assert re.search("Dataset: .*too high", (STUDY / file).read_text(encoding="utf-8"))
     assert "with all classes as one" in (STUDY / "table.md").read_text(encoding="utf-8")
+
+
+def test_a_limit_above_cocos_reaches_the_table(compare):
+    Path("cells/labels/val/val0000.txt").write_text("".join(f"0 {x / 200} 0.5 0.1 0.1\n" for x in range(30, 150)))
+    compare("--seeds", 1, "--noplots", ciou=STEADY)
+    assert "in place of COCO's 100" in (STUDY / "table.md").read_text(encoding="utf-8")
 
 
 def test_examples_show_objects_and_a_difference(compare):

@@ -20,7 +20,7 @@ from ioulab.system.files import write_json
 from ioulab.training.history import EpochRow
 from ioulab.utils.boxes import Detections, Floats
 
-SHOWN_PER_IMAGE = 100
+SPARE_BOXES_SHOWN = 100  # on an image, beyond its number of objects
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Score:
     resampled: list[float] = field(default_factory=list)  # mAP50-95 on each resampling of the images
     image_f1: list[float] = field(default_factory=list)
     shown: list[list[list[float]]] = field(default_factory=list)  # per image, rows of xyxy, confidence and class
+    detection_limit: int | None = None  # per image and class; study format 1 did not record it
     # mAP50-95 on each view. Study format 1 has none, and a run that never trained on mirrored images has no mirrored.
     shifted: list[float] = field(default_factory=list)
     mirrored: list[float] = field(default_factory=list)
@@ -52,7 +53,11 @@ class Score:
             errors=matching.error_costs(),
             resampled=resampled_ap(rankings).round(7).tolist(),
             image_f1=image_f1(rankings, confidence).round(4).tolist(),
-            shown=[_rows_to_show(detections, confidence) for detections in matching.image_detections],
+            shown=[
+                _rows_to_show(detections[detections.scores > confidence][: len(record.boxes) + SPARE_BOXES_SHOWN])
+                for record, detections in zip(matching.records, matching.image_detections, strict=True)
+            ],
+            detection_limit=metrics.detection_limit,
         )
 
     @classmethod
@@ -109,7 +114,6 @@ class Basis(enum.Enum):
         return float(np.mean(score.shifted + score.mirrored if self is Basis.MIRRORED else score.shifted))
 
 
-def _rows_to_show(detections: Detections, confidence: float) -> list[list[float]]:
-    kept = detections[detections.scores > confidence][:SHOWN_PER_IMAGE]
+def _rows_to_show(kept: Detections) -> list[list[float]]:
     rows: list[list[float]] = np.column_stack((kept.boxes, kept.scores, kept.classes)).round(2).tolist()
     return rows

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ioulab.evaluation.limits import is_crowded, limit_notice
 from ioulab.study.code import CodeChanges
 from ioulab.study.report.result import IMAGES_TO_RESAMPLE, ArmResult, Comparison, StudyResult
 from ioulab.study.report.verdicts import UNDECIDED
@@ -128,9 +129,16 @@ def caveats(study: StudyResult) -> Iterator[str]:
 
 
 def provenance(study: StudyResult) -> Iterator[str]:
-    """Yield what is doubtful about the data or the code behind the numbers. This goes wherever the numbers go."""
+    """Yield what is unusual about the data, the scoring or the code. This goes wherever the numbers go."""
     for warning in study.info.dataset_warnings:
         yield f"Dataset: {warning}"
+    records = study.info.dataset.splits[study.info.split]
+    limits = {score.detection_limit for arm in study.arms for score in arm.finished}
+    if None in limits and is_crowded(records):
+        yield "Runs of IoULab 0.2.0 were scored with COCO's limit on detections, which is too low for these images."
+    for limit in filter(None, limits):
+        if notice := limit_notice(records, limit):
+            yield notice
     runs = {run.absolute() for arm in study.arms for run in arm.runs}
     if changes := [change for run, change in study.info.other_code.items() if run in runs]:
         yield (
