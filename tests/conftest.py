@@ -190,6 +190,12 @@ def tiny_data(tmp_path_factory):
 
 
 @pytest.fixture
+def in_this_process(monkeypatch):
+    """Keeps a study of one job in this process, where a test can patch it, however lately its code was written."""
+    monkeypatch.setattr("ioulab.study.code.Code.may_differ_from_memory", lambda *_: False)
+
+
+@pytest.fixture
 def own_data(tmp_path):
     """A dataset that a test may damage."""
     return draw_dataset(tmp_path / "own", {"train": 4, "val": 2})

@@ -31,7 +31,7 @@ def flags_of(data, epochs=2):
 
 
 @pytest.fixture
-def small(tiny_data):
+def small(tiny_data, in_this_process):
     return [*flags_of(tiny_data), "--jobs", 1]
 
 

@@ -31,11 +31,12 @@ def mine(pred, target):
     from my_losses.core import SCALE
     return SCALE * ioulab.box_loss(pred, target)
 """
+MAY_DIFFER_FROM_MEMORY = Code.may_differ_from_memory
 STUDY = Path("runs/compare/exp")
 
 
 @pytest.fixture
-def flags(cli, tmp_path, monkeypatch):
+def flags(cli, tmp_path, monkeypatch, in_this_process):
     """A study of a tiny model, whose runs take a moment, on a dataset that the test may edit."""
     data = draw_dataset(tmp_path / "data", {"train": 4, "val": 2, "test": 2})
     Path("model.yaml").write_text(MODEL)
@@ -51,12 +52,7 @@ def flags(cli, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def in_this_process(monkeypatch):
-    monkeypatch.setattr(Code, "may_differ_from_memory", lambda *_: False)
-
-
-@pytest.fixture
-def after_each_run(monkeypatch, in_this_process):
+def after_each_run(monkeypatch):
     """Has a function called whenever a run has been scored."""
 
     def install(edit):
@@ -71,7 +67,7 @@ def weights_of(study, arm):
 
 
 @pytest.mark.slow
-def test_an_edited_module_of_a_plugin_trains_its_arm_again_though_this_process_has_the_old_one(cli, flags):
+def test_an_edited_module_trains_its_arm_again_though_this_process_has_the_old_one(cli, flags, monkeypatch):
     flags += ["mine", "--plugin", "plugin.py", "--seeds", 1]
     assert cli(*flags).code == 0
     Path("my_losses/core.py").write_text("SCALE = 0.001")
@@ -79,6 +75,7 @@ def test_an_edited_module_of_a_plugin_trains_its_arm_again_though_this_process_h
     assert "to train" not in reopened
     assert re.search("1 of the 2 runs were reused.*my_losses/core.py", reopened)
 
+    monkeypatch.setattr(Code, "may_differ_from_memory", MAY_DIFFER_FROM_MEMORY)
     again = cli(*flags).out
     assert re.search("exp2\n1 of 2 runs are done.*has changed.*: my_losses/core.py. So 1 run", again, re.DOTALL)
     assert "reused" not in again
@@ -86,18 +83,16 @@ def test_an_edited_module_of_a_plugin_trains_its_arm_again_though_this_process_h
 
 
 @pytest.mark.slow
-def test_an_edit_of_ioulabs_own_loss_trains_every_run_again(flags, tmp_path):
+def test_an_edit_of_ioulabs_own_loss_trains_every_run_again(cli, flags, tmp_path):
     checkout = copy_source(tmp_path / "checkout")
 
-    def compare():
-        command = [sys.executable, "-m", "ioulab", *map(str, flags)]
-        environment = os.environ | {"PYTHONPATH": str(checkout)}
-        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
-
-    compare()
+    assert cli(*flags).code == 0
     with (checkout / "utils/iou.py").open("a") as source:
         source.write("EDITED = True\n")
-    assert re.search("has changed.*: ioulab/utils/iou.py. So 2 runs", compare())
+    command = [sys.executable, "-m", "ioulab", *map(str, flags)]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    again = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    assert re.search("has changed.*: ioulab/utils/iou.py. So 2 runs", again)
 
 
 def test_another_torch_trains_again_unless_the_user_reuses_and_the_report_records_that(cli, flags, monkeypatch):
@@ -187,7 +182,7 @@ def test_looks_follow_the_runs_into_a_study_of_fewer_arms(cli, flags):
     assert looks("unrelated") == [(2, 1)]
 
 
-def test_a_search_does_not_go_on_with_an_edited_plugin(cli, flags, in_this_process):
+def test_a_search_does_not_go_on_with_an_edited_plugin(cli, flags):
     pytest.importorskip("optuna")
     search = ["train", *flags[1 : flags.index("--seeds")], "--evolve", 1, "--plugin", "plugin.py"]
     assert cli(*search).code == 0

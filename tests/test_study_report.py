@@ -24,7 +24,7 @@ NOISY = [0.63, 0.57, 0.62, 0.58, 0.61, 0.59, 0.63, 0.57, 0.62, 0.58]
 
 
 @pytest.fixture
-def compare(cli, tmp_path, monkeypatch):
+def compare(cli, tmp_path, monkeypatch, in_this_process):
     """Runs a study in which each box loss has those mAPs by seed. None is a run that diverges."""
     data = draw_dataset(tmp_path / "cells", {"train": 4, "val": 2, "test": 2})
     Path("model.yaml").write_text(MODEL)
