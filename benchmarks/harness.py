@@ -24,6 +24,8 @@ PEER_NEEDS = ("pandas", "seaborn", "scipy", "requests", "polars", "gitpython")
 EPOCH_HEADER = "GPU_mem"  # in both peers' output
 PROGRESS_LINE = r"^(image|video) \d+/\d+"
 OWN_ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(SCRATCH / "cache")}
+SEEDS = 3
+LEAN_FLAGS = ("--noval", "--noplots", "--device", "cpu")
 Command = list[object]
 
 
@@ -78,21 +80,21 @@ def ours(job: str, *flags: object) -> Command:
 
 def yolov5(*words: object) -> Command:
     """Return the command that runs a job or a script with YOLOv5."""
-    return _peer("run_yolov5.py", *words)
+    return with_peers(HERE / "run_yolov5.py", *words)
 
 
 def ultralytics(mode: str, **settings: object) -> Command:
     """Return the command that runs Ultralytics in that mode."""
-    return _peer("run_ultralytics.py", mode, *(f"{key}={value}" for key, value in settings.items()))
+    return with_peers(HERE / "run_ultralytics.py", mode, *(f"{key}={value}" for key, value in settings.items()))
 
 
-def _peer(script: str, *words: object) -> Command:
-    """Return a command that runs with no network, because the peers download, install and send analytics."""
+def with_peers(script: Path, *words: object) -> Command:
+    """Return a command that can import the peers. It has no network, as they download, install and send analytics."""
     settings = ["YOLO_OFFLINE=true", "YOLO_AUTOINSTALL=false", "YOLOv5_AUTOINSTALL=false", f"PYTHONPATH={PEERS}:{ROOT}"]
     settings += ["ORT_DISABLE_TELEMETRY=1", "OPENVINO_TELEMETRY_OPTOUT=1"]  # or they would wait for the network
     settings += [f"{name}_CONFIG_DIR={SCRATCH / 'config'}" for name in ("YOLO", "YOLOV5")]
     unshare = ["unshare", "-n"] if os.geteuid() == 0 else ["unshare", "-n", "--map-root-user"]
-    return [*unshare, "env", *settings, sys.executable, HERE / script, *words]
+    return [*unshare, "env", *settings, sys.executable, script, *words]
 
 
 def output_flags(name: str) -> Command:
@@ -149,3 +151,9 @@ def print_header(*titles: str) -> None:
     print()
     print_row(*titles)
     print("|---" * len(titles) + "|")
+
+
+def print_tables(command: Command) -> None:
+    """Run a script that prints a Markdown table, and print that without the peer's own output."""
+    table = "".join(line for _, line in timed(command).lines if line.startswith("|"))
+    print(f"\n{table}", end="")

@@ -1,12 +1,11 @@
 """Times our losses against YOLOv5's on the same logits and targets. `run.py` starts this with YOLOv5 importable."""
 
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
 from harness import PEERS, print_header, print_row, spread
+from loss_timing import BATCH, CLASSES, REPEATS, SIZE, label_table, milliseconds, random_targets
 from torch import Tensor
 from yolov5.models.yolo import DetectionModel
 from yolov5.utils.loss import ComputeLoss
@@ -15,37 +14,14 @@ from ioulab.config.hyp import build_hyp
 from ioulab.models.network import Network
 from ioulab.models.spec import read_model_spec
 from ioulab.system.process import tune_process
-from ioulab.utils.assign import Targets
 from ioulab.utils.iou import BOX_LOSSES
 from ioulab.utils.loss import build_loss
-
-BATCH = 16
-SIZE = 640
-CLASSES = 80
-REPEATS = 5
-
-
-def milliseconds(loss: Callable[[], Tensor], logits: list[Tensor]) -> float:
-    """Return the time of one forward and backward pass of the loss."""
-    start = time.perf_counter()
-    torch.autograd.grad(loss().sum(), logits)
-    return 1000 * (time.perf_counter() - start)
-
-
-def random_targets(objects: int) -> tuple[Tensor, Targets]:
-    """Return `objects` random boxes for each image, in YOLOv5's form and in ours."""
-    sizes = torch.empty(BATCH * objects, 2).uniform_(-4.2, -1.2).exp()
-    centres = sizes / 2 + torch.rand_like(sizes) * (1 - sizes)
-    classes = torch.randint(CLASSES, (len(sizes),))
-    images = torch.arange(BATCH).repeat_interleave(objects)
-    table = torch.column_stack((images, classes, centres, sizes))
-    corners = torch.cat((centres - sizes / 2, centres + sizes / 2), dim=1) * SIZE
-    return table, Targets(images.numpy(), classes.numpy(), corners.numpy())
 
 
 def compare(objects: int, peer: ComputeLoss, network: Network) -> None:
     """Print the row for that many objects an image: the speeds, and how far the two CIoU losses are apart."""
-    table, targets = random_targets(objects)
+    targets = random_targets(BATCH, objects)
+    table = label_table(targets, (SIZE, SIZE))
     levels = [torch.randn(BATCH, 3, SIZE // stride, SIZE // stride, 5 + CLASSES) for stride in (8, 16, 32)]
     flat = torch.cat([level.permute(0, 2, 3, 1, 4).flatten(1, 3) for level in levels], dim=1).requires_grad_()
     levels = [level.requires_grad_() for level in levels]

@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import workloads
+from anchor_free import parity, v8_accuracy, v8_inference, v8_loss, v8_same_work
 from exports import exports
 from harness import (
     EPOCH_HEADER,
     HERE,
+    LEAN_FLAGS,
     PROGRESS_LINE,
     ROOT,
     SCRATCH,
+    SEEDS,
     Command,
     Timing,
     fastest,
@@ -25,6 +28,7 @@ from harness import (
     output_flags,
     print_header,
     print_row,
+    print_tables,
     ratios,
     spread,
     timed,
@@ -33,7 +37,6 @@ from harness import (
 )
 from scaling import large_data, ranks, scan, study_cost
 
-SEEDS = 3
 PEER_EPOCHS = 2  # a peer's whole run is estimated from the faster of these epochs, with no validation
 DESCRIBE_MACHINE = """
 import torch
@@ -41,7 +44,6 @@ from ioulab.system.devices import describe_device, training_precision
 cpu = torch.device("cpu")
 print(torch.cpu.get_capabilities()["cpu_name"], describe_device(cpu), training_precision(cpu), torch.__version__)
 """
-LEAN_FLAGS = ("--noval", "--noplots", "--device", "cpu")
 
 
 class Race(NamedTuple):
@@ -56,6 +58,7 @@ class Race(NamedTuple):
     pretrained: bool = False
     is_yolov5: bool = True
     sampled: int = 1  # the peer is timed on every Nth training image
+    our_cfg: str = "yolov5n.yaml"
 
 
 RACES = (
@@ -64,12 +67,13 @@ RACES = (
     Race("BCCD from `yolov5n.pt`, YOLOv5", "bccd", 320, 50, 0.549, 4, pretrained=True),
     Race("VOC, YOLOv5", "voc07-256", 256, 30, 0.068, 4, sampled=8),
 )
+V8_RACES = (Race("BCCD, yolo11n on both sides", "bccd", 320, 100, 0.551, 10, is_yolov5=False, our_cfg="yolo11n.yaml"),)
 
 
 def _train_ours(shared: Path, race: Race, *flags: object) -> tuple[Timing, float]:
     """Train, and return the timing and the last epoch's mAP50-95."""
     source = shared / "datasets" / race.data
-    start = ["--weights", shared / "weights/yolov5n.pt"] if race.pretrained else []
+    start = ["--weights", shared / "weights/yolov5n.pt"] if race.pretrained else ["--cfg", race.our_cfg]
     timing = timed(
         ours("train", "--data", source, "--img", race.image_size, *start, *LEAN_FLAGS, *flags, *output_flags("ours"))
     )
@@ -98,11 +102,11 @@ def _peer_seconds(shared: Path, race: Race) -> float:
     return min(timing.times_of(EPOCH_HEADER)[0] + epochs * timing.epoch_seconds() for timing in timings)
 
 
-def time_to_accuracy(shared: Path, _repeats: int) -> None:
+def time_to_accuracy(shared: Path, _repeats: int, races: tuple[Race, ...] = RACES) -> None:
     """Print how much sooner we reach the mAP of each peer's full run."""
     titles = "Peer's mAP50-95", "Its time, s", "Our epochs", "Our mAP50-95", "Times faster", "In float32 (mAP50-95)"
     print_header("Data, peer", *titles)
-    for race in RACES:
+    for race in races:
         peer_seconds = _peer_seconds(shared, race)
         train = partial(_train_ours, shared, race, "--epochs", race.our_epochs)
         runs = [train("--seed", seed) for seed in range(SEEDS)]
@@ -116,6 +120,11 @@ def time_to_accuracy(shared: Path, _repeats: int) -> None:
             spread([peer_seconds / timing.seconds for timing, _ in runs]),
             f"{peer_seconds / float32_timing.seconds:.1f} ({float32_score:.3f})",
         )
+
+
+def v8_time_to_accuracy(shared: Path, repeats: int) -> None:
+    """Print how much sooner we reach the mAP of Ultralytics' full run, on its own network."""
+    time_to_accuracy(shared, repeats, V8_RACES)
 
 
 def long_run(shared: Path, _repeats: int) -> None:
@@ -179,10 +188,8 @@ def inference(shared: Path, repeats: int) -> None:
 
 
 def loss(_shared: Path, _repeats: int) -> None:
-    """Print the table of loss_speed.py, without YOLOv5's own output."""
-    timing = timed(yolov5(HERE / "loss_speed.py"))
-    table = "".join(line for _, line in timing.lines if line.startswith("|"))
-    print(f"\n{table}", end="")
+    """Print the table of loss_speed.py."""
+    print_tables(yolov5(HERE / "loss_speed.py"))
 
 
 def start_up(_shared: Path, _repeats: int) -> None:
@@ -204,6 +211,12 @@ PARTS = {
         same_work,
         time_to_accuracy,
         long_run,
+        parity,
+        v8_loss,
+        v8_inference,
+        v8_same_work,
+        v8_time_to_accuracy,
+        v8_accuracy,
         study_cost,
         ranks,
         scan,

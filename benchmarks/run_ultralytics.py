@@ -1,4 +1,4 @@
-"""Runs Ultralytics as a baseline. Usage: run_ultralytics.py train|export|predict model=FILE KEY=VALUE ..."""
+"""Runs Ultralytics as a baseline. Usage: run_ultralytics.py train|val|export|predict model=FILE KEY=VALUE ..."""
 
 import os
 import sys
@@ -18,6 +18,8 @@ if mode == "train":
     cores = len(os.sched_getaffinity(0))  # by default it leaves one core unused
     model.add_callback("on_train_start", lambda _: torch.set_num_threads(cores))
     model.train(pretrained=False, cache="ram", **settings)
+elif mode == "val":
+    model.val(**settings)
 elif mode == "export":
     model.export(**settings)
 else:

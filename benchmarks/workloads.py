@@ -120,12 +120,11 @@ def _as_coco(source: Path) -> Path:
     return _convert(source, "coco")
 
 
-def coco_ap(weights: Path, source: Path, image_size: int) -> float:
-    """Return the checkpoint's mAP50-95 on the val split, as pycocotools scores it."""
+def coco_ap(weights: Path, source: Path, image_size: int, *flags: object) -> float:
+    """Return the checkpoint's mAP50-95 on the val split, as pycocotools scores it. `flags` go to val.py."""
     data = _as_coco(source)  # val then saves its predictions under this copy's ids
-    timed(
-        ours("val", "--weights", weights, "--data", data, "--img", image_size, "--save-json", *output_flags("scored"))
-    )
+    flags += ("--save-json", *output_flags("scored"))
+    timed(ours("val", "--weights", weights, "--data", data, "--img", image_size, *flags))
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO(str(data / "annotations/instances_val.json"))
         found = truth.loadRes(json.loads((SCRATCH / "runs/scored/predictions.json").read_text()))

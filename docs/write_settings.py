@@ -17,7 +17,7 @@ INTRODUCTION = """\
 `python docs/write_settings.py` writes this page from the code.
 
 The hyp defaults are those of a long run from scratch under `loss: v5` and `recipe: fast`. Some follow the
-[loss family](losses.md#the-three-detection-losses), the optimizer, the run's length and whether it
+[loss family](losses.md), the optimizer, the run's length and whether it
 [starts from trained weights](training.md#recipes). A run's `hyp.yaml` has the values that it used.
 """
 

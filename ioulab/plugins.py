@@ -66,11 +66,11 @@ def register_block(block: Any = None, *, has_width: bool = False, repeats_inside
     """
     if block is None:
         return partial(register_block, has_width=has_width, repeats_inside=repeats_inside)
-    from ioulab.models.registry import BLOCKS, BlockSpec
+    from ioulab.models.registry import BLOCKS, RESERVED_NAMES, BlockSpec
     from ioulab.models.spec import HEAD
 
     name = block.__name__
-    if name == HEAD or (name in BLOCKS and not BLOCKS[name].plugin):
+    if name == HEAD or name in RESERVED_NAMES:
         raise IoULabError(f"a block cannot be called {name}, as a built-in one is. Rename the class.")
     BLOCKS[name] = BlockSpec(block, has_width=has_width, repeats_inside=repeats_inside, plugin=_defining_file(block))
     return block
@@ -163,9 +163,7 @@ def _describe_failure(error: Exception, file: str | None) -> str:
 
 def loss_plugins(settings: LossSettings) -> list[str]:
     """Return the names of the files that define the box losses which those settings use."""
-    if not settings.family.has_box_loss:
-        return []
-    files = [BOX_LOSSES[name].plugin for name in parse_mix(settings.box_loss)]
+    files = [BOX_LOSSES[name].plugin for written in settings.box_losses_in_use for name in parse_mix(written)]
     return [file for file in files if file]
 
 

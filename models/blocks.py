@@ -12,6 +12,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 Kernel = int | Sequence[int]
 NORM_EPSILON = 1e-3  # as in YOLOv5's checkpoints
+POOLING_LIMIT = 16
 
 
 class Conv(nn.Module):
@@ -65,15 +66,25 @@ def join(features: Sequence[Tensor]) -> Tensor:
     return torch.cat(tuple(features), dim=1)
 
 
+def check_keeps_channels(channels_in: int, channels: int | None) -> None:
+    """Refuse a layer that gives another channel count to a block which keeps its input's."""
+    if channels not in (None, channels_in):
+        raise ValueError(
+            f"this block keeps its input's {channels_in} channels, but is given {channels}. Write [] as its args."
+        )
+
+
 class Bottleneck(nn.Module):
     """Applies a 1 x 1 and a 3 x 3 Conv. With `shortcut`, it adds its input if the channel counts are equal."""
+
+    FIRST_KERNEL = 1
 
     def __init__(
         self, channels_in: int, channels: int, shortcut: bool = True, groups: int = 1, expansion: float = 0.5
     ) -> None:
         super().__init__()
         hidden = int(channels * expansion)
-        self.enter = Conv(channels_in, hidden)
+        self.enter = Conv(channels_in, hidden, self.FIRST_KERNEL)
         self.leave = Conv(hidden, channels, 3, groups=groups)
         self.residual = shortcut and channels_in == channels
 
@@ -129,10 +140,30 @@ class SPP(nn.Module):
 
 
 class SPPF(SPP):
-    """Computes SPP's pyramid faster, by pooling three times in a row with one small window."""
+    """Computes SPP's pyramid faster, by pooling several times in a row with one small window.
 
-    def __init__(self, channels_in: int, channels: int, window: int = 5) -> None:
-        super().__init__(channels_in, channels, (window,) * 3)
+    A layer that states `poolings`, as YOLO26's does, has no activation in its first Conv unless it asks for one.
+    """
+
+    def __init__(
+        self,
+        channels_in: int,
+        channels: int,
+        window: int = 5,
+        poolings: int | None = None,
+        shortcut: bool = False,
+        activation: bool = False,
+    ) -> None:
+        if poolings is not None and not 1 <= poolings <= POOLING_LIMIT:
+            raise ValueError(f"the third argument is the number of poolings, from 1 to {POOLING_LIMIT}.")
+        super().__init__(channels_in, channels, (window,) * (poolings or 3))
+        if poolings and not activation:
+            self.enter.activation = nn.Identity()
+        self.residual = shortcut and channels_in == channels
+
+    def forward(self, features: Tensor) -> Tensor:
+        result = super().forward(features)
+        return result + features if self.residual else result
 
     def pyramid(self, features: Tensor) -> list[Tensor]:
         pooled = [features]
@@ -228,3 +259,16 @@ class DWConv(Conv):
     ) -> None:
         groups = math.gcd(channels_in, channels)
         super().__init__(channels_in, channels, kernel, stride, groups=groups, dilation=dilation, activation=activation)
+
+
+class PConv(nn.Module):
+    """FasterNet's partial convolution (arXiv 2303.03667) convolves one part of the channels, and passes on the rest."""
+
+    def __init__(self, channels_in: int, channels: int | None = None, parts: int = 4, kernel: int = 3) -> None:
+        super().__init__()
+        check_keeps_channels(channels_in, channels)
+        self.width = channels_in // parts
+        self.conv = nn.Conv2d(self.width, self.width, kernel, padding=kernel // 2, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return join((self.conv(features[:, : self.width]), features[:, self.width :]))

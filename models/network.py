@@ -14,12 +14,13 @@ from ioulab.models.blocks import Conv
 from ioulab.models.heads.base import Head
 from ioulab.models.heads.registry import head_kind
 from ioulab.models.registry import BLOCKS, BlockSpec, plugin_blocks
-from ioulab.models.spec import IMAGE, LayerSpec, ModelSpec, parse_activation
+from ioulab.models.spec import IMAGE, LayerSpec, ModelSettings, ModelSpec, parse_activation
 from ioulab.utils.head_spec import Anchors, HeadSpec
 
 PROBE_SIZE = 128  # also the largest stride that a model can have
 CHANNEL_LIMIT = 16_384
 CHANNEL_MULTIPLE = 8  # scaled channel counts are rounded up to a multiple of this, as in YOLOv5
+JOINING = ("Concat", "BiFPN", "BiFPNConcat")
 
 
 class Network(nn.Module):
@@ -68,9 +69,18 @@ class Network(nn.Module):
                     outputs.pop(source, None)
         return [outputs[source] for source in self.spec.layers[-1].sources]
 
-    def fused(self) -> Network:
-        """Return a copy for inference only, with each Conv's BatchNorm folded into its convolution."""
+    def fused(self, nms_free: bool = False) -> Network:
+        """Return a copy for inference only, with each Conv's BatchNorm folded into its convolution.
+
+        Of a head with two branches, the copy has the one for NMS, or with `nms_free` the other.
+        """
+        if nms_free and not self.head.has_one_to_one:
+            raise IoULabError(
+                f"--nms none: {self.spec.origin} has no one-to-one head, so its boxes need NMS. "
+                "YOLO26 has one, and so does any anchor-free model that was trained with 'end2end: True' in its yaml."
+            )
         network = copy.deepcopy(self).eval().requires_grad_(False)
+        network.head.drop_unused_branch(nms_free)
         for module in list(network.modules()):
             if isinstance(module, Conv):
                 module.fuse()
@@ -106,10 +116,10 @@ def _build_layer(spec: ModelSpec, layer: LayerSpec, probe: Any) -> tuple[nn.Modu
     if layer.module not in BLOCKS:
         nearest = suggestion(layer.module, BLOCKS)
         raise IoULabError(f"unknown module.{nearest} Known: {', '.join(BLOCKS)}; or use --plugin.")
-    if layer.module == "Concat":
+    if layer.module in JOINING and not BLOCKS[layer.module].plugin:
         _check_concat(layer, probe)
     block = BLOCKS[layer.module]
-    args = _block_arguments(block, layer, spec.settings.width_multiple)
+    args = _block_arguments(block, layer, spec.settings)
     copies = 1 if block.repeats_inside else layer.repeats
     modules = []
     for _ in range(copies):
@@ -122,10 +132,10 @@ def _build_layer(spec: ModelSpec, layer: LayerSpec, probe: Any) -> tuple[nn.Modu
 
 def _check_concat(layer: LayerSpec, probes: Any) -> None:
     if not layer.takes_list or len({probe.shape[2:] for probe in probes}) > 1:
-        raise IoULabError("Concat needs a list of layers with one stride. Check this layer's 'from'.")
+        raise IoULabError(f"{layer.module} needs a list of layers with one stride. Check this layer's 'from'.")
 
 
-def _block_arguments(block: BlockSpec, layer: LayerSpec, width_multiple: float) -> list[Any]:
+def _block_arguments(block: BlockSpec, layer: LayerSpec, settings: ModelSettings) -> list[Any]:
     """Return the layer's arguments, with the channel count scaled and the repeats put in where the block takes them."""
     args = list(layer.args)
     if block.has_width and args:
@@ -133,7 +143,8 @@ def _block_arguments(block: BlockSpec, layer: LayerSpec, width_multiple: float) 
             raise IoULabError(f"its arguments are numbers, True, False or None, not {layer.args[1:]}.")
         if not isinstance(args[0], int | float) or not 0 < args[0] <= CHANNEL_LIMIT:
             raise IoULabError(f"the first argument is the channel count, from 1 to {CHANNEL_LIMIT:,}.")
-        args[0] = math.ceil(args[0] * width_multiple / CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
+        capped = min(args[0], settings.max_channels or CHANNEL_LIMIT)
+        args[0] = math.ceil(capped * settings.width_multiple / CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
     if block.repeats_inside:
         args.insert(1, layer.repeats)
     return args
@@ -169,6 +180,6 @@ def _build_head(spec: ModelSpec, probes: list[Tensor], classes: int, name: str, 
     elif not anchors:
         anchors = spec.anchors_for(strides)
     head_class = kind.module_class()
-    head = head_class(_channels(probes), classes, HeadSpec(strides, anchors, name))
+    head = head_class.build(_channels(probes), classes, HeadSpec(strides, anchors, name), spec)
     _set_activation(head, spec.activation_of(spec.layers[-1]))
     return head

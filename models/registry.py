@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import nn
 
-from ioulab.models import attention, blocks, ghost
+from ioulab.models import attention, blocks, ghost, neck_blocks, split_blocks
 from ioulab.models.backbone import Feature, Timm
 from ioulab.models.spec import ModelSpec
 
@@ -52,6 +52,23 @@ BLOCKS: dict[str, BlockSpec] = {
     "nn.Upsample": _as_written(nn.Upsample),
     "nn.MaxPool2d": _as_written(nn.MaxPool2d),
     "nn.ZeroPad2d": _as_written(nn.ZeroPad2d),
+}
+# A plugin may not take the names above. It may take those below, as checkpoints from before they were built in do.
+RESERVED_NAMES = frozenset(BLOCKS)
+BLOCKS |= {
+    "Bottleneck3x3": BlockSpec(split_blocks.Bottleneck3x3),
+    "C2f": BlockSpec(split_blocks.C2f, repeats_inside=True),
+    "C3k": BlockSpec(split_blocks.C3k, repeats_inside=True),
+    "C3k2": BlockSpec(split_blocks.C3k2, repeats_inside=True),
+    "C2PSA": BlockSpec(split_blocks.C2PSA, repeats_inside=True),
+    "ECA": BlockSpec(attention.ECA),
+    "CoordAtt": BlockSpec(attention.CoordAtt),
+    "SimAM": BlockSpec(attention.SimAM),
+    "EMA": BlockSpec(attention.EMA),
+    "PConv": BlockSpec(blocks.PConv),
+    "BiFPN": BlockSpec(neck_blocks.BiFPN, has_width=False),
+    "BiFPNConcat": BlockSpec(neck_blocks.BiFPNConcat, has_width=False),
+    "DySample": BlockSpec(neck_blocks.DySample, has_width=False),
 }
 
 

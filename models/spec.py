@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from ioulab.errors import IoULabError, suggestion
+from ioulab.models.scales import read_model_yaml, scale_settings
 from ioulab.schema import TRUTH, Rule, Settings, convert, entries, pick, setting
-from ioulab.system.files import locate
-from ioulab.system.yaml_files import read_yaml
 from ioulab.utils.anchors import by_stride, square_anchors
 from ioulab.utils.head_spec import Anchors
 
@@ -23,6 +23,8 @@ IMAGE = -1  # the index that stands for the input image, which the first layer t
 LAYER_LIMIT = 1000
 LEVEL_LIMIT = 5
 LITERAL_LENGTH_LIMIT = 200
+FITTED_ANCHORS = 3  # per level, where an anchor loss trains a yaml that gives none
+C3K_SCALES = ("m", "l", "x")  # at these scales, every C3k2 has c3k on
 ACTIVATIONS = ("SiLU", "ReLU", "ReLU6", "LeakyReLU", "Mish", "Hardswish", "GELU", "ELU")
 ACTIVATIONS_WITH_ARGUMENT = ("LeakyReLU", "ELU")
 ACTIVATION_CALL = re.compile(r"(?:nn\.)?(?P<name>\w+)(?:\((?:\w+=)?(?P<argument>\d*\.?\d+)?\))?")
@@ -55,7 +57,7 @@ def _checked_activation(written: object) -> str:
 
 @dataclass(frozen=True)
 class ModelSettings(Settings):
-    """The keys of a model yaml other than `backbone`, `head` and `anchors`.
+    """The keys of a model yaml other than `backbone`, `head`, `anchors` and `scales`.
 
     Nothing reads `nc` and `ch`. They are accepted and checked so that YOLOv5's yamls load as they are.
     """
@@ -63,12 +65,19 @@ class ModelSettings(Settings):
     nc: int = setting(80, "the number of classes; training uses the dataset's count instead", least=1)
     depth_multiple: float = setting(1.0, "scales each layer's number of repeats", above=0, most=10)
     width_multiple: float = setting(1.0, "scales each layer's channels", above=0, most=10)
+    max_channels: int | None = setting(None, "caps each layer's channels, before they are scaled", least=1)
+    scale: str | None = setting(None, "the line of 'scales' that sets the three keys above")
     ch: int = setting(3, "the number of input channels; every image is read as RGB", least=3, most=3)
     activation: str = setting("nn.SiLU()", "the activation of every Conv", parse=_checked_activation)
     head_activation: str | None = setting(None, "the activation under 'head:', if another", parse=_checked_activation)
+    # Only an anchor-free head reads these.
+    reg_max: int = setting(16, "the bins for each side of a box; 1 predicts the distance itself", least=1, most=256)
+    end2end: bool = setting(False, "add the one-to-one head, which needs no NMS")
+    separable: bool | None = setting(None, "depthwise class towers; default: if the model has a C3k2")
+    class_width: int | None = setting(None, "the class towers' channels; default: by the classes", least=1, most=16_384)
 
 
-SPEC_KEYS = ("backbone", "head", "anchors", *(entry.key for entry in entries(ModelSettings)))
+SPEC_KEYS = ("backbone", "head", "anchors", "scales", *(entry.key for entry in entries(ModelSettings)))
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,18 @@ class ModelSpec:
         """Tell whether a layer is a timm backbone that starts from timm's weights."""
         return any(layer.module == "Timm" and layer.args[1:2] != (False,) for layer in self.layers)
 
+    @property
+    def is_anchor_free(self) -> bool:
+        """Tell whether the yaml is written for an anchor-free head, as Ultralytics' are."""
+        return _is_anchor_free(self.layers[-1])
+
+    @property
+    def has_separable_head(self) -> bool:
+        """Tell whether an anchor-free head's class towers are depthwise, as they are from YOLO11 on."""
+        if self.settings.separable is None:
+            return any(layer.module == "C3k2" for layer in self.layers)
+        return self.settings.separable
+
     def activation_of(self, layer: LayerSpec) -> str:
         """Return the activation of that layer's Conv blocks, as the yaml writes it."""
         if layer.in_head and self.settings.head_activation:
@@ -123,12 +144,14 @@ class ModelSpec:
 
 
 def read_model_spec(cfg: Path) -> ModelSpec:
-    """Read the model yaml at that path, or the bundled one of that name."""
-    return parse_model_spec(read_yaml(locate(cfg, "model")).values, str(cfg))
+    """Read the model yaml at that path, or the bundled one of that name. yolo11s.yaml is yolo11.yaml at scale s."""
+    return parse_model_spec(read_model_yaml(cfg), str(cfg))
 
 
 def with_anchors(spec: ModelSpec, anchors: object) -> ModelSpec:
     """Return the same model with other anchors, also where the yaml writes its anchors in the head's own layer."""
+    if spec.is_anchor_free:
+        return parse_model_spec(spec.document | {"anchors": anchors}, spec.origin)
     *neck, head = spec.document["head"]
     sources, repeats, module, args, *name = head
     head = [sources, repeats, module, [args[0], "anchors"], *name]
@@ -139,9 +162,11 @@ def parse_model_spec(document: Mapping[str, Any], origin: str) -> ModelSpec:
     """Check the content of a model yaml. Each error starts with `origin`."""
     try:
         _check_keys(document)
-        settings = pick(ModelSettings, document)
+        settings = pick(ModelSettings, {**document, **scale_settings(document)})
         layers = _parse_layers(document, settings.depth_multiple)
         _check_wiring(layers)
+        if _is_anchor_free(layers[-1]):
+            layers = tuple(_as_ultralytics_reads(layer, settings.scale) for layer in layers)
         anchors = _head_anchors(document, layers[-1])
     except IoULabError as error:
         raise IoULabError(f"{origin}: {error}") from None
@@ -251,12 +276,27 @@ def _check_wiring(layers: tuple[LayerSpec, ...]) -> None:
             )
 
 
+def _is_anchor_free(head: LayerSpec) -> bool:
+    return len(head.args) == 1
+
+
+def _as_ultralytics_reads(layer: LayerSpec, scale: str | None) -> LayerSpec:
+    """Apply the two rules of Ultralytics' yamls that no layer states."""
+    if layer.module == "C3k2" and scale in C3K_SCALES and layer.args:
+        return dataclasses.replace(layer, args=(layer.args[0], True, *layer.args[2:]))
+    if layer.module == "Bottleneck":
+        return dataclasses.replace(layer, module="Bottleneck3x3")
+    return layer
+
+
 def _head_anchors(document: Mapping[str, Any], head: LayerSpec) -> Anchors | int:
     written = head.args[1] if len(head.args) == 2 else None
     if written == "anchors":
         written = document.get("anchors")
+    if _is_anchor_free(head):
+        written = document.get("anchors", FITTED_ANCHORS)
     if written is None:
-        raise IoULabError(f"{head} needs the arguments [nc, anchors], and the file needs an 'anchors:' key.")
+        raise IoULabError(f"{head} needs the arguments [nc], or [nc, anchors] and an 'anchors:' key in the file.")
     try:
         anchors = parse_anchors(written)
     except IoULabError as error:

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
+CPU = torch.device("cpu")
 META = torch.device("meta")
 COPIES = (aten.copy_.default, aten._to_copy.default)
 TAKE_INDICES_FROM_THE_CPU = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
@@ -57,6 +58,16 @@ class DeviceFaults(TorchDispatchMode):
         if function is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
             return torch.zeros(source.shape, dtype=kwargs.get("dtype") or source.dtype)
         return function(*args, **kwargs)
+
+
+class ReadBacks(DeviceFaults):
+    """Also takes it as a fault when a value is read back from the device."""
+
+    def _run(self, function, args, kwargs):
+        reads = function in (aten._local_scalar_dense.default, aten.nonzero.default) or kwargs.get("device") == CPU
+        if reads and args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+            self.faults.append(f"{function} reads back")
+        return super()._run(function, args, kwargs)
 
 
 class CachingAllocator(TorchDispatchMode):

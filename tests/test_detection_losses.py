@@ -227,7 +227,7 @@ def test_the_written_out_gradients_are_torchs_own():
     torch.manual_seed(0)
     raw, places = (torch.randn(2, 9, 7) * 30).requires_grad_(), torch.tensor([3, 3, 17])
     target, weights = torch.rand(3, 7), torch.rand(2, 9)
-    box, classes, objectness = output_of(raw, 64).logits(places)
+    box, classes, objectness, _ = output_of(raw, 64).logits(places)
     rows = torch.cat((box, objectness.flatten()[places, None], classes), dim=1)
     ours = (weights * objectness).sum() + cross_entropy(rows, target).sum()
     bce = torch.nn.functional.binary_cross_entropy_with_logits(raw.flatten(0, 1)[places], target, reduction="sum")

@@ -1,4 +1,4 @@
-"""Other projects' files are refused, and YOLOv5's own are read, in every format."""
+"""Other projects' files are refused, and YOLOv5's and Ultralytics' own are read."""
 
 import json
 import warnings
@@ -45,7 +45,7 @@ class Constant(torch.nn.Module):
         return self.outputs[0] + self.gain * (mean - GREY / 255), *(output + mean for output in self.outputs[1:])
 
 
-def miniature(kind, outputs, names=None, gain=0.0):
+def miniature(kind, outputs, names=None, gain=0.0, **metadata):
     """Writes a file that gives those outputs. The first grows by `gain` as an image gets brighter than the padding."""
     gain = np.asarray(gain, np.float32)
     if kind == "torchscript":
@@ -74,7 +74,7 @@ def miniature(kind, outputs, names=None, gain=0.0):
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
     if names:
-        helper.set_model_props(model, {"stride": "32", "names": repr(dict(enumerate(names)))})
+        helper.set_model_props(model, {"stride": "32", "names": repr(dict(enumerate(names))), **metadata})
     onnx.save(model, "other.onnx")
     if kind == "onnx":
         return "other.onnx"
@@ -134,6 +134,62 @@ def test_yolov5s_own_forms_are_read(picture, kind, case):
     found = ioulab.load(miniature(kind, *YOLOV5S[case]))(picture)
     assert found.boxes.tolist() == [[54, 54, 74, 74]]
     assert found.scores == pytest.approx([0.81])
+
+
+def columns_of(slots, classes=2):
+    """Ultralytics' usual output, with the same sure box."""
+    output = np.delete(rows_of(slots, classes), 4, axis=2)
+    output[0, 0, 4] = 0.81
+    return output.transpose(0, 2, 1)
+
+
+def detections_of(*rows, count=300):
+    return np.pad(np.array([rows], np.float32), ((0, 0), (0, count - len(rows)), (0, 0)))
+
+
+SURE_ROW = (54, 54, 74, 74, 0.81, 0)
+ULTRALYTICS = {
+    "usual": (columns_of(336), {"task": "detect", "end2end": "False", "args": "{'nms': None}"}),
+    "as many slots as a row has columns": (columns_of(6), {"task": "detect", "end2end": "False"}),
+    "of the first releases": (columns_of(336), {}),
+    "NMS-free": (detections_of(SURE_ROW, count=6), {"task": "detect", "end2end": "True"}),
+    "NMS-free, and not saying so": (detections_of(SURE_ROW), {"task": "detect"}),
+    "NMS inside": (detections_of(SURE_ROW), {"task": "detect", "end2end": "False", "args": "{'nms': True}"}),
+}
+
+
+@pytest.mark.parametrize("case", ULTRALYTICS)
+def test_ultralytics_forms_are_read(picture, case):
+    output, metadata = ULTRALYTICS[case]
+    found = ioulab.load(miniature("onnx", [output], ["cat", "dog"], **metadata))(picture)
+    assert (found.boxes.tolist(), found.classes.tolist()) == ([[54, 54, 74, 74]], [0])
+    assert found.scores == pytest.approx([0.81])
+
+
+def test_final_detections_get_nms_only_when_it_is_asked_for(picture):
+    output = detections_of(SURE_ROW, (55, 54, 74, 74, 0.7, 0))
+    path = miniature("onnx", [output], ["cat", "dog"], task="detect", end2end="True")
+    options = ({}, {"nms": "none"}, {"nms": "standard"}, {"iou": 0.5})
+    assert [len(ioulab.load(path, **asked)(picture)) for asked in options] == [2, 2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("output", "metadata", "reason"),
+    [
+        (columns_of(336, 34), {"task": "segment"}, "segmentation"),
+        (columns_of(336, 5), {"task": "pose"}, "pose"),
+        (columns_of(336, 3), {"task": "obb"}, "oriented"),
+        (columns_of(336, 3), {"task": "detect"}, "(7, 336)"),
+        (columns_of(336) / 128, {"task": "detect"}, "pixels"),
+        (detections_of((0.5, 0.5, 0.1, 0.1, 0.8, 0)), {"task": "detect", "head": "RTDETRDecoder"}, "RTDETR"),
+        (detections_of((54, 54, 74, 74, 0.8, 0.1)), {"task": "detect"}, "number of a class"),
+        (columns_of(336), {"task": "detect", "args": "[]"}, "damaged"),
+    ],
+)
+def test_ultralytics_other_models_are_refused(refused, picture, output, metadata, reason):
+    refused(
+        ["detect", "--weights", miniature("onnx", [output], ["cat", "dog"], **metadata), "--source", picture], reason
+    )
 
 
 @pytest.mark.parametrize("name", ["landmarks.onnx", "segment.onnx", "v8.onnx"])

@@ -88,6 +88,7 @@ def test_a_familys_entry_agrees_with_its_head_its_criterion_and_the_hyp_keys(nam
     assert hyp.unread_keys().keys().isdisjoint({*family.keys, *family.terms, *family.defaults})
 
     kind = HEADS[family.head]
+    assert kind.has_anchors == family.has_anchors
     head = kind.module_class()((4, 4), 3, HeadSpec(STRIDES, ANCHORS if kind.has_anchors else (), family.head))
     output = head.read(head(features()), SIZE)
     targets = Targets(np.array([1]), np.array([2]), np.array([[5, 5, 22, 30]], np.float32))

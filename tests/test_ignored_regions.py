@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from device_checks import META, DeviceFaults, aten
+from device_checks import META, ReadBacks
 
 from ioulab.config.hyp import AugmentSettings, build_hyp
 from ioulab.datasets.image_cache import ImageCache
@@ -139,16 +139,6 @@ def test_every_family_trains_the_objects_in_a_region_and_nothing_else_there(fami
     assert is_trained.sum() < (plain[1] != 0).sum()
     assert is_trained[plain[1] < 0].all()
     torch.testing.assert_close(gradient[1][is_trained], plain[1][is_trained])
-
-
-class ReadBacks(DeviceFaults):
-    """Also takes it as a fault when a value is read back from the device."""
-
-    def _run(self, function, args, kwargs):
-        reads = function in (aten._local_scalar_dense.default, aten.nonzero.default) or kwargs.get("device") == CPU
-        if reads and args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
-            self.faults.append(f"{function} reads back")
-        return super()._run(function, args, kwargs)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,12 +1,16 @@
 import copy
 import itertools
+import re
+import shutil
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from conftest import ROOT
+from torch import nn
 
 from ioulab import IoULabError
 from ioulab.config.hyp import build_hyp
@@ -54,7 +58,18 @@ PARAMETERS["yolov5-timm"] = (
     + (512 * 256 + 2 * 256 + 1024 * 256 + 2 * 256)  # SPPF on 512 channels
     + (2 * 128 * 64 + 2 * 64 * 32)  # the C3 after each Concat with the backbone takes more channels
 )
+# As Ultralytics publishes them, at scales n to x.
+SCALED = {
+    "yolov8": (3_157_200, 11_166_560, 25_902_640, 43_691_520, 68_229_648),
+    "yolo11": (2_624_080, 9_458_752, 20_114_688, 25_372_160, 56_966_176),
+    "yolo26": (2_572_280, 10_009_784, 21_896_248, 26_299_704, 58_993_368),
+}
+PARAMETERS |= {name + scale: count for name in SCALED for scale, count in zip("nsmlx", SCALED[name], strict=True)}
+PARAMETERS["yolov8n-p2"] = 3_354_144  # as Ultralytics 8.4.190 counts its own yaml
+PARAMETERS["yolo11n-ca"] = PARAMETERS["yolo11n"] + (256 * 8 + 8) + 2 * 8 + 2 * (8 * 256 + 256)
+PARAMETERS["yolo11n-p2"] = 2_740_032  # as Ultralytics 8.4.190 counts ours
 SMALL_MODELS = ["yolov5n", "yolov5n6", "yolov5n-p2", "yolov5n-se", "yolov5n-cbam", "yolov3-tiny", "yolov4-tiny"]
+SMALL_MODELS += ["yolo26n", "yolov8n-p2", "yolo11n-ca"]
 NANO = read_model_spec(Path("yolov5n.yaml"))
 
 
@@ -82,11 +97,77 @@ def build(document, classes=3):
     return Network(parse_model_spec(document, "mine.yaml"), classes, "v5")
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").glob("*.yaml")))
+def shape_only(cfg, classes=80):
+    """The network with its yaml's own kind of head and no values, so that large models cost nothing."""
+    spec = read_model_spec(Path(cfg))
+    with torch.device("meta"):
+        return Network(spec, classes, "v8" if spec.is_anchor_free else "v5")
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
 def test_every_shipped_model_has_its_size(name):
-    with torch.device("meta"):  # shapes with no values, so that large models cost nothing
-        network = Network(read_model_spec(Path(f"{name}.yaml")), 80, "v5")
-    assert network.parameter_count() == PARAMETERS[name]
+    assert shape_only(f"{name}.yaml").parameter_count() == PARAMETERS[name]
+
+
+def test_no_shipped_model_is_left_uncounted():
+    unscaled = {re.sub(r"(?<=\d)n", "", name) for name in PARAMETERS}
+    assert {path.stem for path in (ROOT / "models").glob("*.yaml")} <= PARAMETERS.keys() | unscaled
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "tensors"),
+    [("yolov8n", 3_011_433, 355), ("yolo11n", 2_590_425, 499), ("yolo26n", 2_504_970, 708)],
+)
+def test_the_class_towers_follow_the_classes(name, parameters, tensors):
+    network = shape_only(f"{name}.yaml", classes=3)
+    assert (network.parameter_count(), len(network.state_dict())) == (parameters, tensors)
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "scale"),
+    [
+        ("yolo11-mine.yaml", "yolo11m-mine.yaml", "m"),
+        ("my_YOLOv8s.yaml", "my_YOLOv8s.yaml", "s"),
+        ("yolo11-small.yaml", "yolo11-small.yaml", "n"),
+    ],
+)
+def test_the_name_picks_the_scale_and_a_checkpoint_keeps_it(tmp_path, stored, given, scale):
+    shutil.copy(ROOT / "models/yolo11.yaml", tmp_path / stored)
+    spec = read_model_spec(tmp_path / given)
+    assert spec.settings.scale == scale
+    assert parse_model_spec(spec.document, "best.pt").layers == read_model_spec(Path(f"yolo11{scale}.yaml")).layers
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"scale": "l"}, "its name means scale s, but it holds 'scale: l'"),
+        ({"scales": {"n": [1, 1, 64]}}, "no scale s under 'scales:', only n"),
+        ({"scales": {"s": [1, 1]}}, "three numbers"),
+        ({"scales": [1, 1, 64]}, "a line for each scale"),
+        ({"reg_max": 0}, "reg_max"),
+    ],
+)
+def test_a_wrong_scale_is_named(tmp_path, keys, message):
+    document = yaml.safe_load((ROOT / "models/yolo11.yaml").read_text())
+    (tmp_path / "yolo11.yaml").write_text(yaml.safe_dump(document | keys))
+    with pytest.raises(IoULabError, match=message):
+        read_model_spec(tmp_path / "yolo11s.yaml")
+
+
+def test_a_bottleneck_has_the_kernels_of_its_yamls_dialect():
+    backbone = [[-1, 1, "Conv", [8, 3, 2]], [-1, 1, "Bottleneck", [8]]]
+    for args, kernel in ((["nc", 2], 1), (["nc"], 3)):
+        network = build({"backbone": backbone, "head": [[[-1], 1, "Detect", args]]})
+        assert network.layers[1].enter.conv.kernel_size == (kernel, kernel)
+
+
+def test_only_yolo26s_sppf_is_linear_and_residual():
+    blocks = [shape_only(f"{name}.yaml").layers[9] for name in ("yolo11n", "yolo26n")]
+    assert [(type(block.enter.activation), block.residual) for block in blocks] == [
+        (nn.SiLU, False),
+        (nn.Identity, True),
+    ]
 
 
 @pytest.mark.parametrize(("name", "family"), list(zip(SMALL_MODELS, itertools.cycle(FAMILIES))))

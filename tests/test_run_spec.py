@@ -31,6 +31,7 @@ CHANGES = {
     "frozen_layers": ((0,), False),
     "new_layers": ((0,), False),
     "spares_pretrained": (True, False),
+    "loaded_levels": ((True,), True),
     "patience": (5, False),
     "noval": (True, True),
     "val_period": (2, True),

@@ -50,7 +50,7 @@ def test_a_hyp_file_as_people_save_it(tmp_path, content):
     [
         ("loss: v5\nbox_los: eiou", r"line 2: box_los: unknown hyp key\. Did you mean 'box_loss'"),
         ("box_loss: eiuo", r"line 1: box_loss: .*Did you mean 'eiou'"),
-        ("loss: v8", "one of v3, v4, v5"),
+        ("loss: v7", "one of v3, v4, v5, v8"),
         ("loss: v3\nbox_loss: eiou", "line 2: box_loss: applies under loss v4 or v5"),
         ("xy_loss: mse", "applies under loss v3"),
         ("inner_ratio: 0.8", "not part of the v5 ciou loss"),

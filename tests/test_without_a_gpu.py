@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from device_checks import META, CachingAllocator, DeviceFaults, tensors_in
+from device_checks import META, CachingAllocator, DeviceFaults, ReadBacks, tensors_in
+from tiny_networks import INSERTED_BLOCKS, YOLO26, tiny_anchor_free_yaml
 
 import ioulab
 from ioulab.checkpoints.checkpoint import Checkpoint, save_checkpoint
@@ -42,8 +43,8 @@ def run_on_meta(cli, tiny_data, monkeypatch):
         optimizer = getattr(torch.optim, name)
         monkeypatch.setattr(torch.optim, name, lambda *a, build=optimizer, **k: build(*a, **k | {"fused": False}))
 
-    def open_on_meta(hyp, cache):
-        options = TrainOptions(data=tiny_data, imgsz=64, precision="float32", batch_size=16, cache=cache)
+    def open_on_meta(hyp, cache, cfg=None):
+        options = TrainOptions(data=tiny_data, imgsz=64, precision="float32", batch_size=16, cache=cache, cfg=cfg)
         inputs = read_inputs(tiny_data, None, skip_bad=False, single_cls=False)
         spec = resolve_spec(options, build_hyp(hyp), inputs, torch.device("cpu"))
         return start_run(spec.with_settings(device="meta"), inputs, lambda: Path("run"))
@@ -77,9 +78,23 @@ def test_the_renderer_the_step_and_the_validator_keep_to_one_device(run_on_meta,
     assert mode.operations > 1000
 
 
-@pytest.mark.parametrize("half", [False, True])
-def test_the_predictor_keeps_to_one_device(cli, tiny_data, half):
-    network = open_run(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).trainer.network
+@pytest.mark.parametrize(
+    ("keys", "hyp"), [({}, {"box_loss": "focal_eiou"}), (YOLO26, {"box_loss": "wiou3", "fl_gamma": 1})]
+)
+def test_the_anchor_free_step_reads_nothing_back_and_it_and_the_validator_keep_to_one_device(run_on_meta, keys, hyp):
+    with DeviceFaults() as mode:
+        run = run_on_meta({"loss": "v8", **hyp}, "device", tiny_anchor_free_yaml(*INSERTED_BLOCKS, **keys))
+        run.validator.validate(run.trainer.ema.network)
+    with ReadBacks() as step:
+        run.trainer.train_step(next(run.data.loader.batches(0)), 0)
+    assert mode.faults == step.faults == []
+    assert step.operations > 1000
+
+
+@pytest.mark.parametrize(("half", "is_anchor_free"), [(False, False), (True, False), (True, True)])
+def test_the_predictor_keeps_to_one_device(cli, tiny_data, half, is_anchor_free):
+    cfg = tiny_anchor_free_yaml() if is_anchor_free else None
+    network = open_run(TrainOptions(data=tiny_data, imgsz=64, device="cpu", cfg=cfg)).trainer.network
     with DeviceFaults() as mode:
         backend = TorchBackend(network, META, half)
         predictor = Predictor(backend, InputGeometry.square(64, 64), DetectOptions().nms_config(None), augment=True)

@@ -9,6 +9,15 @@ from ioulab.checkpoints.checkpoint import Checkpoint, save_checkpoint
 from ioulab.models.network import Network
 from ioulab.models.spec import read_model_spec
 
+YOLO26 = {"reg_max": 1, "end2end": True}
+INSERTED_BLOCKS = [
+    *([-1, 1, name, []] for name in ("ECA", "CoordAtt", "SimAM", "EMA", "PConv")),
+    [[-1, -2], 1, "BiFPN", []],
+    [[-1, -2], 1, "BiFPNConcat", []],
+    [-1, 1, "DySample", []],
+    [-1, 1, "Conv", [16, 3, 2]],
+]
+
 
 def tiny_yaml(*blocks, stem=("Conv", [8, 6, 2, 2])):
     """Writes tiny.yaml, which has each of yolov5n's kinds of layer, and then those (module, args) at stride 32."""
@@ -27,6 +36,15 @@ def tiny_yaml(*blocks, stem=("Conv", [8, 6, 2, 2])):
     }
     Path("tiny.yaml").write_text(json.dumps(model))
     return "tiny.yaml"
+
+
+def tiny_anchor_free_yaml(*layers, folder=Path(), **keys):
+    """Writes a yaml with those keys, which has yolo11n's kinds of layer, and then those layers at stride 16."""
+    down = [-1, 1, "Conv", [16, 3, 2]]
+    backbone = [[-1, 1, "Conv", [8, 3, 2]], down, down, [-1, 1, "C3k2", [16], "out8"], down, [-1, 1, "C2PSA", [16]]]
+    path = folder / "anchor_free.yaml"
+    path.write_text(json.dumps({"backbone": backbone, "head": [*layers, [["out8", -1], 1, "Detect", ["nc"]]], **keys}))
+    return path
 
 
 def random_checkpoint(cfg, names=("a", "b"), decode="v5"):

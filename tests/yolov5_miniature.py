@@ -48,17 +48,23 @@ def pickled(class_name, **attributes):
     return module
 
 
+def random_conv(channels_in, channels, kernel, stride, groups=1):
+    """Return a convolution and its BatchNorm, as if trained."""
+    norm = nn.BatchNorm2d(channels, eps=1e-3)
+    for tensor in (norm.weight, norm.running_var):
+        nn.init.uniform_(tensor, 0.7, 1.5)
+    for tensor in (norm.bias, norm.running_mean):
+        nn.init.normal_(tensor, std=0.2)
+    convolution = nn.Conv2d(channels_in, channels, kernel, stride, (kernel - 1) // 2, groups=groups, bias=False)
+    nn.init.kaiming_normal_(convolution.weight)
+    return convolution, norm
+
+
 def build(activation=nn.SiLU, names=("cat", "dog"), seed=0):
     """Return the model of `YAML` with random weights, in float16 as YOLOv5 stores it."""
 
     def conv(channels_in, channels, kernel=1, stride=1):
-        norm = nn.BatchNorm2d(channels, eps=1e-3)
-        for tensor in (norm.weight, norm.running_var):
-            nn.init.uniform_(tensor, 0.7, 1.5)
-        for tensor in (norm.bias, norm.running_mean):
-            nn.init.normal_(tensor, std=0.2)
-        convolution = nn.Conv2d(channels_in, channels, kernel, stride, (kernel - 1) // 2, bias=False)
-        nn.init.kaiming_normal_(convolution.weight)
+        convolution, norm = random_conv(channels_in, channels, kernel, stride)
         return pickled("Conv", conv=convolution, bn=norm, act=activation())
 
     def c3(channels_in, channels, repeats, add):

@@ -50,10 +50,11 @@ class Targets(NamedTuple):
 
 
 class Matches(NamedTuple):
-    """The positives of a batch, as (positives,) int64 tensors on the predictions' device."""
+    """The positives of a batch, as (positives,) tensors on the predictions' device."""
 
     objects: Tensor  # index into the targets
     slots: Tensor  # within the object's image
+    weights: Tensor | None = None  # if they differ; a match of weight 0 is padding, and no positive
 
 
 def assign_best_anchor(targets: Targets, grid: Grid) -> Matches:

@@ -34,15 +34,43 @@ class BoxLoss(nn.Module):
         self.register_buffer("mean_iou_loss", torch.ones(()))
 
     def forward(
-        self, pred: Tensor, target: Tensor, input_size: tuple[int, int], levels: Tensor | None = None
+        self,
+        pred: Tensor,
+        target: Tensor,
+        input_size: tuple[int, int],
+        levels: Tensor | None = None,
+        is_real: Tensor | None = None,
     ) -> PairLosses:
-        """Compare (..., 4) pixel xyxy boxes. In training, `levels` is (pairs, levels) with a 1 at each pair's level."""
+        """Compare (..., 4) pixel xyxy boxes.
+
+        In training, `levels` is (pairs, levels) with a 1 at each pair's level. If some pairs are padding, `is_real`
+        marks the others, and only those count in any mean.
+        """
+        if is_real is not None:
+            pred = torch.where(is_real[:, None], pred, target)  # padding may be inside out, which no loss expects
+            levels = None if levels is None else levels * is_real[:, None]
         pairs = Pairs(pred, target, Context(self.constants, input_size, self.mean_iou_loss))
         losses = _evaluate(self.mix, pairs, levels)
         if self.training and pairs.iou.numel():
-            mean = (1 - MEAN_MOMENTUM) * self.mean_iou_loss + MEAN_MOMENTUM * (1 - pairs.iou.detach().mean())
-            self.mean_iou_loss = mean.clamp(min=VANISHING)
+            self._update_mean(pairs.iou.detach(), is_real)
         return losses
+
+    def _update_mean(self, iou: Tensor, is_real: Tensor | None) -> None:
+        if is_real is None:
+            latest = 1 - iou.mean()
+        else:
+            mean_iou = (iou * is_real).sum() / is_real.sum().clamp(min=1)
+            latest = torch.where(is_real.any(), 1 - mean_iou, self.mean_iou_loss)
+        mean = (1 - MEAN_MOMENTUM) * self.mean_iou_loss + MEAN_MOMENTUM * latest
+        self.mean_iou_loss = mean.clamp(min=VANISHING)
+
+
+def box_overlap(written: object, pred: Tensor, target: Tensor, context: Context) -> Tensor:
+    """Return how well (n, 4) boxes agree, from 0 to 1: 1 minus that box loss, before any focusing weight."""
+    pairs = Pairs(pred, target, context)
+    loss = sum(weight * spec.formula(pairs) for spec, weight in _mix(written))
+    is_box = pairs.size.amin(-1) > 0  # a head that predicts plain distances can turn a box inside out
+    return torch.where(is_box, 1 - loss, 0).clamp(0, 1).nan_to_num(0)
 
 
 def _mix(written: object) -> Mix:

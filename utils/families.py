@@ -25,9 +25,14 @@ class LossFamily:
         """Tell whether the hyp key `box_loss` chooses the box term."""
         return "box_loss" in self.keys
 
+    @property
+    def has_anchors(self) -> bool:
+        """Tell whether the family assigns objects by anchors."""
+        return "anchor_t" in self.keys
+
 
 _ANCHOR_TERMS = ("box", "obj", "cls")
-_ANCHOR_KEYS = ("obj", "obj_pw", "obj_target", "anchor_t")
+_ANCHOR_KEYS = ("obj", "obj_pw", "obj_target", "anchor_t", "label_smoothing")
 _SUMMED_KEYS = (*_ANCHOR_KEYS, "lambda_noobj", "ignore_iou")
 _SUMMED_DEFAULTS = {"box": 1.0, "obj": 1.0, "cls": 1.0, "obj_target": "one"}
 
@@ -54,9 +59,21 @@ FAMILIES = {
         keys=(*_ANCHOR_KEYS, "box_loss"),
         has_class_term_for_one_class=False,
     ),
+    "v8": LossFamily(
+        head="v8",
+        criterion="ioulab.utils.loss:V8Loss",
+        terms=("box", "cls", "dfl"),
+        keys=("box_loss", "dfl", "assign_overlap", "assign_topk", "assign_floor"),
+        defaults={"box": 7.5},
+    ),
 }
 FAMILY_KEYS = tuple(dict.fromkeys(key for family in FAMILIES.values() for key in family.keys))
 BOX_LOSS_FAMILIES = tuple(name for name, family in FAMILIES.items() if family.has_box_loss)
+
+
+def default_family(has_anchors: bool) -> str:
+    """Return the family of a hyp that names none, for a model with anchors or without."""
+    return "v5" if has_anchors else "v8"
 
 
 def differ_in_box_term_alone(first: str, second: str) -> bool:

@@ -45,6 +45,10 @@ class Grid:
         cell_index = cell[:, 1] * self.shapes[level, 0] + cell[:, 0]
         return np.asarray(self.first_slot[level] + cell_index * self.anchors.shape[1] + anchor)
 
+    def levels_of(self, slots: Ints) -> Ints:
+        """Return the level of each slot."""
+        return np.searchsorted(self.first_slot, slots, side="right") - 1
+
     def geometry(self, slots: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Return the cell (n, 2), stride (n, 1) and pixel anchor (n, 2) of the given slots, or of all."""
         table = self.table if slots is None else self.table.index_select(0, slots)

@@ -1,25 +1,31 @@
-"""The detection losses: assignment, then the box, objectness and class terms. docs/losses.md defines them."""
+"""The detection losses: assignment, then each family's terms. docs/losses.md defines them."""
 
 import pkgutil
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ioulab.utils.assign import Matches, Targets, assign_best_anchor, assign_by_ratio, slots_in_regions
-from ioulab.utils.box_loss import BoxLoss, PairLosses
+from ioulab.utils.box_loss import BoxLoss, PairLosses, box_overlap
 from ioulab.utils.cross_entropy import cross_entropy
 from ioulab.utils.grid import Grid, send
-from ioulab.utils.head_output import HeadOutput, Logits
+from ioulab.utils.head_output import SIDES, DistanceOutput, HeadOutput, Logits
 from ioulab.utils.iou import Context, Pairs, area, power
 from ioulab.utils.loss_settings import LossSettings
+from ioulab.utils.task_aligned import assign_task_aligned, candidate_pairs
 
 FOCAL_ALPHA = 0.25
 THREE_LEVEL_BALANCE = (4.0, 1.0, 0.4)
 LEVEL_BALANCE = (4.0, 1.0, 0.25, 0.06, 0.02)
 OBJECTS_AT_ONCE = 32  # bounds the ignore mask's memory in crowded images
+ONE_TO_ONE_TOP_K = 7
+ONE_TO_MANY_SHARES = (0.8, 0.1)  # of the loss of a model with two heads, in the first epoch and in the last
+LAST_BIN_MARGIN = 0.01  # keeps a distance below the last bin, so that it has a bin on each side
 
 
 class Loss(NamedTuple):
@@ -37,13 +43,14 @@ class Positives(NamedTuple):
     levels: Tensor  # (n, levels) one-hot
     boxes: Tensor  # (n, 4) the objects' boxes, pixel xyxy
     classes: Tensor  # (n,)
+    weights: Tensor | None  # (n,) as in `Matches`
 
     @classmethod
     def of(cls, matches: Matches, targets: Targets, grid: Grid) -> "Positives":
         """Look up the object of each match."""
         images, classes, boxes = (column.index_select(0, matches.objects) for column in targets.on_device(grid.device))
         levels = grid.level_one_hot.index_select(0, matches.slots)
-        return cls(matches.slots, images * len(grid) + matches.slots, levels, boxes, classes)
+        return cls(matches.slots, images * len(grid) + matches.slots, levels, boxes, classes, matches.weights)
 
 
 class DetectionLoss(nn.Module, ABC):
@@ -59,6 +66,9 @@ class DetectionLoss(nn.Module, ABC):
         """Assign the objects to slots, and compute the loss in float32."""
         positives = Positives.of(self.assign(output, targets), targets, output.grid)
         return self.compute(output, targets, positives)
+
+    def begin_epoch(self, epoch: int, epochs: int) -> None:
+        """Tell a loss that changes over the run which epoch, counted from 0, comes next."""
 
     @abstractmethod
     def assign(self, output: HeadOutput, targets: Targets) -> Matches:
@@ -198,9 +208,96 @@ def without_ignored_regions(losses: Tensor, output: HeadOutput, targets: Targets
     """Zero the (batch, slots) or (batch, slots, classes) losses within ignored regions, except those of positives."""
     if len(targets.ignored.boxes) == 0:
         return losses
-    is_left_out = send(slots_in_regions(targets.ignored, output.grid, output.batch_size), losses.device)
-    is_left_out.view(-1).index_fill_(0, positives.flat_slots, False)
+    in_region = send(slots_in_regions(targets.ignored, output.grid, output.batch_size), losses.device)
+    weights = losses.new_ones(len(positives.slots)) if positives.weights is None else positives.weights
+    slot_weights = losses.new_zeros(in_region.numel()).scatter_reduce_(0, positives.flat_slots, weights, "amax")
+    is_left_out = in_region & (slot_weights.view_as(in_region) == 0)
     return losses.masked_fill(is_left_out if losses.ndim == 2 else is_left_out[..., None], 0)
+
+
+class V8Loss(DetectionLoss):
+    """The anchor-free loss. Each term is a sum over the batch, over the positives' total weight, times the batch size.
+
+    A model with a one-to-one head gets that head's loss too. The logged terms are the first head's.
+    """
+
+    def __init__(self, settings: LossSettings, image_size: int) -> None:
+        super().__init__(settings, image_size)
+        self.one_to_one_box_loss = BoxLoss(settings.box_loss, settings)  # WIoU's running mean is each head's own
+        self.one_to_many_share = ONE_TO_MANY_SHARES[0]
+
+    def begin_epoch(self, epoch: int, epochs: int) -> None:
+        first, last = ONE_TO_MANY_SHARES
+        self.one_to_many_share = first + (last - first) * epoch / max(epochs - 1, 1)
+
+    def weight_of_shard(self, share: float) -> float:
+        return 1.0
+
+    def assign(self, output: HeadOutput, targets: Targets) -> Matches:
+        assert isinstance(output, DistanceOutput)
+        return self._assign(output, targets, self.settings.assign_topk)
+
+    def compute(self, output: HeadOutput, targets: Targets, positives: Positives) -> Loss:
+        assert isinstance(output, DistanceOutput)
+        terms = self._terms(output, targets, positives, self.box_loss)
+        total = terms.sum()
+        if second := output.one_to_one:
+            matches = self._assign(second, targets, ONE_TO_ONE_TOP_K, keep_only_best=True)
+            second_positives = Positives.of(matches, targets, second.grid)
+            second_terms = self._terms(second, targets, second_positives, self.one_to_one_box_loss)
+            total = self.one_to_many_share * total + (1 - self.one_to_many_share) * second_terms.sum()
+        return Loss(total * output.batch_size, terms.detach())
+
+    def _assign(self, output: DistanceOutput, targets: Targets, top_k: int, keep_only_best: bool = False) -> Matches:
+        settings = self.settings
+        pairs = candidate_pairs(targets, output.grid, settings.assign_floor)
+        overlap_of = partial(box_overlap, settings.assign_overlap, context=Context(settings, output.grid.size))
+        return assign_task_aligned(output, pairs, overlap_of, top_k, keep_only_best)
+
+    def _terms(self, output: DistanceOutput, targets: Targets, positives: Positives, box_loss: BoxLoss) -> Tensor:
+        """Return one head's box, class and distance terms, after their gains."""
+        settings = self.settings
+        weights = positives.weights
+        logits = output.logits(positives.flat_slots)
+        assert weights is not None
+        assert logits.all_cls is not None
+
+        predicted = output.decode(logits.box, positives.slots)
+        pairs: PairLosses = box_loss(predicted, positives.boxes, output.grid.size, positives.levels, weights > 0)
+        box = (weights * pairs.loss).sum()
+
+        # Every class of every slot counts as background. Each positive's own class is then corrected to its weight.
+        background = without_ignored_regions(self._background_bce(logits.all_cls), output, targets, positives)
+        own_class = logits.cls.gather(1, positives.classes[:, None].long())[:, 0]
+        correction = self.bce(own_class, weights, settings.cls_pw) - self._background_bce(own_class)
+        cls = background.sum() + (correction * (weights > 0)).sum()
+
+        distance = (weights * distance_losses(output, logits.box, positives).mean(1)).sum()
+
+        terms = torch.stack((settings.box * box, settings.cls * cls, settings.dfl * distance))
+        return terms / weights.sum().clamp(min=1)
+
+    def _background_bce(self, logits: Tensor) -> Tensor:
+        if self.settings.fl_gamma == 0:
+            return functional.softplus(logits)  # the BCE against 0, in one pass
+        return self.bce(logits, torch.zeros_like(logits), positive_weight=1)
+
+
+def distance_losses(output: DistanceOutput, box_logits: Tensor, positives: Positives) -> Tensor:
+    """Return the (positives, 4) losses of the distances to each side: DFL, or L1 for a head that has no bins."""
+    cell, stride, _ = output.grid.geometry(positives.slots)
+    point = cell + 0.5
+    corners = positives.boxes / stride
+    target = torch.cat((point - corners[:, :2], corners[:, 2:] - point), dim=1)
+    if output.bins == 1:
+        input_sides = send(np.array(output.grid.size * 2, np.float32), output.grid.device)
+        return (box_logits - target).abs() * stride / input_sides
+    # DFL (arXiv 2006.04388) shares the target between the two nearest bins.
+    target = target.clamp(0, output.bins - 1 - LAST_BIN_MARGIN)
+    bins = torch.arange(output.bins, device=target.device)
+    shares = (1 - (target[..., None] - bins).abs()).relu()
+    log_probabilities = torch.log_softmax(box_logits.unflatten(1, (SIDES, output.bins)), dim=2)
+    return -torch.sum(shares * log_probabilities, dim=2)
 
 
 def ignored_slots(predicted: Tensor, targets: Targets, threshold: float) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Literal
 from ioulab.errors import SettingError
 from ioulab.schema import entries, setting
 from ioulab.utils.box_loss_names import constants_of, parse_box_loss
-from ioulab.utils.families import FAMILIES, FAMILY_KEYS, LossFamily
+from ioulab.utils.families import FAMILIES, FAMILY_KEYS, LossFamily, default_family
 from ioulab.utils.iou import Constants
 
 
@@ -15,14 +15,19 @@ class LossSettings(Constants):
     """The loss family, its box loss, its gains and its other hyp keys."""
 
     loss: str = setting(
-        "v5", "the family: it picks the head, the assignment and the reduction", choices=FAMILIES.keys()
+        default_family(has_anchors=True),
+        "the family: it picks the head, the assignment and the reduction; v8 by default for an anchor-free model",
+        choices=FAMILIES.keys(),
     )
-    box_loss: str = setting("ciou", "the box term under v4 and v5: a name, or names with weights", parse=parse_box_loss)
+    box_loss: str = setting(
+        "ciou", "the box term, except under v3: a name, or names with weights", parse=parse_box_loss
+    )
     xy_loss: Literal["bce", "mse"] = setting("bce", "v3's centre term; mse is the paper's form")
     obj_target: Literal["iou", "score", "one"] = setting("iou", "a positive's objectness target")
     box: float = setting(0.05, "gain of the box term", least=0)
     obj: float = setting(1.0, "gain of the objectness term", least=0)
     cls: float = setting(0.5, "gain of the class term", least=0)
+    dfl: float = setting(1.5, "gain of v8's distance term, which is DFL, or L1 with reg_max 1", least=0)
     obj_pw: float = setting(1.0, "weight of positives in the objectness BCE", least=0)
     cls_pw: float = setting(1.0, "weight of positives in the class BCE", least=0)
     fl_gamma: float = setting(0.0, "focal-loss power for objectness and class; 0 is plain BCE", least=0)
@@ -30,6 +35,13 @@ class LossSettings(Constants):
     anchor_t: float = setting(4.0, "largest side ratio at which an anchor fits a box", above=1)
     lambda_noobj: float = setting(1.0, "weight of background slots under v3 and v4", least=0)
     ignore_iou: float = setting(0.5, "IoU from which v3 and v4 spare a background slot", above=0, most=1)
+    assign_overlap: str = setting(
+        "ciou", "v8's assignment ranks points by 1 minus this box loss, whatever box_loss is", parse=parse_box_loss
+    )
+    assign_topk: int = setting(10, "the number of points that each object chooses under v8", least=1, most=1000)
+    assign_floor: float | None = setting(
+        None, "v8 assigns an object as if each side had at least this many pixels; default: the second stride", least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,6 +55,11 @@ class LossSettings(Constants):
         """Return the entry of `FAMILIES` that `loss` names."""
         return FAMILIES[self.loss]
 
+    @property
+    def box_losses_in_use(self) -> list[str]:
+        """Return the box losses or mixes that the family computes, for its box term and for its assignment."""
+        return [getattr(self, key) for key in ("box_loss", "assign_overlap") if key in self.family.keys]
+
     def unread_keys(self) -> dict[str, str]:
         """Return the keys that this loss never reads, each with the reason."""
         unread = {}
@@ -50,7 +67,7 @@ class LossSettings(Constants):
             if key not in self.family.keys:
                 readers = " or ".join(name for name, family in FAMILIES.items() if key in family.keys)
                 unread[key] = f"applies under loss {readers}, and this is loss {self.loss}"
-        read_constants = constants_of(self.box_loss) if self.family.has_box_loss else set()
+        read_constants = {constant for name in self.box_losses_in_use for constant in constants_of(name)}
         for entry in entries(Constants):
             if entry.key not in read_constants:
                 unread[entry.key] = f"is not part of the {self.label} loss"

@@ -21,7 +21,7 @@ class NmsConfig:
     every_class: bool = False  # validation keeps each class over the threshold for a box; detection keeps the best
     agnostic: bool = False  # boxes suppress each other across classes
     classes: tuple[int, ...] | None = None  # the only classes to keep
-    method: Literal["standard", "diou", "soft"] = "standard"
+    method: Literal["standard", "diou", "soft", "none"] = "standard"
     max_candidates: int | None = None  # NMS starts from the best that many
 
 
@@ -45,6 +45,8 @@ def select(candidates: Candidates, nms_config: NmsConfig) -> Detections:
 
 def suppress(found: Detections, nms_config: NmsConfig) -> Detections:
     """Apply NMS to detections that are sorted best first."""
+    if nms_config.method == "none":
+        return found[: nms_config.max_detections]
     groups = np.zeros_like(found.classes) if nms_config.agnostic else found.classes
     if nms_config.method != "standard":
         return _soft_or_diou_nms(found, groups, nms_config)

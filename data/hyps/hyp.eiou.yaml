@@ -1,3 +1,2 @@
 # EIoU: the DIoU loss plus penalties for the differences in width and in height.
-loss: v5
 box_loss: eiou

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import logging
 import pickle
 import re
 import zipfile
@@ -15,24 +14,23 @@ from typing import Any
 import torch
 
 from ioulab import __version__
-from ioulab.checkpoints import yolov5
+from ioulab.checkpoints import ultralytics, yolov5
 from ioulab.checkpoints.inert import NotAllowedError, load_inert
 from ioulab.checkpoints.metadata import ModelMeta, stored_held_out
+from ioulab.checkpoints.official import download_if_official
+from ioulab.checkpoints.pickled_modules import pickled_model
 from ioulab.errors import IoULabError, check_format, suggestion
 from ioulab.models.heads.registry import head_kind
 from ioulab.models.network import Network
 from ioulab.models.registry import BLOCKS
 from ioulab.models.spec import parse_model_spec
-from ioulab.system.download import download, mirrored
 from ioulab.system.files import export_format, write_atomically
 from ioulab.utils.head_spec import as_anchors
 
-log = logging.getLogger(__name__)
 FORMAT_KEY = "ioulab_format"
 FORMAT_VERSION = 1
 READ_BYTES = 4 * 2**20
-RELEASES = "https://github.com/ultralytics/yolov5/releases/download/v7.0/"
-OFFICIAL_RELEASE = re.compile(r"yolov5[nsmlx]6?\.pt")
+ALLOWED = re.compile(f"{yolov5.ALLOWED}|{ultralytics.ALLOWED}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,8 +107,16 @@ def _holds_torchscript(path: Path) -> bool:
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
-    """Read a checkpoint of IoULab or of YOLOv5, and build its network."""
+    """Read a checkpoint of IoULab, YOLOv5 or Ultralytics, and build its network."""
     return rebuild_checkpoint(read_checkpoint_dict(path), path)
+
+
+def stored_head(content: dict[str, Any]) -> str:
+    """Return the name of the head in what `read_checkpoint_dict` returned, without building the network."""
+    model = pickled_model(content)
+    if model is None:
+        return str(content.get("decode"))
+    return ultralytics.HEAD if ultralytics.is_ultralytics(model) else yolov5.HEAD
 
 
 def _refuse_other_files(path: Path) -> None:
@@ -127,10 +133,8 @@ def _refuse_other_files(path: Path) -> None:
 
 
 def read_checkpoint_dict(path: Path) -> dict[str, Any]:
-    """Return a checkpoint's content, without running any code. An official YOLOv5 model is downloaded if missing."""
-    if not path.exists() and OFFICIAL_RELEASE.fullmatch(path.name):
-        log.info("Downloading YOLOv5's %s. Its makers' copyleft licence applies to it, and not IoULab's.", path.name)
-        download(mirrored(RELEASES + path.name), path)
+    """Return a checkpoint's content, without running any code. An official model is downloaded if it is missing."""
+    download_if_official(path)
     _refuse_other_files(path)
     if not is_intact(path):
         raise _damaged(path)
@@ -141,7 +145,7 @@ def read_checkpoint_dict(path: Path) -> dict[str, Any]:
         )
     content = _unpickle(path)
     is_ours = isinstance(content, dict) and FORMAT_KEY in content
-    if not (is_ours or yolov5.is_yolov5(content)):
+    if not (is_ours or pickled_model(content)):
         raise _damaged(path)
     check_format(path, content.get(FORMAT_KEY, 0), FORMAT_VERSION, content.get("written_by"))
     return dict(content)
@@ -149,11 +153,14 @@ def read_checkpoint_dict(path: Path) -> dict[str, Any]:
 
 def _unpickle(path: Path) -> Any:
     try:
-        return load_inert(path, yolov5.ALLOWED)
+        return load_inert(path, ALLOWED)
     except NotAllowedError as error:
+        if task := ultralytics.other_task(error.names):
+            raise IoULabError(f"{path} is {task}. IoULab reads only detectors of upright boxes.") from None
         raise IoULabError(
             f"{path} was not opened: it names {', '.join(error.names)}, which is not on the allow-list. A checkpoint "
-            "never runs code. IoULab reads its own checkpoints, and YOLOv5's with stock detection modules."
+            "never runs code. IoULab reads its own checkpoints, and those with the stock detection modules of "
+            "YOLOv5, YOLOv8, YOLO11 and YOLO26."
         ) from None
     except PermissionError:
         raise
@@ -162,31 +169,41 @@ def _unpickle(path: Path) -> Any:
 
 
 def _damaged(path: Path) -> IoULabError:
-    return IoULabError(f"{path} is damaged, or is not a checkpoint of IoULab or YOLOv5. Copy or download it again.")
+    return IoULabError(
+        f"{path} is damaged, or is not a checkpoint of IoULab, YOLOv5 or Ultralytics. Copy or download it again."
+    )
 
 
 def rebuild_checkpoint(content: dict[str, Any], path: Path) -> Checkpoint:
     """Build the network from what `read_checkpoint_dict` returned. The caller's random numbers are left alone."""
     try:
         with torch.random.fork_rng(devices=[]):
-            return _rebuild_ours(content, path) if FORMAT_KEY in content else _rebuild_yolov5(content, path)
-    except (KeyError, RuntimeError, TypeError, AttributeError):
+            return _rebuild_ours(content, path) if FORMAT_KEY in content else _rebuild_pickled(content, path)
+    except IoULabError:
+        raise
+    except (LookupError, RuntimeError, TypeError, AttributeError, ValueError):
         cause = "its plugin has changed since training" if content.get("plugin_blocks") else "it is damaged"
         raise IoULabError(f"the content of {path} does not fit its own model: {cause}. Restore that file.") from None
 
 
-def _rebuild_yolov5(content: dict[str, Any], path: Path) -> Checkpoint:
-    network, meta = yolov5.rebuild(content, path)
+def _rebuild_pickled(content: dict[str, Any], path: Path) -> Checkpoint:
+    model = pickled_model(content)
+    assert model is not None
+    rebuild = ultralytics.rebuild if ultralytics.is_ultralytics(model) else yolov5.rebuild
+    network, meta = rebuild(model, content, path)
     return Checkpoint(**vars(meta), network=network)
 
 
 def _rebuild_ours(content: dict[str, Any], path: Path) -> Checkpoint:
     head_kind(content["decode"], path)  # first, as the yaml of a later release's head may not parse either
     for name, file in content["plugin_blocks"].items():
-        if name not in BLOCKS:
+        if name not in BLOCKS or not BLOCKS[name].plugin:
             raise IoULabError(f"{path} needs the block {name}. If you trust {file}, add --plugin {file}.")
     spec = parse_model_spec(content["yaml"], str(path))
     network = Network(spec, len(content["names"]), content["decode"], as_anchors(content["anchors"]))
+    for name, file in network.plugin_blocks().items():
+        if name not in content["plugin_blocks"]:
+            raise IoULabError(f"{path} was trained with IoULab's own {name}, and {file} replaces that. Rename yours.")
     load_stored_state_dict(network, content["tensors"])
     return Checkpoint(
         names=tuple(content["names"]),

@@ -15,13 +15,15 @@ COMMON_NAMES = re.compile(
     r"torch\.nn\.modules\.\w+\.[A-Z]\w+"
     r"|pathlib(\._local)?\.(Pure)?(Posix|Windows)?Path"
     r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))"
-    r"|argparse\.Namespace"
+    r"|argparse\.Namespace|types\.SimpleNamespace"
 )
 _SAFE_GLOBALS_LOCK = threading.Lock()  # torch keeps one list of safe globals for the whole process
 
 
 class StandIn:
     """Stands in for a pickled object. Its class has the original's name, and `state` holds the attributes."""
+
+    state: dict[str, Any]
 
     def __init__(self, *_arguments: object) -> None:
         pass
@@ -52,5 +54,13 @@ def load_inert(path: Path, allowed: re.Pattern[str]) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _stand_in_class(full_name: str) -> type:
-    return type(full_name.rpartition(".")[2], (StandIn,), {})
+def stand_in(name: str, modules: dict[str, StandIn], parameters: dict[str, Any] | None = None) -> StandIn:
+    """Return the stand-in that a pickled module of that class, with those parts, would have."""
+    module = _stand_in_class(name)()
+    module.state = {"_modules": modules, "_parameters": parameters or {}, "_buffers": {}}
+    return module
+
+
+def _stand_in_class(full_name: str) -> type[StandIn]:
+    module, _, name = full_name.rpartition(".")
+    return type(name, (StandIn,), {"__module__": module})

@@ -13,6 +13,7 @@ from typing import Any
 from ioulab import __version__
 from ioulab.errors import IoULabError, check_format
 from ioulab.imaging.letterbox import InputGeometry
+from ioulab.models.heads.anchor_free_layout import DetectionsLayout, SlotsLastLayout
 from ioulab.models.heads.anchor_layout import AnchorLayout
 from ioulab.models.heads.export_layout import ExportLayout, ForeignLayout, Shape
 from ioulab.models.heads.registry import head_kind
@@ -24,7 +25,8 @@ FORMAT_VERSION = 1
 YOLOV5_SIZE = 640
 YOLOV5_STRIDE = 32
 YOLOV5_LOSS = "YOLOv5's"
-FOREIGN_LAYOUT: type[ForeignLayout] = AnchorLayout  # assumed of a file that another program wrote
+ULTRALYTICS_LOSS = "Ultralytics'"
+OTHER_TASKS = {"segment": "segmentation", "pose": "pose", "obb": "oriented-box (OBB)", "classify": "classification"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class ExportMeta(ModelMeta):
     frame: Size  # images are resized to fit this
     is_fixed: bool  # the file takes only inputs of exactly that size
     batch_size: int | None  # None for any
-    head_spec: HeadSpec | None = None  # None in YOLOv5's files
+    head_spec: HeadSpec | None = None  # None in another program's file
+    layout_class: type[ExportLayout] = AnchorLayout
 
     @property
     def geometry(self) -> InputGeometry:
@@ -63,12 +66,11 @@ class ExportMeta(ModelMeta):
 
     @property
     def layout(self) -> ExportLayout:
-        """Return the reader of the file's output. Another program's file is taken to have YOLOv5's."""
-        layout_class = head_kind(self.head_spec.decode).export_layout if self.head_spec else FOREIGN_LAYOUT
-        return layout_class(len(self.names), self.head_spec)
+        """Return the reader of the file's output."""
+        return self.layout_class(len(self.names), self.head_spec)
 
     def metadata(self) -> dict[str, str]:
-        """Return the entries to store in the file: YOLOv5's keys in its spelling, and one key of our own."""
+        """Return the entries to store in the file: the peers' keys in their spelling, and one key of our own."""
         assert self.head_spec is not None
         width, height = self.frame
         own = {
@@ -81,10 +83,13 @@ class ExportMeta(ModelMeta):
             "held_out": self.held_out,
             **dataclasses.asdict(self.head_spec),
         }
+        if self.layout.IS_NMS_FREE:
+            own["nms_free"] = True
         return {
             "stride": str(self.stride),
             "names": repr(dict(enumerate(self.names))),
             "imgsz": str([height, width]),
+            **self.layout.foreign_metadata,
             OWN_KEY: json.dumps(own),
         }
 
@@ -100,10 +105,8 @@ class ExportMeta(ModelMeta):
             meta = cls._parse(path, metadata, input_shape, output_shape or ())
         except IoULabError:
             raise
-        except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
+        except (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError, MemoryError):
             raise IoULabError(f"the names and sizes in {path} are damaged. Export it again.") from None
-        if "task" in metadata:
-            raise not_a_detector(path, "it is an export of Ultralytics")
         if output_shape is not None and not meta.layout.fits(output_shape[1:]):
             given = _shape_text(output_shape[1:])
             raise not_a_detector(path, f"its output per image is {given}, and not {_shape_text(meta.layout.shape)}")
@@ -111,6 +114,11 @@ class ExportMeta(ModelMeta):
 
     @classmethod
     def _parse(cls, path: Path, metadata: Mapping[str, Any], input_shape: Shape, output_shape: Shape) -> ExportMeta:
+        task = metadata.get("task", "detect")
+        if task != "detect":
+            raise not_a_detector(path, f"it is Ultralytics' {OTHER_TASKS.get(task, task)} model")
+        if not str(metadata.get("head", "Detect")).endswith("Detect"):  # RT-DETR's rows have other contents
+            raise not_a_detector(path, f"its head is Ultralytics' {metadata['head']}")
         if len(input_shape) != 4 or input_shape[1] not in (3, None):
             raise not_a_detector(path, "its input is not a batch of RGB images")
         own = json.loads(metadata.get(OWN_KEY, "{}"))
@@ -118,15 +126,19 @@ class ExportMeta(ModelMeta):
         batch_size, _, height, width = input_shape
         is_fixed = bool(width and height)
         if not (width and height):
-            width, height = map(int, own.get("frame", (YOLOV5_SIZE, YOLOV5_SIZE)))
+            height, width = _literal(metadata.get("imgsz", (YOLOV5_SIZE, YOLOV5_SIZE)))
+            width, height = map(int, own.get("frame", (width, height)))
+        names = _class_names(path, metadata, output_shape)
         head_spec = None
         if own:
-            head_kind(own["decode"], path)  # refuses the head of a later release
+            layout_class = head_kind(own["decode"], path).layout_class(own.get("nms_free", False))
             head_spec = HeadSpec(tuple(own["strides"]), as_anchors(own.get("anchors", ())), own["decode"])
+        else:
+            layout_class = _foreign_layout(metadata, len(names), output_shape[1:])
         return cls(
-            names=_class_names(path, metadata, output_shape),
+            names=names,
             image_size=max(width, height),
-            loss=str(own.get("loss", YOLOV5_LOSS)),
+            loss=str(own.get("loss", YOLOV5_LOSS if layout_class is AnchorLayout else ULTRALYTICS_LOSS)),
             data=None,
             tile=int(own.get("tile", 0)),
             held_out=stored_held_out(own),
@@ -135,6 +147,7 @@ class ExportMeta(ModelMeta):
             is_fixed=is_fixed,
             batch_size=batch_size,
             head_spec=head_spec,
+            layout_class=layout_class,
         )
 
 
@@ -144,16 +157,35 @@ def stored_held_out(stored: Mapping[str, Any]) -> tuple[str, ...] | None:
     return None if marks is None else tuple(marks)
 
 
+def _foreign_layout(metadata: Mapping[str, Any], classes: int, shape: Shape) -> type[ForeignLayout]:
+    """Choose the layout of another program's file, given the shape of one image's output.
+
+    With few classes or slots, a shape fits several layouts. So what the metadata says comes first.
+    """
+    if _literal(metadata.get("end2end", False)) or _literal(metadata.get("args", {})).get("nms"):
+        return DetectionsLayout
+    layouts: list[type[ForeignLayout]] = [AnchorLayout]
+    if "task" in metadata:  # only Ultralytics writes this, and not every release says end2end
+        layouts = [SlotsLastLayout] if "end2end" in metadata else [SlotsLastLayout, DetectionsLayout]
+    elif metadata.get("names"):  # its first releases wrote only YOLOv5's keys
+        layouts.append(SlotsLastLayout)
+    return next((layout for layout in layouts if layout(classes, None).fits(shape)), layouts[0])
+
+
+def _literal(value: Any) -> Any:
+    """Return a value of the metadata, which ONNX holds as the text of a Python literal."""
+    return ast.literal_eval(value) if isinstance(value, str) else value
+
+
 def _class_names(path: Path, metadata: Mapping[str, Any], output_shape: Shape) -> tuple[str, ...]:
     """Return the names in the metadata, or else numbered names for as many classes as the output has."""
     names = metadata.get("names")
     if not names:
-        count = FOREIGN_LAYOUT.classes_in(output_shape[1:])
+        count = AnchorLayout.classes_in(output_shape[1:])
         if count is None:
             raise not_a_detector(path, "neither its metadata nor its output gives its classes")
         return numbered_names(count)
-    if isinstance(names, str):
-        names = ast.literal_eval(names)
+    names = _literal(names)
     if isinstance(names, dict):
         names = [names[key] for key in sorted(names, key=int)]
     return tuple(map(str, names))
@@ -166,8 +198,8 @@ def _shape_text(shape: Shape) -> str:
 def not_a_detector(path: Path, reason: str) -> IoULabError:
     """Return the error for a file that cannot be read as a detector."""
     return IoULabError(
-        f"{path} is not a detector in YOLOv5's form, from (batch, 3, height, width) to (batch, boxes, 5 + classes): "
-        f"{reason}. Segmentation, landmarks, YOLOv8 and later, and exports with NMS inside are not read."
+        f"{path} is not a detector in YOLOv5's form or in Ultralytics': {reason}. Models with masks, keypoints or "
+        "angles are not read, and an export of Ultralytics needs its metadata."
     )
 
 

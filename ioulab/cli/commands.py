@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ioulab.cli.flags import flags_for
 from ioulab.cli.invocation import Invocation
-from ioulab.config.hyp import read_hyp
+from ioulab.config.hyp import check_hyp
 from ioulab.config.options.common import DEFAULT_MODEL, ModelOptions
 from ioulab.config.options.datasets import CheckOptions, ConvertOptions
 from ioulab.config.options.exporting import ExportOptions
@@ -36,7 +36,7 @@ class Command(NamedTuple):
 
 def _train(options: TrainOptions, invocation: Invocation) -> None:
     load_plugins(options.plugin)
-    read_hyp(options.hyp, options.hyp_flags())  # a mistake in it is reported before torch is imported
+    check_hyp(options.hyp, options.hyp_flags())  # a mistake in it is reported before torch is imported
     from ioulab.training.ddp import needs_launching, process_group
     from ioulab.training.trainer import DivergedError
 
@@ -79,12 +79,12 @@ def _train_once(options: TrainOptions, invocation: Invocation, dist: "DistContex
 
 
 def _suggest_fine_tuning(options: TrainOptions, invocation: Invocation) -> None:
-    """Print the command that fine-tunes YOLOv5's released weights, if the model has any."""
-    from ioulab.checkpoints.checkpoint import OFFICIAL_RELEASE
+    """Print the command that fine-tunes the released weights, if the model has any."""
+    from ioulab.checkpoints.official import release_of
 
     base_model = (options.cfg or DEFAULT_MODEL).stem.partition("-")[0]  # yolov5n for yolov5n-se.yaml
     weights = f"{base_model}.pt"
-    if OFFICIAL_RELEASE.fullmatch(weights):
+    if release_of(weights):
         command = invocation.command("train", *invocation.arguments, "--weights", weights)
         log.info("From scratch. Fine-tuning often does better:\n  %s", command)
 

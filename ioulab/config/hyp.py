@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ioulab.errors import SettingError, suggestion
+from ioulab.errors import IoULabError, SettingError, suggestion
 from ioulab.schema import Settings, entries, pick, setting
 from ioulab.system.files import locate
 from ioulab.system.yaml_files import NOTHING, read_yaml
+from ioulab.utils.families import default_family
 from ioulab.utils.loss_settings import LossSettings
 
 OptimizerName = Literal["Muon", "SGD", "Adam", "AdamW"]
@@ -51,7 +52,7 @@ class RecipeSettings(Settings):
     )
     bn_momentum: float = setting(0.1, "the momentum of BatchNorm's running statistics", above=0, most=1)
     head_priors: Literal["data", "fixed"] = setting(
-        "data", "how a new head's biases start: from the data, or at YOLOv5's fixed values"
+        "data", "how a new head's biases start: from the data, or at YOLOv5's and Ultralytics' fixed values"
     )
     anchors: float | None = setting(
         None, "fit this many anchors per level to the data, in place of the model's anchors", least=0, most=32
@@ -121,7 +122,7 @@ class Hyp:
     loss: LossSettings
     recipe: RecipeSettings
     augment: AugmentSettings
-    written: dict[str, Any] = dataclasses.field(compare=False)  # as the user spelt them, with any recipe implied
+    written: dict[str, Any] = dataclasses.field(compare=False)  # as spelt, with any recipe or family implied
     notes: tuple[str, ...] = ()  # to tell the user
 
     def fitted(self, epochs: int, images: int, pretrained: bool) -> Hyp:
@@ -136,6 +137,8 @@ class Hyp:
     def unread_keys(self) -> dict[str, str]:
         """Return the keys that this run never reads, each with the reason."""
         unread = self.loss.unread_keys()
+        if not self.loss.family.has_anchors:
+            unread["anchors"] = f"applies to a head with anchors, and this is loss {self.loss.loss}"
         if self.recipe.optimizer != "Muon":
             reason = f"applies to Muon, and the optimizer is {self.recipe.optimizer}"
             unread |= dict.fromkeys(("adamw_lr0", "new_rows_lr0"), reason)
@@ -166,21 +169,45 @@ def fitted_defaults(epochs: int, images: int, pretrained: bool) -> dict[str, flo
     return defaults
 
 
-def read_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> Hyp:
-    """Read a hyp file, or take its keys from a dict. `flags` are hyp keys from the command line, and they win."""
+def read_hyp(
+    path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any], family_of_model: Callable[[], str] | None = None
+) -> Hyp:
+    """Read a hyp file, or take its keys from a dict. `flags` are hyp keys from the command line, and they win.
+
+    `family_of_model` is asked for the loss family if the file names none.
+    """
     if not isinstance(path, Path):  # from Python, the keys themselves
-        return build_hyp({**(path or {}), **flags})
+        return build_hyp(_with_family({**(path or {}), **flags}, family_of_model))
     file = read_yaml(locate(path, "hyp"))
     values = file.values
     optimizers = {str(source["optimizer"]).lower() for source in (values, flags) if "optimizer" in source}
     if len(optimizers) > 1:
         values = {key: value for key, value in values.items() if key not in OPTIMIZER_KEYS}
     try:
-        return build_hyp({**values, **flags})
+        return build_hyp(_with_family({**values, **flags}, family_of_model))
     except SettingError as error:
         if error.key in flags:
             raise
         raise file.error(error.key, error.problem) from None
+
+
+def check_hyp(path: Path | Mapping[str, Any] | None, flags: Mapping[str, Any]) -> None:
+    """Raise for a hyp that is wrong whatever the model. This needs no checkpoint, and so no torch."""
+    try:
+        read_hyp(path, flags)
+    except IoULabError as with_anchors:
+        try:
+            read_hyp(path, flags, lambda: default_family(has_anchors=False))
+        except IoULabError as without_anchors:
+            if str(without_anchors) == str(with_anchors):  # otherwise, the model decides which is the mistake
+                raise with_anchors from None
+
+
+def _with_family(values: dict[str, Any], family_of_model: Callable[[], str] | None) -> dict[str, Any]:
+    if "loss" in values or family_of_model is None:
+        return values
+    family = family_of_model()
+    return values if family == LossSettings.loss else {"loss": family, **values}
 
 
 def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> Hyp:

@@ -129,6 +129,8 @@ def _log_box_sizes(box_sizes: Floats, image_size: int) -> None:
 
 
 def _log_anchor_fit(box_sizes: Floats, spec: ModelSpec) -> None:
+    if spec.is_anchor_free:
+        return
     if isinstance(spec.anchors, int):
         log.info("Anchors: %s has none of its own, so training fits them.", spec.origin)
         return

@@ -10,9 +10,9 @@ from ioulab.utils.boxes import Size
 class ExportedNetwork(nn.Module):
     """Takes (batch, 3, height, width) RGB in 0..1, and gives the export's output and then each level's logits."""
 
-    def __init__(self, network: Network, fixed_size: Size | None, half: bool) -> None:
+    def __init__(self, network: Network, fixed_size: Size | None, half: bool, nms_free: bool = False) -> None:
         super().__init__()
-        self.network = network.fused().to(torch.half if half else torch.float32)
+        self.network = network.fused(nms_free).to(torch.half if half else torch.float32)
         self.network.to(memory_format=torch.contiguous_format)
         self.head = self.network.head.for_export(fixed_size)
 

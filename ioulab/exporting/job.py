@@ -25,6 +25,7 @@ from ioulab.inference.backends.openvino_backend import OpenVinoBackend
 from ioulab.inference.backends.torch_backend import TorchBackend
 from ioulab.inference.backends.torchscript_backend import traced_device
 from ioulab.inference.loading import open_export
+from ioulab.models.heads.registry import head_kind
 from ioulab.plugins import load_plugins
 from ioulab.system.devices import choose_device
 from ioulab.system.files import latest_weights
@@ -78,6 +79,7 @@ class _Exporter:
         self.options = options
         self.checkpoint = checkpoint
         network = model.network
+        nms_free = options.nms == "none"
         geometry = model.geometry.changed(options.imgsz, None, network.stride)
         self.meta = ExportMeta(
             names=model.names,
@@ -91,10 +93,12 @@ class _Exporter:
             is_fixed=not options.dynamic,
             batch_size=None if options.dynamic else options.batch_size,
             head_spec=network.head.spec,
+            layout_class=head_kind(network.head.spec.decode).layout_class(nms_free),
         )
         self.subject = ModelToExport(network, self.meta, choose_device(options.device or "cpu"))
         self.onnx_models: dict[bool, Any] = {}  # by whether the model is float16
-        self.reference = TorchBackend(network, choose_device("cpu"))  # a GPU's float32 convolutions are not exact
+        # On the CPU, as a GPU's float32 convolutions are not exact.
+        self.reference = TorchBackend(network, choose_device("cpu"), nms_free=nms_free)
         self.samples = Samples.read(options.data, Trained(checkpoint, model), options) if options.data else None
         self.images = self.samples.images() if self.samples else drawn_images()
         self.reference_ap = 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -98,7 +99,8 @@ class Samples:
         log_limits(records, [detection_limit(records, self._scoring_predictor(backend, geometry))])
 
     def _scoring_predictor(self, backend: Backend, geometry: InputGeometry) -> Predictor:
-        return Predictor(backend, geometry, ValOptions(single_cls=self.single_class).nms_config(tuple(self.classes)))
+        options = ValOptions(single_cls=self.single_class, nms=_nms_of(backend))
+        return Predictor(backend, geometry, options.nms_config(tuple(self.classes)))
 
     def latency(self, backend: Backend, geometry: InputGeometry) -> float:
         """Return the median milliseconds from one decoded image to its boxes, with nothing else running."""
@@ -106,7 +108,11 @@ class Samples:
         pixels = read_image(record.path)
         milliseconds = []
         for _ in range(TIMED_RUNS):
-            predictor = Predictor(backend, geometry, ValOptions(task="speed").nms_config())
+            predictor = Predictor(backend, geometry, ValOptions(task="speed", nms=_nms_of(backend)).nms_config())
             list(predictor.predict([(None, predictor.prepare(pixels, record.size))]))
             milliseconds.append(sum(predictor.stopwatch.milliseconds_per_image().values()))
         return float(np.median(milliseconds))
+
+
+def _nms_of(backend: Backend) -> Literal["none", "standard"]:
+    return "none" if backend.is_nms_free else "standard"

@@ -30,7 +30,8 @@ class ModelToExport:
     def module(self, half: bool) -> tuple[ExportedNetwork, Tensor]:
         """Return the module to export, and an input to trace it on."""
         meta = self.meta
-        module = ExportedNetwork(self.network, meta.frame if meta.is_fixed else None, half).to(self.device).eval()
+        fixed_size = meta.frame if meta.is_fixed else None
+        module = ExportedNetwork(self.network, fixed_size, half, meta.layout.IS_NMS_FREE).to(self.device).eval()
         width, height = meta.frame
         shape = (meta.batch_size, 3, height, width)
         if not meta.is_fixed:

@@ -19,6 +19,7 @@ from ioulab.system.files import EXPORT_ENDINGS, export_format
 from ioulab.utils.nms import NmsConfig
 
 log = logging.getLogger(__name__)
+ASKING_FOR_NMS = {"nms", "iou_thres", "agnostic_nms", "augment"}  # with none of these, final detections get no NMS
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,10 @@ class LoadedModel:
                 geometry.tile,
                 meta.image_size,
             )
-        return Predictor(self.backend, geometry, nms_config, options.augment, options.max_det, max_parallel_batches)
+        backend = self.backend.without_nms() if nms_config.method == "none" else self.backend
+        if backend.is_nms_free and not options.given().keys() & ASKING_FOR_NMS:
+            nms_config = dataclasses.replace(nms_config, method="none")
+        return Predictor(backend, geometry, nms_config, options.augment, options.max_det, max_parallel_batches)
 
     def _fixed_geometry(self, usual: InputGeometry, options: InferenceOptions, sides: Sequence[int]) -> InputGeometry:
         """Return the geometry of a fixed-size export, or refuse options that need another input size."""
@@ -107,7 +111,7 @@ def open_model(path: Path, device: str | None, half: bool) -> LoadedModel:
 
 
 def open_export(path: Path, device: str | None, half: bool = False) -> ExportBackend:
-    """Open an exported file in its runtime. Another program's file is refused unless it has YOLOv5's form."""
+    """Open an exported file in its runtime. Another program's file is refused unless it has a known layout."""
     if not path.exists():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*")])
         raise IoULabError(f"model not found: {path}.{near} The export command writes it beside the checkpoint.")

@@ -194,7 +194,8 @@ class Predictor:
         with self.stopwatch.timing("NMS"):
             joined = join_tiles(found, np.array([view.window() for view in views]))
             # Soft-NMS has run within each tile. Here it would only lower the duplicates that overlapping tiles give.
-            method = "standard" if self.nms_config.method == "soft" else self.nms_config.method
+            # A head that needs no NMS gives those duplicates too.
+            method = "standard" if self.nms_config.method in ("soft", "none") else self.nms_config.method
             nms_config = dataclasses.replace(self.nms_config, max_detections=self.image_limit, method=method)
             return suppress(joined, nms_config)
 

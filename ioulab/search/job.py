@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ioulab.config.hyp import read_hyp
 from ioulab.config.options.training import HYP_FLAGS, CompareOptions, TrainOptions
 from ioulab.datasets.loading import read_dataset_config
 from ioulab.errors import IoULabError, needs_extra
@@ -22,6 +21,7 @@ from ioulab.study.store import StudyFolder, StudyStore
 from ioulab.system.files import locked, write_atomically
 from ioulab.system.tables import counted, printable
 from ioulab.system.yaml_files import yaml_text
+from ioulab.training.default_family import read_hyp_for_model
 from ioulab.training.spec import RunSpec, digest_of
 from ioulab.training.startup_log import idle_keys
 from ioulab.utils.box_loss_names import parse_box_losses
@@ -49,7 +49,7 @@ class Search:
         self.store = StudyStore.open("search", options, project, options.resume)
         if self.store.resumed:
             options = resumed_options(options, self.store.resumed.read("search"))
-        self.start = read_hyp(options.hyp, options.hyp_flags())
+        self.start = read_hyp_for_model(options.hyp, options)
         box_losses = parse_box_losses(options.evolve_losses)
         if box_losses and not self.start.loss.family.has_box_loss:
             family = self.start.loss.loss

@@ -8,7 +8,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from ioulab.config.hyp import Hyp
 from ioulab.study.arms import varied
 
-FACTORS = {"lr0": 5, "adamw_lr0": 5, "weight_decay": 10, "box": 4, "obj": 4, "cls": 4}  # up or down from the start
+FACTORS = {"lr0": 5, "adamw_lr0": 5, "weight_decay": 10, "box": 4, "obj": 4, "cls": 4, "dfl": 4}  # up or down
 RANGES = {
     "momentum": (0.6, 0.98),
     "scale": (0.0, 0.9),

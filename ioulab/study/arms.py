@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ioulab.config.hyp import Hyp, build_hyp, read_hyp
+from ioulab.config.hyp import Hyp, build_hyp
 from ioulab.config.options.common import CLASSIC_FIVE
 from ioulab.config.options.training import CompareOptions
 from ioulab.errors import IoULabError, SettingError
 from ioulab.schema import entries
 from ioulab.system.files import locate, unique_names
+from ioulab.training.default_family import read_hyp_for_model
 from ioulab.utils.box_loss_names import parse_box_losses
 from ioulab.utils.families import FAMILIES, FAMILY_KEYS, differ_in_box_term_alone
 from ioulab.utils.iou import Constants
@@ -36,13 +37,13 @@ def read_arms(options: CompareOptions) -> list[Arm]:
         raise IoULabError(f"a study has at most {ARM_LIMIT} arms.")
     if options.hyp and not (options.box_loss or options.loss):
         names = _file_names(options.hyp)
-        hyps = [read_hyp(path, options.hyp_flags()) for path in options.hyp]
+        hyps = [read_hyp_for_model(path, options) for path in options.hyp]
     else:
         if len(options.hyp) > 1:
             raise IoULabError(
                 "--box-loss and --loss vary one hyp file. Give one file, or leave those flags out to compare the files."
             )
-        base = read_hyp(options.hyp[0] if options.hyp else None, options.hyp_flags())
+        base = read_hyp_for_model(options.hyp[0] if options.hyp else None, options)
         hyps = _variations(base, options)
         names = [hyp.loss.box_loss if hyp.loss.family.has_box_loss else hyp.loss.loss for hyp in hyps]
     return [Arm(name, hyp) for name, hyp in zip(unique_names(names), hyps, strict=True)]

@@ -43,7 +43,8 @@ def _data_priors(head: Head, spec: RunSpec, data: TrainingData) -> DataPriors:
     batches = []
     for targets, size in itertools.islice(data.loader.targets_of_epoch(0), math.ceil(SAMPLED_IMAGES / batch_size)):
         output = head.blank(batch_size, size)
-        batches.append((output, criterion.assign(output, targets).slots))
+        matches = criterion.assign(output, targets)
+        batches.append((output, matches.slots if matches.weights is None else matches.slots[matches.weights > 0]))
     _, _, classes = counted_objects(data.train_images.records)
     positive_target = 1 if spec.hyp.loss.obj_target == "one" else EARLY_IOU
     return DataPriors(np.bincount(classes, minlength=head.classes), batches, positive_target)

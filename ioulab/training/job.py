@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from ioulab.config.hyp import read_hyp
 from ioulab.config.options.training import TrainOptions
 from ioulab.plugins import load_plugins
 from ioulab.system.devices import choose_device
@@ -14,8 +13,10 @@ from ioulab.training import startup_log
 from ioulab.training.auto_settings import choose_threads
 from ioulab.training.checkpointer import SavedRun
 from ioulab.training.ddp import SINGLE_PROCESS, DistContext
+from ioulab.training.default_family import read_hyp_for_model
 from ioulab.training.initial_weights import initial_network
 from ioulab.training.inputs import RunInputs, TrainingData, read_inputs
+from ioulab.training.pretrained import levels_with_weights
 from ioulab.training.resolve import resolve_spec
 from ioulab.training.resume import find_last_checkpoint, read_dataset_again, resumed_settings, resumed_spec
 from ioulab.training.run import Run
@@ -31,7 +32,8 @@ def open_run(options: TrainOptions, dist: DistContext = SINGLE_PROCESS) -> Run:
 
 def _open_new_run(options: TrainOptions, dist: DistContext) -> Run:
     device = choose_device(dist.device or options.device)
-    hyp = read_hyp(options.hyp, options.hyp_flags())
+    with dist.local_main_first():  # which may download the weights
+        hyp = read_hyp_for_model(options.hyp, options)
     startup_log.log_device_and_loss(hyp, device, choose_threads(options, dist))
     with dist.local_main_first():
         inputs = read_inputs(options.data, options.weights, options.skip_bad, options.single_cls)
@@ -61,6 +63,8 @@ def start_run(
     startup_log.log_recipe(spec, data)
     startup_log.warn_of_small_boxes(data.train_images)
     network = initial_network(spec, inputs, data)
+    if spec.is_pretrained:
+        spec = spec.with_settings(loaded_levels=levels_with_weights(network, inputs.pretrained))
     startup_log.log_model(spec, network)
     data.fill_caches(dist)
     return Run(spec, data, network, RunFolder(dist.broadcast(make_folder)), dist)
@@ -68,6 +72,7 @@ def start_run(
 
 def continue_run(spec: RunSpec, inputs: RunInputs, saved: SavedRun, dist: DistContext = SINGLE_PROCESS) -> Run:
     """Continue a run from its last finished epoch."""
+    spec = spec.with_settings(loaded_levels=saved.settings.loaded_levels)
     data = TrainingData.build(spec, inputs, dist)
     startup_log.log_recipe(spec, data)
     startup_log.log_model(spec, saved.network)

@@ -26,8 +26,9 @@ class Optimizer:
         dtype: torch.dtype,
         new_layers: Sequence[int] = (),
         spares_pretrained: bool = False,
+        loaded_levels: Sequence[bool] = (),
     ) -> None:
-        """`new_layers` and `spares_pretrained` are those of `RunSettings`, and apply beside Muon alone."""
+        """The last three arguments are those of `RunSettings`, and apply beside Muon alone."""
         self.parameters = _trainable(network.parameters())
         self.clip_norm = recipe.clip_norm
         self.scaler = torch.amp.GradScaler(self.parameters[0].device.type, enabled=dtype is torch.float16)
@@ -36,13 +37,18 @@ class Optimizer:
 
         kernels = _trainable(_muon_kernels(network)) if uses_muon else []
         spared = pretrained_weights_outside_muon(network, new_layers) if uses_muon and spares_pretrained else []
+        levels = list(zip(network.head.levels, loaded_levels, strict=False))
+        if uses_muon:
+            spared += _depthwise_kernels(level for level, is_loaded in levels if is_loaded)
         groups = _elementwise_groups(network, {*kernels, *spared}, weight_decay)
         if spared:
             spared_lr = PRETRAINED_LR_SHARE * recipe.lr0
             groups.append({"params": _trainable(spared), "lr": spared_lr, "weight_decay": weight_decay})
         self.optimizers = [_elementwise_optimizer(groups, recipe)]
         if kernels:
-            new_parameters = {parameter for index in new_layers for parameter in network.layers[index].parameters()}
+            new_modules = [network.layers[index] for index in new_layers]
+            new_modules += [level for level, is_loaded in levels if not is_loaded]
+            new_parameters = {parameter for module in new_modules for parameter in module.parameters()}
             muon_groups: list[ParamGroup] = [
                 {"params": [kernel for kernel in kernels if kernel not in new_parameters]},
                 {"params": [kernel for kernel in kernels if kernel in new_parameters], "lr": recipe.new_rows_lr0},
@@ -120,6 +126,11 @@ def pretrained_weights_outside_muon(network: Network, new_layers: Sequence[int])
     kernels = set(_muon_kernels(network))
     loaded = [layer for index, layer in enumerate(network.layers) if index not in new_layers]
     return [weight for layer in loaded for weight in layer.parameters() if weight.ndim > 1 and weight not in kernels]
+
+
+def _depthwise_kernels(levels: Iterable[nn.Module]) -> list[Tensor]:
+    modules = [module for level in levels for module in level.modules()]
+    return [module.weight for module in modules if isinstance(module, nn.Conv2d) and module.groups > 1]
 
 
 def _muon_kernels(network: Network) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Loading pretrained weights into a new network, and reporting what was and was not loaded."""
 
+import copy
 import logging
 from collections.abc import Sequence
 
@@ -21,6 +22,12 @@ def layers_without_weights(network: Network, pretrained: Checkpoint | None) -> t
         for index, layer in enumerate(network.layers)
         if layer.state_dict() and not loaded.get(index) and not (isinstance(layer, Timm) and layer.pretrained)
     )
+
+
+def levels_with_weights(network: Network, pretrained: Checkpoint | None) -> tuple[bool, ...]:
+    """Tell for each level of the head whether `load_pretrained` gives it weights."""
+    loaded = copy.deepcopy(network.head).load_from(pretrained.network.head, {}) if pretrained else []
+    return tuple(stride in loaded for stride in network.head.spec.strides)
 
 
 def load_pretrained(network: Network, names: Sequence[str], pretrained: Checkpoint | None) -> None:

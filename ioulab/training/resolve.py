@@ -12,7 +12,6 @@ from ioulab.datasets import shapes
 from ioulab.datasets.records import fingerprint
 from ioulab.errors import IoULabError, first_line
 from ioulab.imaging.letterbox import InputGeometry
-from ioulab.models.heads.registry import head_kind
 from ioulab.models.network import Network
 from ioulab.models.spec import ModelSpec, read_model_spec, with_anchors
 from ioulab.system.devices import training_precision
@@ -32,8 +31,6 @@ def resolve_spec(
     options: RunOptions, hyp: Hyp, inputs: RunInputs, device: torch.device, dist: DistContext = SINGLE_PROCESS
 ) -> RunSpec:
     """Resolve every automatic setting, with the help of a network that is built only to be measured."""
-    if hyp.recipe.anchors and not head_kind(hyp.loss.family.head).has_anchors:
-        raise IoULabError(f"the head of loss {hyp.loss.loss} has no anchors. Remove 'anchors' from the hyp file.")
     dataset = inputs.dataset
     model = _choose_model(options, inputs.pretrained)
     is_pretrained = inputs.pretrained is not None or model.has_pretrained_backbone

@@ -25,6 +25,7 @@ from ioulab.training.inputs import RunInputs, dataset_digest, read_inputs
 from ioulab.training.resolve import frozen_layers
 from ioulab.training.run_folder import RunFolder, latest_run
 from ioulab.training.spec import ROLES, RunSettings, RunSpec
+from ioulab.utils.families import default_family
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,8 @@ def _asked_values(options: TrainOptions, saved: SavedRun) -> dict[str, Any]:
     if options.batch_size == -1:
         del asked["batch_size"]
 
-    hyp = read_hyp(options.hyp, options.hyp_flags())
+    has_anchors = bool(saved.network.head.spec.anchors)
+    hyp = read_hyp(options.hyp, options.hyp_flags(), lambda: default_family(has_anchors))
     hyp_keys = set(hyp.written)
     if options.hyp is not None:  # a hyp file also says these by leaving them out
         hyp_keys |= {"loss", "box_loss", "recipe"}

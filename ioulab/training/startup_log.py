@@ -74,6 +74,8 @@ def idle_keys(spec: RunSpec, classes: int) -> dict[str, tuple[str, ...]]:
         idle["mosaic is 0"] = ("mixup", "plain_finish")
     if classes == 1 and not hyp.loss.family.has_class_term_for_one_class:
         idle[f"{hyp.loss.loss} has no class term for one class"] = ("cls", "cls_pw", "label_smoothing")
+    if not hyp.loss.family.has_anchors:
+        idle[f"the head of loss {hyp.loss.loss} has no anchors"] = ("noautoanchor",)
     if hyp.recipe.optimizer.startswith("Adam"):
         idle["Adam's momentum has no warm-up"] = ("warmup_momentum",)
     if not spec.is_pretrained:

@@ -54,6 +54,7 @@ class Trainer:
             self.dtype,
             settings.new_layers,
             settings.spares_pretrained,
+            settings.loaded_levels,
         )
         self.accumulated = 0  # batches since the last optimizer step
 
@@ -82,6 +83,7 @@ class Trainer:
         """Train on all the batches of one epoch, and return the mean of each of the loss's terms."""
         # Blocks with dropout draw from this, so that resuming needs no random state.
         torch.manual_seed(self.settings.seed * 2**20 + epoch + self.dist.rank * 1_000_003)
+        self.criterion.begin_epoch(epoch, self.settings.epochs)
         steps = len(self.loader)
         names = self.hyp.loss.family.terms
         totals = torch.zeros(len(names), device=self.device)

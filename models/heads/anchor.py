@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from ioulab.models.heads.anchor_export import ExportedAnchorHead
 from ioulab.models.heads.anchor_layout import BOX, FIRST_CLASS, OBJECTNESS, columns_for, decode, probabilities
-from ioulab.models.heads.base import DataPriors, Head
+from ioulab.models.heads.base import CPU, DataPriors, Head
+from ioulab.models.heads.take_logits import take_logits
 from ioulab.utils.boxes import Floats, Size
 from ioulab.utils.grid import grid_of
 from ioulab.utils.head_output import HeadOutput, Logits
 from ioulab.utils.head_spec import HeadSpec
 
-CPU = torch.device("cpu")
 OBJECTS_PER_PIXEL = 8 / 640**2  # YOLOv5's fixed prior
 
 
@@ -74,8 +74,7 @@ class AnchorHead(Head):
         cells = np.zeros((len(self.levels), 1))
         for output, assigned in priors.batches:
             slots = assigned.numpy()
-            levels = np.searchsorted(output.grid.first_slot, slots, side="right") - 1
-            np.add.at(positives, (levels, slots % self.anchors_per_level), 1)
+            np.add.at(positives, (output.grid.levels_of(slots), slots % self.anchors_per_level), 1)
             cells += output.batch_size * output.grid.shapes.prod(axis=1, keepdims=True)
         objectness = torch.tensor(positives / cells * priors.positive_target).clamp(max=0.5)
         class_counts = torch.tensor(priors.class_counts + 1)
@@ -120,7 +119,7 @@ class AnchorOutput(HeadOutput):
         self.classes = raw.shape[2] - FIRST_CLASS
 
     def logits(self, flat_slots: Tensor) -> Logits:
-        objectness, rows = _TakeLogits.apply(self.raw, flat_slots)
+        objectness, rows = take_logits(self.raw, OBJECTNESS, flat_slots)
         box, _, classes = rows.split((OBJECTNESS, 1, self.classes), dim=1)
         return Logits(box, classes, objectness)
 
@@ -145,27 +144,3 @@ class AnchorOutput(HeadOutput):
 
     def all_scores(self) -> Tensor:
         return self.scores(self.raw.detach().float())
-
-
-class _TakeLogits(torch.autograd.Function):
-    """Takes every slot's objectness and the positives' whole rows, in float32.
-
-    Indexing twice would fill two gradients of the output's full size and add them, which is most of a loss's cost.
-    """
-
-    @staticmethod
-    def forward(context: Any, raw: Tensor, flat_slots: Tensor) -> tuple[Tensor, Tensor]:
-        context.save_for_backward(flat_slots)
-        context.dtype = raw.dtype
-        objectness = raw[..., OBJECTNESS].to(torch.float32, copy=True)
-        rows = raw.flatten(0, 1).index_select(0, flat_slots).float()
-        return objectness, rows
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        objectness, rows = gradients
-        whole = rows.new_zeros((*objectness.shape, rows.shape[1]), dtype=context.dtype)
-        whole[..., OBJECTNESS] = objectness
-        # Unlike index_put_, this sums a shared slot's gradients in the same order on every run.
-        whole.flatten(0, 1).index_add_(0, context.saved_tensors[0], rows.to(context.dtype))
-        return whole, None

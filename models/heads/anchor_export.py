@@ -43,11 +43,11 @@ class _LevelDecoder(nn.Module):
         self.register_buffer("anchors", torch.tensor(spec.anchors[level], dtype=torch.float32).view(1, -1, 1, 1, 2))
         # Plain numbers leave no shape arithmetic in a graph of fixed size, which older readers could not follow.
         self.grid_size = (fixed_size[0] // self.stride, fixed_size[1] // self.stride) if fixed_size else None
-        self.register_buffer("fixed_cells", _cells(self.anchors, *self.grid_size) if self.grid_size else None)
+        self.register_buffer("fixed_cells", cells_of(self.anchors, *self.grid_size) if self.grid_size else None)
 
     def forward(self, logits: Tensor) -> Tensor:
         width, height = self.grid_size or (logits.size(3), logits.size(2))
-        cells = _cells(logits, width, height) if self.fixed_cells is None else self.fixed_cells
+        cells = cells_of(logits, width, height) if self.fixed_cells is None else self.fixed_cells
         raw = logits.reshape(-1, self.anchor_count, self.columns, height, width).permute(0, 1, 3, 4, 2)
         xy, wh, scores = raw.split((2, 2, 1 + self.classes), dim=4)
         centre, size = decode(self.decode, xy, wh, cells, self.stride, self.anchors, torch)
@@ -55,7 +55,7 @@ class _LevelDecoder(nn.Module):
         return rows.reshape(-1, self.anchor_count * height * width, self.columns)
 
 
-def _cells(like: Tensor, width: int, height: int) -> Tensor:
+def cells_of(like: Tensor, width: int, height: int) -> Tensor:
     """Return the (1, 1, height, width, 2) columns and rows, on the device of `like`."""
     columns = like.new_ones((width,)).cumsum(0) - 1
     rows = like.new_ones((height,)).cumsum(0) - 1

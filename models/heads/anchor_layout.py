@@ -11,7 +11,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ioulab.models.heads.export_layout import CuttableLayout, ForeignLayout, Shape
+from ioulab.models.heads.export_layout import (
+    NOT_PIXELS,
+    CuttableLayout,
+    ForeignLayout,
+    Shape,
+    are_pixels,
+    fault_in_probabilities,
+    largest_row_gap,
+)
 from ioulab.utils.boxes import Candidates, Floats, Size, from_cxcywh
 
 Array = TypeVar("Array")
@@ -22,12 +30,9 @@ OBJECTNESS = 4
 FIRST_CLASS = 5
 LOG_SIZE_CAP = 10  # logits reach 25, whose boxes' areas overflow
 LOGIT_ROUNDING = 1e-3  # the threshold is applied again, exactly, to the probabilities
-SMALLEST_SIDE = 8  # pixels; a smaller box's error is measured against this side
 YOLOV5_ANCHORS = 3  # per cell
 YOLOV5_STRIDES = (4, 8, 16, 32, 64, 128)  # a model uses two or more neighbouring ones
 RAW_LEVEL_AXES = 5  # (batch, anchors, height, width, columns)
-PROBABILITY_SLACK = 0.02  # for the rounding of a quantised model
-LARGEST_FRACTION = 2  # centres that all lie below this are not in pixels
 NUMPY = SimpleNamespace(
     sigmoid=lambda logits: np.exp(-np.logaddexp(0, -logits)),
     exp=np.exp,
@@ -82,11 +87,7 @@ class AnchorLayout(CuttableLayout, ForeignLayout):
         return Candidates(from_cxcywh(rows[:, BOX]), scores)
 
     def largest_gap(self, outputs: Floats, expected: Floats) -> float:
-        largest = np.finfo(np.float16).max  # a float16 export clamps its sizes there
-        expected = expected.clip(max=largest)
-        gaps = np.abs(outputs.clip(max=largest) - expected)
-        gaps[..., BOX] /= np.tile(expected[..., SIZE].clip(SMALLEST_SIDE), 2)
-        return float(gaps.max())
+        return largest_row_gap(outputs, expected)
 
     def slot_scores(self, outputs: Floats) -> Floats:
         return outputs[..., OBJECTNESS]
@@ -112,36 +113,27 @@ class AnchorLayout(CuttableLayout, ForeignLayout):
 
     @classmethod
     def classes_in(cls, shape: Shape) -> int | None:
+        """Return the number of classes that the shape of one image's output implies, if it implies any."""
         columns = shape[-1] if shape else None
         return columns - FIRST_CLASS if columns and columns > FIRST_CLASS else None
 
     def fault_in_further_outputs(self, axis_counts: Sequence[int]) -> str | None:
         # YOLOv5's older exports also give each level's raw logits.
-        if any(count != RAW_LEVEL_AXES for count in axis_counts):
-            return "it has further outputs, such as masks"
-        return None
+        return super().fault_in_further_outputs([count for count in axis_counts if count != RAW_LEVEL_AXES])
 
     def fault_in_trial(self, output: Floats, input_size: Size, has_names: bool) -> str | None:
         # Class names confirm the columns, so a model that has them may have any number of anchors.
         if not has_names and len(output) not in _yolov5_slot_counts(input_size):
             return f"it names no classes, and its {len(output)} rows fit none of YOLOv5's grids"
-        fault = _fault_in_probabilities(output)
+        fault = fault_in_probabilities(output[:, OBJECTNESS:])
         if fault:
             return fault
-        if not len(output) or output[:, CENTRE].max() < LARGEST_FRACTION or output[:, SIZE].min() < 0:
-            return "its first four columns are not boxes in pixels"
+        if not are_pixels(output[:, CENTRE]) or output[:, SIZE].min() < 0:
+            return NOT_PIXELS
         return None
 
     def fault_in_scores(self, output: Floats, confidence: float) -> str | None:
-        return _fault_in_probabilities(output[output[:, OBJECTNESS] > confidence])
-
-
-def _fault_in_probabilities(rows: Floats) -> str | None:
-    scores = rows[:, OBJECTNESS:]
-    is_probability = (scores >= -PROBABILITY_SLACK) & (scores <= 1 + PROBABILITY_SLACK)  # NaN is not one
-    if is_probability.all():
-        return None
-    return f"it gives {scores[~is_probability][0]:.3g} where a probability from 0 to 1 belongs"
+        return fault_in_probabilities(output[output[:, OBJECTNESS] > confidence, OBJECTNESS:])
 
 
 def _yolov5_slot_counts(input_size: Size) -> set[int]:

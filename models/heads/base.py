@@ -6,11 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
+from ioulab.models.spec import ModelSpec
 from ioulab.utils.boxes import Floats, Ints, Size
 from ioulab.utils.head_output import HeadOutput
 from ioulab.utils.head_spec import HeadSpec
+
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class DataPriors:
 
     class_counts: Ints  # (classes,) objects in the whole training split
     batches: Sequence[tuple[HeadOutput, Tensor]]  # a blank output, and the slots that were assigned an object in it
-    positive_target: float  # about what a positive's objectness is trained towards at first
+    positive_target: float  # about what a positive's objectness or score is trained towards at first
 
 
 class Head(nn.Module, ABC):
@@ -28,11 +32,22 @@ class Head(nn.Module, ABC):
     A head is built from each level's channel count, the number of classes and its `HeadSpec`.
     """
 
+    levels: nn.ModuleList  # the layers of each level, in the order of the spec's strides
+    has_one_to_one = False  # a second branch, whose boxes need no NMS
+
     def __init__(self, channels: Sequence[int], classes: int, spec: HeadSpec) -> None:
         super().__init__()
         self.channels = tuple(channels)
         self.classes = classes
         self.spec = spec
+
+    @classmethod
+    def build(cls, channels: Sequence[int], classes: int, spec: HeadSpec, model: ModelSpec) -> Head:
+        """Build the head for that model yaml. A head that reads keys of the yaml overrides this."""
+        return cls(channels, classes, spec)
+
+    def drop_unused_branch(self, nms_free: bool) -> None:
+        """Keep only the branch that inference runs, if there are two: the one for NMS, or with `nms_free` the other."""
 
     @abstractmethod
     def forward(self, features: Sequence[Tensor]) -> Tensor:
@@ -44,7 +59,7 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def blank(self, batch_size: int, input_size: Size) -> HeadOutput:
-        """Return the output on the CPU whose logits are all zero, to assign objects with before any forward pass."""
+        """Return an untrained head's output on the CPU, to assign objects with before any forward pass."""
 
     @abstractmethod
     def candidates(self, raw: Tensor, input_size: Size, confidence: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,16 +7,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from ioulab.utils.boxes import Candidates, Floats, Size
 from ioulab.utils.head_spec import HeadSpec
 
 Shape = tuple[int | None, ...]  # None is a length that is free, or unknown
+SMALLEST_SIDE = 8  # pixels; a smaller box's error is measured against this side
+PROBABILITY_SLACK = 0.02  # for the rounding of a quantised model
+LARGEST_FRACTION = 2  # coordinates that all lie below this are not in pixels
+NOT_PIXELS = "its first four values are not boxes in pixels"
 
 
 class ExportLayout(ABC):
     """The layout of one image's output in an export. `spec` is None for a file that another program wrote."""
 
     SLOT_SCORE: ClassVar[str] = "score"  # the word for `slot_scores` in messages
+    IS_NMS_FREE: ClassVar[bool] = False  # the output holds final detections
 
     def __init__(self, classes: int, spec: HeadSpec | None) -> None:
         self.classes = classes
@@ -44,6 +51,11 @@ class ExportLayout(ABC):
         """Name the tensors that follow the output in `Head.for_export`. INT8 quantises nothing after them."""
         return [f"logits{level}" for level in range(len(self.spec.strides))] if self.spec else []
 
+    @property
+    def foreign_metadata(self) -> dict[str, str]:
+        """Return the entries that other programs need in a file's metadata to read this layout."""
+        return {}
+
     def fits(self, shape: Shape) -> bool:
         """Tell whether one image's output of that shape can have this layout."""
         if len(shape) != len(self.shape):
@@ -68,14 +80,9 @@ class ForeignLayout(ExportLayout):
     Each `fault_in` method returns the reason why the file cannot have this layout, or None.
     """
 
-    @classmethod
-    @abstractmethod
-    def classes_in(cls, shape: Shape) -> int | None:
-        """Return the number of classes that the shape of one image's output implies, if it implies any."""
-
-    @abstractmethod
     def fault_in_further_outputs(self, axis_counts: Sequence[int]) -> str | None:
         """Check the outputs after the first, by the number of axes of each."""
+        return "it has further outputs, such as masks" if axis_counts else None
 
     @abstractmethod
     def fault_in_trial(self, output: Floats, input_size: Size, has_names: bool) -> str | None:
@@ -84,3 +91,25 @@ class ForeignLayout(ExportLayout):
     @abstractmethod
     def fault_in_scores(self, output: Floats, confidence: float) -> str | None:
         """Check the slots that pass `confidence` in a real image, which can show what a blank image did not."""
+
+
+def largest_row_gap(rows: Floats, expected: Floats) -> float:
+    """Return the largest difference between rows of cx, cy, w, h and probabilities. A box's is a share of its size."""
+    largest = np.finfo(np.float16).max  # a float16 export clamps its sizes there
+    expected = expected.clip(max=largest)
+    gaps = np.abs(rows.clip(max=largest) - expected)
+    gaps[..., :4] /= np.tile(expected[..., 2:4].clip(SMALLEST_SIDE), 2)
+    return float(gaps.max())
+
+
+def fault_in_probabilities(scores: Floats) -> str | None:
+    """Return what shows that these values are not probabilities, if anything does."""
+    is_probability = (scores >= -PROBABILITY_SLACK) & (scores <= 1 + PROBABILITY_SLACK)  # NaN is not one
+    if is_probability.all():
+        return None
+    return f"it gives {scores[~is_probability][0]:.3g} where a probability from 0 to 1 belongs"
+
+
+def are_pixels(coordinates: Floats) -> bool:
+    """Tell whether the coordinates of many boxes are in pixels, and not fractions of the image."""
+    return bool((coordinates >= LARGEST_FRACTION).any())

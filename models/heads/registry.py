@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ioulab.errors import IoULabError
+from ioulab.models.heads.anchor_free_layout import DetectionsLayout, SlotsLastLayout
 from ioulab.models.heads.anchor_layout import AnchorLayout
 from ioulab.models.heads.export_layout import ExportLayout
 
@@ -19,6 +20,11 @@ class HeadKind:
     module: str  # the head's class, as "package.module:Class"
     export_layout: type[ExportLayout]
     has_anchors: bool = True  # if not, the head has one slot in each cell, and the yaml's anchors are not used
+    nms_free_layout: type[ExportLayout] | None = None  # of its one-to-one branch, if it can have one
+
+    def layout_class(self, nms_free: bool) -> type[ExportLayout]:
+        """Return the layout of an export of the usual branch, or of the one-to-one branch."""
+        return self.nms_free_layout if nms_free and self.nms_free_layout else self.export_layout
 
     def module_class(self) -> "type[Head]":
         """Import the head's class."""
@@ -29,6 +35,12 @@ class HeadKind:
 HEADS = {
     "v3": HeadKind("ioulab.models.heads.anchor:AnchorHead", AnchorLayout),
     "v5": HeadKind("ioulab.models.heads.anchor:AnchorHead", AnchorLayout),
+    "v8": HeadKind(
+        "ioulab.models.heads.anchor_free:AnchorFreeHead",
+        SlotsLastLayout,
+        has_anchors=False,
+        nms_free_layout=DetectionsLayout,
+    ),
 }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from ioulab.config.options.common import (
     BATCH,
@@ -20,6 +20,7 @@ from ioulab.schema import Rule, convert, setting
 
 EXPORT_FORMATS = ("onnx", "openvino", "torchscript")
 FORMATS_OF_OPTION = {"simplify": ["onnx"], "opset": ["onnx", "openvino"], "int8": ["openvino"]}
+NO_NMS_INSIDE = "exports hold no NMS. detect and ioulab.load run NMS; in your own code, use cv2.dnn.NMSBoxes"
 ROUTES_FROM_ONNX = {  # how to reach the formats that are not written here
     **dict.fromkeys(("engine", "tensorrt"), "run TensorRT's: trtexec --onnx=best.onnx --saveEngine=best.engine"),
     **dict.fromkeys(("saved_model", "pb", "tflite"), "run: onnx2tf -i best.onnx"),
@@ -48,6 +49,12 @@ def _parse_formats(written: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def _parse_nms(written: object) -> str:
+    if str(written).lower() != "none":
+        raise IoULabError(f"{NO_NMS_INSIDE}. For YOLO26, --nms none exports the head that needs no NMS.")
+    return "none"
+
+
 @dataclass(frozen=True)
 class ExportOptions(ModelOptions):
     """Holds the options of export."""
@@ -65,6 +72,9 @@ class ExportOptions(ModelOptions):
     dynamic: bool = setting(
         False, "accept any batch size and image size, so that images need not be padded to a square"
     )
+    nms: Literal["none"] | None = setting(
+        None, "export YOLO26's one-to-one head, which gives final detections", parse=_parse_nms, bare="standard"
+    )
     simplify: bool = setting(False, "fold the ONNX graph's constants")
     opset: int | None = setting(None, "the ONNX opset version; default: 18", least=11, most=20)
     half: bool = setting(False, "use 16-bit weights; the input and the output are 16-bit too, except in OpenVINO")
@@ -76,8 +86,7 @@ class ExportOptions(ModelOptions):
 
     REFUSED: ClassVar[dict[str, str]] = {
         **dict.fromkeys(
-            ("--nms", "--agnostic-nms", "--topk-per-class", "--topk-all", "--iou-thres", "--conf-thres"),
-            "exports hold no NMS. detect and ioulab.load run NMS; in your own code, use cv2.dnn.NMSBoxes",
+            ("--agnostic-nms", "--topk-per-class", "--topk-all", "--iou-thres", "--conf-thres"), NO_NMS_INSIDE
         ),
         "--keras": "export ONNX, and then run onnx2tf on it",
         "--optimize": "for phones export ONNX, which ONNX Runtime Mobile reads",

@@ -55,7 +55,9 @@ class InferenceOptions(ModelOptions):
         "the most detections per image; default: no limit for detect; 300 for val, or more on crowded images",
         least=1,
     )
-    nms: Literal["standard", "diou", "soft"] = setting("standard", "the kind of NMS, which removes overlapping boxes")
+    nms: Literal["standard", "diou", "soft", "none"] = setting(
+        "standard", "the kind of NMS, which removes overlapping boxes; none runs YOLO26's one-to-one head"
+    )
     augment: bool = setting(False, "test-time augmentation: also run each image flipped and at other scales")
     tile: int | None = setting(
         None, "run on overlapping tiles of this size, or 0 for no tiles; default: as in training", parse=parse_tile
@@ -66,6 +68,10 @@ class InferenceOptions(ModelOptions):
         super().__post_init__()
         if self.nms == "soft" and self.iou_thres is not None:
             raise SettingError("iou_thres", "Soft-NMS has no threshold. Leave it out.")
+        if self.nms == "none" and self.iou_thres is not None:
+            raise SettingError("iou_thres", "--nms none has no threshold. Leave it out.")
+        if self.nms == "none" and self.augment:
+            raise SettingError("augment", "needs NMS to merge its views. Leave out --nms none.")
 
     def _nms_config(self, defaults: NmsDefaults, **rest: Any) -> NmsConfig:
         from ioulab.utils.nms import NmsConfig  # it imports OpenCV, which --help must not wait for
@@ -127,7 +133,8 @@ class DetectorOptions(InferenceOptions):
 
     def nms_config(self, classes: tuple[int, ...] | None) -> NmsConfig:
         """Return the NMS settings for detection. `classes` are the ids of the classes to keep, or None for all."""
-        return self._nms_config(DETECT_NMS, agnostic=self.agnostic_nms, classes=classes)
+        every_class = self.nms == "none" and not self.agnostic_nms  # as in an NMS-free export
+        return self._nms_config(DETECT_NMS, every_class=every_class, agnostic=self.agnostic_nms, classes=classes)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,11 @@ class Backend(ABC):
     is_on_cpu = True
     max_parallel_batches = 4  # on a CPU; more would queue for the interpreter
     fixed_batch: int | None = None  # the only batch size that it takes, if there is one
+    is_nms_free = False  # its candidates are final detections
+
+    @abstractmethod
+    def without_nms(self) -> Backend:
+        """Return the back end that runs this model's one-to-one head, for --nms none."""
 
     @abstractmethod
     def share_cores(self, parallel_batches: int) -> None:
@@ -64,11 +69,19 @@ class ExportBackend(Backend):
         self.stride = meta.stride
         self.fixed_batch = meta.batch_size
         self.layout = meta.layout
+        self.is_nms_free = self.layout.IS_NMS_FREE
         self.this_thread = _ThreadState()
         self._foreign_layout: ForeignLayout | None = None
         if meta.head_spec is None:
             assert isinstance(self.layout, ForeignLayout)
             self._foreign_layout = self.layout
+
+    def without_nms(self) -> Backend:
+        if not self.is_nms_free:
+            raise IoULabError(
+                f"--nms none: the boxes of {self.path} need NMS. Export a YOLO26 checkpoint with --nms none."
+            )
+        return self
 
     def share_cores(self, parallel_batches: int) -> None:
         self.this_thread.parallel_batches = parallel_batches

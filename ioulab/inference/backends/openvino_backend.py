@@ -132,8 +132,10 @@ def _xml_of(path: Path) -> Path:
 
 
 def _metadata(model: Any, xml: Path) -> dict[str, Any]:
-    """Return the model's own metadata, or else that of the yaml file which YOLOv5 puts beside it."""
+    """Return the model's own metadata, or else that of the yaml file which YOLOv5 or Ultralytics puts beside it."""
     if model.has_rt_info([METADATA, "names"]):
         return dict(model.get_rt_info([METADATA]).value)
-    yaml_file = xml.with_suffix(".yaml")
-    return read_yaml(yaml_file).values if yaml_file.is_file() else {}
+    for yaml_file in (xml.with_suffix(".yaml"), xml.with_name("metadata.yaml")):
+        if yaml_file.is_file():
+            return read_yaml(yaml_file).values
+    return {}

@@ -21,13 +21,16 @@ log = logging.getLogger(__name__)
 class TorchBackend(Backend):
     """Runs a fused copy of a torch network on any device."""
 
-    def __init__(self, network: Network, device: torch.device, half: bool = False) -> None:
+    def __init__(self, network: Network, device: torch.device, half: bool = False, nms_free: bool = False) -> None:
+        self.source = network
+        self.is_nms_free = nms_free
         self.device = device
         self.dtype = half_type(device) if half else torch.float32
         if half and self.dtype is torch.float32:
             log.warning("--half: this CPU has no fast 16-bit type, so the network runs in float32.")
         with device_lock(device):
-            self.network: Network = network.fused().to(device, self.dtype, memory_format=memory_format(device))  # type: ignore[call-overload]
+            fused = network.fused(nms_free)
+            self.network: Network = fused.to(device, self.dtype, memory_format=memory_format(device))  # type: ignore[call-overload]
         if device.type == "cpu":
             pack_convolutions(self.network)
         self.stride = network.stride
@@ -35,6 +38,9 @@ class TorchBackend(Backend):
         self.max_parallel_batches = max_parallel_batches()
         self.is_on_cpu = device.type == "cpu"
         self.description = describe_device(device)
+
+    def without_nms(self) -> Backend:
+        return TorchBackend(self.source, self.device, self.dtype is not torch.float32, nms_free=True)
 
     def share_cores(self, parallel_batches: int) -> None:
         take_share_of_threads(self.threads, parallel_batches)
