@@ -166,6 +166,15 @@ def test_ultralytics_forms_are_read(picture, case):
     assert found.scores == pytest.approx([0.81])
 
 
+@pytest.mark.parametrize(("output", "end2end"), [(columns_of(6), "false"), (detections_of(SURE_ROW, count=6), "true")])
+def test_ultralytics_openvino_models_are_read_by_the_yaml_beside_them(picture, output, end2end):
+    path = miniature("openvino", [output])
+    Path("metadata.yaml").write_text(
+        f"task: detect\nnames: {{0: cat, 1: dog}}\nargs: {{nms: null}}\nend2end: {end2end}"
+    )
+    assert ioulab.load(path)(picture).boxes.tolist() == [[54, 54, 74, 74]]
+
+
 def test_final_detections_get_nms_only_when_it_is_asked_for(picture):
     output = detections_of(SURE_ROW, (55, 54, 74, 74, 0.7, 0))
     path = miniature("onnx", [output], ["cat", "dog"], task="detect", end2end="True")

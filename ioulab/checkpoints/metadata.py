@@ -162,7 +162,8 @@ def _foreign_layout(metadata: Mapping[str, Any], classes: int, shape: Shape) -> 
 
     With few classes or slots, a shape fits several layouts. So what the metadata says comes first.
     """
-    if _literal(metadata.get("end2end", False)) or _literal(metadata.get("args", {})).get("nms"):
+    flags = (metadata.get("end2end"), _literal(metadata.get("args", {})).get("nms"))
+    if "true" in (str(flag).lower() for flag in flags):  # spelt as in Python, or as in a yaml file
         return DetectionsLayout
     layouts: list[type[ForeignLayout]] = [AnchorLayout]
     if "task" in metadata:  # only Ultralytics writes this, and not every release says end2end
