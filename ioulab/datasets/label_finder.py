@@ -8,6 +8,8 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from ioulab.datasets.paths import UPLOAD_PREFIX, names_in, plain_stem, prefix_of
@@ -37,26 +39,31 @@ class LabelFinder:
 
     def find(self, images: Sequence[Path]) -> dict[str, LabelFiles]:
         """Return each image's label file, for every suffix that any of the images has a file with."""
-        folders_and_names = list(_folders_and_names(images))
-        folders = {folder for folder, _ in folders_and_names}
+        by_folder = _stems_by_folder(images)
         found: dict[str, LabelFiles] = {}
         for suffix in self.folder_names:
-            if any(any(self._labels_for(folder, suffix)) for folder in folders):
-                found[suffix] = [self._label(folder, name, suffix) for folder, name in folders_and_names]
+            if any(any(self._labels_for(folder, suffix)) for folder, _ in by_folder):
+                found[suffix] = [label for folder, stems in by_folder for label in self._labels(folder, stems, suffix)]
         return {suffix: labels for suffix, labels in found.items() if any(labels)}
 
     def expected(self, image: Path, suffix: str) -> Path:
         """Return the likeliest path of the image's label file, to show in an error."""
         return self._label_folders(image.parent, suffix)[0] / (image.stem + suffix)
 
-    def note_strays(self, images: Sequence[Path], suffix: str, scan_report: ScanReport) -> None:
-        """Report each label file that has no image, or several. Otherwise a renamed image would go unnoticed."""
-        folders = {folder for folder, _ in _folders_and_names(images)}
+    def note_strays(self, images: Sequence[Path], files: LabelFiles, suffix: str, scan_report: ScanReport) -> None:
+        """Report each label file that has no image, or several. Otherwise a renamed image would go unnoticed.
+
+        `files` are the labels that `find` gave for those images.
+        """
+        folders = {str(image).rpartition(os.sep)[0] or os.sep for image in images}
+        possible = set(self._possible_labels(folders, suffix))
+        if len(possible) == len(files) and possible == set(files) and not self._respelt:
+            return  # each label has one image, as is usual
         image_counts: Counter[str | None] = Counter()
         for folder in folders:
-            image_names = filter(is_image_name, self._names_in(Path(folder)))
-            image_counts.update(self._label(folder, name, suffix) for name in image_names)
-        strays = {label for label in self._possible_labels(folders, suffix) if image_counts[label] != 1}
+            stems = [name.rpartition(".")[0] for name in self._names_in(Path(folder)) if is_image_name(name)]
+            image_counts.update(self._labels(folder, stems, suffix))
+        strays = {label for label in possible if image_counts[label] != 1}
         for label in sorted(strays):
             if image_counts[label]:
                 scan_report.note("Label files serve several images of one name", label)
@@ -65,10 +72,13 @@ class LabelFinder:
         for label in sorted(self._respelt & image_counts.keys()):
             scan_report.note("Label files were matched to images whose names are written differently", label)
 
-    def _label(self, image_folder: str, image_name: str, suffix: str) -> str | None:
+    def _labels(self, image_folder: str, stems: Sequence[str], suffix: str) -> LabelFiles:
+        """Return the label file of each of those images in one folder."""
         in_label_folder, beside_images = self._labels_for(image_folder, suffix)
-        stem = image_name.rpartition(".")[0]
-        return in_label_folder.get(stem) or beside_images.get(stem) or self._respelt_label(image_folder, stem, suffix)
+        return [
+            in_label_folder.get(stem) or beside_images.get(stem) or self._respelt_label(image_folder, stem, suffix)
+            for stem in stems
+        ]
 
     def _respelt_label(self, image_folder: str, stem: str, suffix: str) -> str | None:
         """Return the only label file whose name is the image's as a tool rewrote it, unless it is another image's."""
@@ -146,7 +156,10 @@ class LabelFinder:
         return {name.rpartition(".")[0] for name in self._names_in(Path(image_folder)) if is_image_name(name)}
 
 
-def _folders_and_names(images: Iterable[Path]) -> Iterator[tuple[str, str]]:
-    for image in images:
-        folder, separator, name = os.fspath(image).rpartition(os.sep)
-        yield folder or separator, name  # the folder of '/a.jpg' is '/'
+def _stems_by_folder(images: Iterable[Path]) -> list[tuple[str, list[str]]]:
+    """Return the folder and the stems of each stretch of images that lie in one folder, in their order."""
+    split_paths = [str(image).rpartition(os.sep) for image in images]
+    return [
+        (folder or os.sep, [name.rpartition(".")[0] for _, _, name in paths])  # the folder of '/a.jpg' is '/'
+        for folder, paths in groupby(split_paths, itemgetter(0))
+    ]

@@ -9,6 +9,7 @@ import os
 import time
 import zipfile
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from ioulab.system.files import cache_folder, replacing
 SCAN_FORMAT = 3  # raise it when a reader changes
 LEAST_IMAGES = 2000  # fewer are read in well under a second
 LEAST_AGE_NANOSECONDS = 2_000_000_000  # a younger file could change again within one tick of a coarse clock
+STAMPED = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")
 
 
 class _Stamp(NamedTuple):
@@ -66,7 +68,7 @@ def _stamp(files: Sequence[str], images: Sequence[Path] | None, record_paths: Se
     """Return the stamp of the files and of the images. With no `images`, the records' own are taken."""
     image_paths = record_paths if images is None else map(str, images)
     paths = [*files, *image_paths]
-    stats = np.array([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)], np.int64)
+    stats = np.fromiter(map(STAMPED, map(os.stat, paths)), (np.int64, 3), len(paths))
     digest = hashlib.sha256(os.fsencode("\0".join(paths)) + stats.tobytes()).hexdigest()
     return _Stamp(digest, last_change=int(stats[:, 2].max()))
 
@@ -112,12 +114,12 @@ def _load(
         headers = saved["headers"].tolist()
         table = ObjectTable(saved["table"])
 
-    known_images = {str(image): image for image in images or ()}  # a new Path is slow to make
+    if images is None or len(images) != len(headers):  # otherwise each image has its record, and a Path is slow to make
+        images = list(map(Path, facts["paths"]))
     records = []
     start = 0
-    for image_path, image_id, numbers in zip(facts["paths"], facts["ids"], headers, strict=True):
+    for image, image_id, numbers in zip(images, facts["ids"], headers, strict=True):
         width, height, file_bytes, tail_crc, change_time, box_count = numbers
-        image = known_images.get(image_path) or Path(image_path)
         header = ImageHeader((width, height), file_bytes, tail_crc, change_time)
         records.append(table.record(image, header, slice(start, start + box_count), image_id))
         start += box_count

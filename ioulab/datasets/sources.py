@@ -131,7 +131,7 @@ class SourceReader:
         settings = (label_format.name, self._class_count, self.config.has_keypoints)
         files = list(filter(None, (*labels.files, *labels.other_files)))
         group = read_with_cache(origin, settings, files, images, self.scan_report, read)
-        self._finder.note_strays(images, label_format.suffix, self.scan_report)
+        self._finder.note_strays(images, labels.files, label_format.suffix, self.scan_report)
         return group
 
     def _read_from_annotation_files(self, images: Sequence[Path]) -> list[RecordGroup]:
