@@ -10,11 +10,13 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ioulab.errors import IoULabError, first_line
+from ioulab.system.files import unique_names
 from ioulab.system.imports import local_imports
 from ioulab.utils.box_loss_names import parse_mix
 from ioulab.utils.iou import BOX_LOSSES, BoxLossSpec, Pairs
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 PLUGIN_PREFIX = "ioulab_plugin_"  # starts the name of each plugin's module
-# By a plugin's file. This finds what it imports through importlib, which its source does not show.
-_MODULES_LOADED_BY: defaultdict[Path, set[str]] = defaultdict(set)
 # Each new box loss is tried on these pairs of a prediction and a target.
 SAMPLE_PAIRS = {
     "overlapping": ([100, 100, 210, 210], [150, 150, 230, 220]),
@@ -39,6 +39,18 @@ SAMPLE_PAIRS = {
     "tiny": ([5, 5, 5.01, 5.01], [4, 4, 9, 8]),
     "moved": ([356, 228, 466, 338], [406, 278, 486, 348]),  # the overlapping pair, elsewhere in the image
 }
+
+
+@dataclass
+class _Effects:
+    """Holds what running a plugin has done, which its source may not show."""
+
+    modules: set[str] = field(default_factory=set)  # that it imported, perhaps through importlib
+    defining_files: set[str] = field(default_factory=set)  # of the losses and blocks that it registered
+
+
+_EFFECTS: defaultdict[Path, _Effects] = defaultdict(_Effects)  # by the plugin's file
+_REGISTERED: list[str] = []  # the defining file of each loss and block, in the order of their registration
 
 
 def register_box_loss(loss: Any = None, *, name: str | None = None) -> Any:
@@ -54,6 +66,7 @@ def register_box_loss(loss: Any = None, *, name: str | None = None) -> Any:
     _check_on_samples(_as_function(loss), name)
     function = _as_function(loss)  # a new instance, in which the samples have left no state
     BOX_LOSSES[name] = BoxLossSpec(partial(_apply, function), plugin=_defining_file(loss))
+    _REGISTERED.append(_defining_file(loss))
     return loss
 
 
@@ -73,6 +86,7 @@ def register_block(block: Any = None, *, has_width: bool = False, repeats_inside
     if name == HEAD or name in RESERVED_NAMES:
         raise IoULabError(f"a block cannot be called {name}, as a built-in one is. Rename the class.")
     BLOCKS[name] = BlockSpec(block, has_width=has_width, repeats_inside=repeats_inside, plugin=_defining_file(block))
+    _REGISTERED.append(_defining_file(block))
     return block
 
 
@@ -145,12 +159,15 @@ def load_plugins(paths: Iterable[Path], afresh: bool = False) -> None:
         if folder not in sys.path:
             sys.path.append(folder)  # for the modules beside the plugin; last, so that they hide no others
         modules_before = set(sys.modules)
+        registered_before = len(_REGISTERED)
         try:
             spec.loader.exec_module(module)
         except Exception as error:  # noqa: BLE001, a plugin can raise anything
             del sys.modules[spec.name]
             raise IoULabError(f"{path}, {_describe_failure(error, spec.origin)}") from None
-        _MODULES_LOADED_BY[path.resolve()] |= sys.modules.keys() - modules_before
+        effects = _EFFECTS[path.resolve()]
+        effects.modules |= sys.modules.keys() - modules_before
+        effects.defining_files.update(_REGISTERED[registered_before:])
 
 
 def _describe_failure(error: Exception, file: str | None) -> str:
@@ -177,17 +194,15 @@ def block_plugins(model: ModelSpec) -> list[str]:
 def plugin_sources(plugins: Sequence[Path], used: Collection[str] | None = None) -> dict[str, Path]:
     """Return the files of loaded plugins and of the local modules that they import, by name.
 
-    With `used`, a plugin is left out if it defines losses or blocks and none of them is in a file of those names. A
-    plugin that defines none can only be meant to change every run.
+    With `used`, a plugin is left out if it registers losses or blocks, and none of them is defined in a file of those
+    names. A plugin that registers none can only be meant to change every run.
     """
-    from ioulab.models.registry import BLOCKS
-
-    defining = {loss.plugin for loss in BOX_LOSSES.values()} | {block.plugin for block in BLOCKS.values()}
     sources: dict[str, Path] = {}
-    for plugin in plugins:
-        files = {plugin.name: plugin} | local_imports(plugin, _MODULES_LOADED_BY[plugin.resolve()])
-        file_names = {path.name for path in files.values()}
-        if used is None or file_names & set(used) or not file_names & defining:
+    for plugin, name in zip(plugins, unique_names([plugin.name for plugin in plugins]), strict=True):
+        effects = _EFFECTS[plugin.resolve()]
+        files = {name: plugin} | local_imports(plugin, effects.modules)
+        defining_files = effects.defining_files | {path.name for path in files.values()}
+        if used is None or not effects.defining_files or not defining_files.isdisjoint(used):
             sources |= files
     return sources
 

@@ -92,13 +92,13 @@ def test_runs_of_format_1_open_predict_and_resume(cli, tiny_data, val_images):
 @pytest.mark.parametrize("name", ["scratch", "tuned"])
 def test_a_study_of_format_1_is_reported_again_and_extended(cli, old_runs, name):
     study = old_runs / "compare" / name
-    runs = (study / "runs.csv").read_bytes()
+    runs = [run | {"views_AP": ""} for run in table(study / "runs.csv")]
     means = [(row["arm"], row["AP"], row["AP_sd"], row["AP_diff"]) for row in table(study / "summary.csv")]
     (study / "summary.csv").unlink()
     for _ in range(2):  # the second time, the record is of today's format
         outcome = cli("compare", "--resume", study, "--jobs", 1, "--noplots")
         assert (outcome.code, "to train" in outcome.out) == (0, False), outcome
-        assert (study / "runs.csv").read_bytes() == runs
+        assert table(study / "runs.csv") == runs
         assert [(row["arm"], row["AP"], row["AP_sd"], row["AP_diff"]) for row in table(study / "summary.csv")] == means
     outcome = cli("compare", "--resume", study, "--jobs", 1, "--seeds", 3, "--noplots", "--reuse")
     assert "4 of 6 runs are done already" in outcome.out

@@ -9,6 +9,8 @@ from conftest import ROOT, table
 
 from ioulab.config.options.training import ExecutorOptions, TrainOptions
 from ioulab.study import slurm as cluster
+from ioulab.study.code import Code
+from ioulab.study.shared_inputs import SharedInputs
 from ioulab.training.job import open_run
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
@@ -53,14 +55,17 @@ def test_a_queue_that_keeps_failing_ends_the_study(cli, slurm, monkeypatch):
     assert "squeue has failed 3 times in a row: controller is down" in outcome.err
 
 
-def write_visible_devices(_bench):
+def write_visible_devices(_worker):
     Path("visible").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
 
 
 def test_a_local_job_gets_its_gpu_from_among_the_visible_ones(cli, tiny_data, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2, GPU-abc")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
-    spec = open_run(TrainOptions(data=tiny_data, imgsz=64, device="cpu")).spec.with_settings(device="cuda:1")
-    jobs = cluster.SubmititPool([spec], None, ExecutorOptions(cluster="local"), Path("jobs"))
+    run = open_run(TrainOptions(data=tiny_data, imgsz=64, device="cpu"))
+    spec = run.spec.with_settings(device="cuda:1")
+    inputs_file = Path("inputs").absolute()
+    SharedInputs.of(run.data.dataset, None, Code.read(()), None).write(inputs_file)
+    jobs = cluster.SubmititPool([spec], inputs_file, ExecutorOptions(cluster="local"), Path("jobs"))
     list(jobs.run([write_visible_devices]))
     assert Path("visible").read_text() == "GPU-abc"

@@ -106,6 +106,38 @@ def test_another_torch_trains_again_unless_the_user_reuses_and_the_report_record
         assert re.search("of the 3 runs were reused.*torch", (STUDY / file).read_text(encoding="utf-8"))
 
 
+def test_reuse_takes_the_newest_runs_and_never_trains_under_other_code(cli, flags, monkeypatch):
+    flags += ["--seeds", 1]
+    for version in ("7", "8", "6"):
+        monkeypatch.setattr(torch, "__version__", version)
+        assert cli(*flags).code == 0
+    monkeypatch.setattr(torch, "__version__", "9")
+    assert "torch (from 6 to 9)" in cli(*flags, "--reuse", "--name", "new").out
+    for last in Path("runs").rglob("last.pt"):
+        last.unlink()
+    assert "reused" not in cli(*flags, "--reuse", "--task", "test").out
+
+
+def test_a_partial_loss_and_a_plugin_of_the_same_name_count_as_code(cli, flags):
+    Path("other").mkdir()
+    Path("other/plugin.py").write_text(PLUGIN.replace("mine", "other"))
+    text = f"{PLUGIN}\nimport functools\nioulab.register_box_loss(functools.partial(mine), name='part')\n"
+    Path("plugin.py").write_text(text)
+    flags += ["part", "mine", "--seeds", 1, "--plugin", "plugin.py", "other/plugin.py"]
+    assert cli(*flags).code == 0
+    Path("plugin.py").write_text(text.replace("return SCALE", "return 5 * SCALE"))
+    assert "plugin.py. So 2 runs" in cli(*flags).out
+
+
+def test_a_module_that_was_replaced_by_an_older_file_may_differ_from_memory(flags, monkeypatch):
+    monkeypatch.setattr("psutil.Process.create_time", lambda _: float("inf"))
+    plugins = (Path("plugin.py").absolute(),)
+    load_plugins(plugins)
+    assert not MAY_DIFFER_FROM_MEMORY(Code.read(plugins), plugins)
+    Path("my_losses/core.py").write_text("SCALE = 3")
+    assert MAY_DIFFER_FROM_MEMORY(Code.read(plugins), plugins)
+
+
 def test_a_run_that_stopped_halfway_is_never_finished_by_other_code(cli, flags, monkeypatch):
     assert cli(*flags, "--seeds", 1).code == 0
     (score,) = STUDY.glob("runs/*/score-val.json")

@@ -60,7 +60,7 @@ def test_automatic_seeds_end_with_an_answer(compare):
     assert [row["seeds"] for row in table(STUDY / "summary.csv")] == ["5", "3", "5", "5"]
     headline = re.search(r"Use ciou\. With 95% confidence, no other arm is better by more than (.*) mAP", outcome.out)
     assert f"at most {headline[1]} for eiou" in outcome.out
-    assert "raise --max-seeds" in outcome.out
+    assert "same command with --max-seeds 10." in outcome.out
     report = html.unescape((STUDY / "report.html").read_text(encoding="utf-8"))
     assert f"<h1>{headline[0]}" in report
     assert "cells/shapes.yaml, over 3 to 5 seeds. Model model.yaml" in report
@@ -70,6 +70,7 @@ def test_automatic_seeds_end_with_an_answer(compare):
     assert "65.0 ± 0.1" in report
 
     before = (STUDY / "summary.csv").read_bytes()
+    compare("--seeds", 4, "--name", "sibling", "--noplots", ciou=STEADY, iou=aps["iou"])
     assert "to train" not in compare("--seeds", "auto", "--max-seeds", 5, "--noplots", **aps).out
     assert (STUDY / "summary.csv").read_bytes() == before
     compare("--seeds", "auto", "--max-seeds", 6, "--noplots", **aps)
@@ -78,7 +79,9 @@ def test_automatic_seeds_end_with_an_answer(compare):
 
 def test_losses_that_do_not_matter_are_named_so_within_the_margin(compare):
     aps = {"ciou": STEADY, "eiou": shifted(STEADY, 0)}
-    assert re.search("does not matter here. Next, vary the image size", compare("--seeds", 3, "--noplots", **aps).out)
+    assert re.search(
+        "ciou and eiou does not matter here. Next, vary", compare("--seeds", 3, "--noplots", **aps).out
+    )
     assert "undecided" in compare("--seeds", 3, "--margin", 0.0001, "--noplots", **aps).out
 
 

@@ -39,7 +39,7 @@ def judged_seed_by_seed(scores, margin=POINT):
 
 def judged_automatically(scores, margin=POINT):
     looks = Looks()
-    rounds = looks.rounds(10)
+    rounds = looks.plan_rounds(10)
     counts = [rounds[0]] * len(scores)
     while True:
         for seeds in sorted(set(counts)):
@@ -173,9 +173,9 @@ def test_any_series_of_looks_spends_less_than_the_5_percent(seed):
 
 
 def test_the_rounds_and_their_even_shares():
-    assert Looks().rounds(10) == [3, 5, 7, 10]
-    assert Looks().rounds(2) == [2]
-    assert looks_at(4, 6).rounds(14) == [6, 8, 11, 14]
+    assert Looks().plan_rounds(10) == [3, 5, 7, 10]
+    assert Looks().plan_rounds(2) == [2]
+    assert Looks(rounds=(6,)).plan_rounds(14) == [6, 8, 11, 14]
     assert [look.margin_alpha for look in looks_at(*range(3, 11)).taken] == pytest.approx([ALPHA / 9] * 8)
 
 

@@ -24,6 +24,7 @@ CODE_FILE = "code.json"
 EDITS_SHOWN = 5
 # No run passes through these folders. Any other file of IoULab counts, so a new one is never forgotten.
 NOT_TRAINING = ("ioulab/cli/", "ioulab/exporting/", "ioulab/search/", "ioulab/simulation/", "ioulab/study/report/")
+_FIRST_DIGESTS: dict[Path, str] = {}  # of each file, when this process first read it
 
 
 def changed_input(what: object) -> IoULabError:
@@ -46,7 +47,10 @@ class Code:
     def read(cls, plugins: tuple[Path, ...]) -> Code:
         """Read IoULab's own code, and that of all the plugins."""
         files = _own_files() | plugin_sources(plugins)
-        return cls(files, {name: _source_digest(path) for name, path in files.items()}, str(torch.__version__))
+        digests = {name: _source_digest(path) for name, path in files.items()}
+        for name, path in files.items():
+            _FIRST_DIGESTS.setdefault(path, digests[name])
+        return cls(files, digests, str(torch.__version__))
 
     def of_run(self, spec: RunSpec) -> Code:
         """Return this code without the plugins that the run does not use. Ask before training, as it reads them."""
@@ -71,8 +75,10 @@ class Code:
     def may_differ_from_memory(self, plugins: tuple[Path, ...]) -> bool:
         """Tell whether a module was edited after this process began, as in a notebook, which keeps what it imported."""
         started = psutil.Process().create_time()
-        modules = [path for path in self.files.values() if path not in plugins]  # each run loads the plugins anew
-        return any(path.stat().st_mtime > started for path in modules)
+        modules = {name: path for name, path in self.files.items() if path not in plugins}  # a run loads those anew
+        # A copied file keeps its time of writing, and on Windows its other time too.
+        was_touched = any(max(path.stat().st_mtime, path.stat().st_ctime) > started for path in modules.values())
+        return was_touched or any(self.digests[name] != _FIRST_DIGESTS[path] for name, path in modules.items())
 
     def write(self, folder: Path) -> None:
         """Record the code in the folder of a run or a search."""
@@ -109,9 +115,6 @@ class CodeChanges:
         edits = {name for change in changes for name in change.edits}
         upgrades = {name for change in changes for name in change.upgrades}
         return cls(sorted(edits), sorted(upgrades))
-
-    def __len__(self) -> int:
-        return len(self.edits) + len(self.upgrades)
 
     def __str__(self) -> str:
         names = [*self.upgrades, *self.edits[:EDITS_SHOWN]]

@@ -59,11 +59,10 @@ class Study:
         with locked(folder.path):
             is_reopened = self._is_resumed_and_finished(folder, self.context)
             finder = RunFinder(folder.path, self.options.reuse or is_reopened, copies=not is_reopened)
-            has_record = (folder.path / RECORD).exists()
-            self._write_record(Looks.of_record(folder.read("study")) if has_record else Looks())
+            self._write_record(_recorded_looks(folder))
             self._log_plan()
             with contextlib.closing(Executor(self.context, folder.path, self.test_split)) as executor:
-                rounds = self._rounds(self.context, finder)
+                rounds = self._rounds(folder, self.context, finder)
                 outcome = rounds.run(lambda *needed: self._complete(executor, finder, *needed), self._write_record)
 
             from ioulab.study.report.outputs import publish  # matplotlib and tabulate are slow to import
@@ -77,6 +76,7 @@ class Study:
                 split=self.definition.split,
                 seeds=list(self.definition.seeds[: max(map(len, outcome.tasks))]),
                 seeds_are_automatic=self.options.seeds == "auto",
+                max_seeds=self.definition.max_seeds,
                 margin=self.definition.margin,
                 command=command_for(self.definition.repeating_options(folder.path, self.context.machine_settings())),
                 dataset_warnings=tuple(dict.fromkeys((*trained_on.warnings, *scored_on.warnings))),
@@ -88,8 +88,8 @@ class Study:
             raise IoULabError("every run diverged. Lower lr0 or the box gain, or check your own loss.")
         return result
 
-    def _rounds(self, context: StudyContext, finder: RunFinder) -> Rounds:
-        return Rounds(self.definition, context, self.arms, self.codes, self.score_name, finder)
+    def _rounds(self, folder: StudyFolder, context: StudyContext, finder: RunFinder) -> Rounds:
+        return Rounds(self.definition, context, self.arms, self.codes, self.score_name, finder, _recorded_looks(folder))
 
     def _contents(self, spec: RunSpec, key_of: KeyOf) -> list[str]:
         """Return the key of the study's question (its baseline, its split and any tuning), and those of its runs."""
@@ -116,7 +116,7 @@ class Study:
             return False
         finder = RunFinder(folder.path, accepts_other_code=True, copies=False)
         try:
-            self._rounds(context, finder).run(refuse_to_train, lambda _looks: None)
+            self._rounds(folder, context, finder).run(refuse_to_train, lambda _looks: None)
         except _RunIsMissingError:
             return False
         return True
@@ -125,9 +125,8 @@ class Study:
         state = {
             "automatic": self.context.machine_settings(),
             "contents": self._contents(self.context.spec, current_key),
-            "looks": looks.to_list(),
         }
-        self.folder.write(self.definition.to_dict() | state)
+        self.folder.write(self.definition.to_dict() | state | looks.to_dict())
 
     def _log_plan(self) -> None:
         settings = self.context.spec.settings
@@ -167,6 +166,10 @@ class Study:
                 progress.finish(task.folder)
                 ending = _ending(Score.read(task.score_file))
                 log.info("[%d/%d] %s: %s%s", count, len(missing), printable(task.label), ending, progress.time_left())
+
+
+def _recorded_looks(folder: StudyFolder) -> Looks:
+    return Looks.of_record(folder.read("study")) if (folder.path / RECORD).exists() else Looks()
 
 
 def _ending(score: Score) -> str:

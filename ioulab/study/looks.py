@@ -26,14 +26,14 @@ class Look:
     comparisons: int
     alpha: float  # that any arm is falsely called better or worse
     margin_alpha: float  # that one arm is falsely called equivalent, or that the bound on the other arms is wrong
-    is_automatic: bool = False  # a round of --seeds auto
 
 
 @dataclass(frozen=True)
 class Looks:
     """Holds a study's looks, in the order in which they were taken."""
 
-    taken: tuple[Look, ...] = ()
+    taken: tuple[Look, ...] = ()  # also by other studies, at the same runs
+    rounds: tuple[int, ...] = ()  # the seeds after each round of this study's latest command
 
     @classmethod
     def longest(cls, records: Iterable[StudyRecord]) -> Looks:
@@ -44,12 +44,13 @@ class Looks:
     def of_record(cls, record: StudyRecord) -> Looks:
         """Read a study's looks. Format 1 recorded none, so its number of seeds counts as its first."""
         if "looks" not in record:
-            return cls().including(record["options"]["seeds"] or SEEDS, len(record["arms"]) - 1, MAX_SEEDS)
-        return cls(tuple(Look(**look) for look in record["looks"]))
+            seeds = record["options"]["seeds"] or SEEDS
+            return cls(cls().including(seeds, len(record["arms"]) - 1, MAX_SEEDS).taken, (seeds,))
+        return cls(tuple(Look(**look) for look in record["looks"]), tuple(record["rounds"]))
 
-    def to_list(self) -> list[dict[str, object]]:
+    def to_dict(self) -> StudyRecord:
         """Return the looks as a study's record holds them."""
-        return [dataclasses.asdict(look) for look in self.taken]
+        return {"looks": [dataclasses.asdict(look) for look in self.taken], "rounds": list(self.rounds)}
 
     @property
     def comparisons(self) -> int:
@@ -59,6 +60,15 @@ class Looks:
     def at(self, seeds: int) -> Look:
         """Return the look at that many seeds."""
         return next(look for look in self.taken if look.seeds == seeds)
+
+    def catching_up(self, other: Looks, seeds: int) -> Looks:
+        """Return the history on which a look at that many seeds builds: another study's, if it goes on from this one.
+
+        A look that was taken already keeps its history, so that no later study changes a finished one's verdicts.
+        """
+        own_seeds = {look.seeds for look in self.taken}
+        goes_on = own_seeds <= {look.seeds for look in other.taken} and other.comparisons >= self.comparisons
+        return other if goes_on and seeds not in own_seeds else self
 
     def including(self, seeds: int, comparisons: int, max_seeds: int, is_automatic: bool = False) -> Looks:
         """Return these looks with one at that many seeds. To look at the same seeds again costs nothing.
@@ -78,16 +88,12 @@ class Looks:
         margin_alpha = (ALPHA - sum(look.margin_alpha for look in self.taken)) / shares
         if not self.taken and not is_automatic:
             alpha = FIRST_ALPHA
-        return Looks((*self.taken, Look(seeds, comparisons, alpha, margin_alpha, is_automatic)))
+        return Looks((*self.taken, Look(seeds, comparisons, alpha, margin_alpha)))
 
-    def rounds(self, max_seeds: int) -> Sequence[int]:
-        """Return the seeds after each round of --seeds auto.
-
-        The rounds start from the most seeds that the user has asked for by number, and repeat any earlier rounds.
-        """
-        looks = [look for look in self.taken if look.seeds <= max_seeds]
-        first = max((look.seeds for look in looks if not look.is_automatic), default=min(FIRST_ROUND, max_seeds))
-        earlier = sorted({first, *(look.seeds for look in looks if look.seeds > first)})
+    def plan_rounds(self, max_seeds: int) -> Sequence[int]:
+        """Return the seeds after each round of --seeds auto. They repeat the study's earlier rounds, and go on."""
+        first = min(FIRST_ROUND, max_seeds)
+        earlier = [seeds for seeds in self.rounds if first <= seeds <= max_seeds] or [first]
         return [*earlier, *_rounds_after(earlier[-1], max_seeds)]
 
 

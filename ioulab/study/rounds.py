@@ -50,14 +50,16 @@ class Rounds:
     codes: Mapping[str, Code]  # by the arm's name
     score_name: str
     finder: RunFinder
+    own_looks: Looks  # that the study's folder records
 
     def run(self, complete: Complete, record: Callable[[Looks], None]) -> Outcome:
         """Have every run completed that the study needs. `record` is given the looks after each round."""
         definition = self.definition
         arms, gain_scores = self._tune_gains(complete) if definition.options.tune_gain else (self.arms, {})
         is_automatic = definition.options.seeds == "auto"
-        looks = self._earlier_looks(arms)
-        rounds = looks.rounds(definition.max_seeds) if is_automatic else [len(definition.seeds)]
+        shared_looks = self._shared_looks(arms)
+        looks = self.own_looks
+        rounds = looks.plan_rounds(definition.max_seeds) if is_automatic else [len(definition.seeds)]
         tasks: list[list[RunTask]] = [[] for _ in arms]
         scores: list[list[Score]] = [[] for _ in arms]
         counts = [rounds[0] for _ in arms]
@@ -66,8 +68,9 @@ class Rounds:
             for arm_scores, arm_tasks in zip(scores, tasks, strict=True):
                 arm_scores += [Score.read(task.score_file) for task in arm_tasks[len(arm_scores) :]]
             for seeds in sorted(set(counts)):
+                looks = looks.catching_up(shared_looks, seeds)
                 looks = looks.including(seeds, len(arms) - 1, definition.max_seeds, is_automatic)
-            record(looks)
+            record(dataclasses.replace(looks, rounds=tuple(seeds for seeds in rounds if seeds <= max(counts))))
             if is_automatic:
                 counts = self._next_counts(scores, looks, rounds)
         return Outcome(arms, tasks, scores, gain_scores, looks)
@@ -88,7 +91,7 @@ class Rounds:
                     new_tasks.append(arm_tasks[-1])
         return _distinct(new_tasks)
 
-    def _earlier_looks(self, arms: Sequence[Arm]) -> Looks:
+    def _shared_looks(self, arms: Sequence[Arm]) -> Looks:
         """Return the looks that have been taken at these runs, by this study or by another that shares two arms."""
         first_runs = {self._task(arm, self.definition.seeds[0]).folder.name for arm in arms}
         return Looks.longest(
@@ -101,7 +104,7 @@ class Rounds:
         label = f"{arm.name} seed {seed}"
         spec = self.context.spec.with_hyp(arm.hyp, seed)
         code = self.codes[arm.name]
-        folder = self.finder.folder(label, (spec.key, self.context.format1_key(spec)), code)
+        folder = self.finder.folder(label, (spec.key, self.context.format1_key(spec)), code, self.score_name)
         return RunTask(label, spec, code, folder, self.definition.split, folder / self.score_name)
 
     def _tuning_task(self, arm: Arm) -> RunTask:
@@ -110,7 +113,7 @@ class Rounds:
         whole = self.context.spec.with_hyp(arm.hyp, TUNING_SEED)
         spec = dataclasses.replace(whole, digests=self._tuning_digests)
         code = self.codes[arm.name]
-        folder = self.finder.folder(label, (spec.key, self.context.format1_key(whole, TUNING)), code)
+        folder = self.finder.folder(label, (spec.key, self.context.format1_key(whole, TUNING)), code, VAL_SCORE)
         return RunTask(label, spec, code, folder, TUNING, folder / VAL_SCORE)
 
     @cached_property

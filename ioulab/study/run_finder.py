@@ -5,8 +5,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ioulab.study.code import Code, CodeChanges
+from ioulab.study.score import Score
 from ioulab.study.store import RUNS
 from ioulab.system.files import building, safe_name
+from ioulab.training.run_folder import RunFolder
+
+SCORES = "score-*.json"
 
 
 class RunFinder:
@@ -24,31 +28,37 @@ class RunFinder:
         self.of_other_code: dict[Path, CodeChanges] = {}  # by the folder of such a run that was taken all the same
         self._found: dict[str, Path] = {}  # arms that are alike share their runs
 
-    def folder(self, label: str, keys: Sequence[str], code: Code) -> Path:
+    def folder(self, label: str, keys: Sequence[str], code: Code, score_name: str) -> Path:
         """Return the folder of the run that goes by any of these keys. A new one is named by the first."""
         ending = f"-{code.digest}-{keys[0]}"
         if ending not in self._found:
             new_folder = self.runs / (safe_name(label.replace(" ", "-")) + ending)
-            self._found[ending] = self._find(keys, code, ending, new_folder)
+            stored = self._stored(keys)
+            same = next((run for run in stored if run.name.endswith(ending)), None)
+            other = next((run for run in stored if _needs_no_training(run, score_name)), None)
+            self._found[ending] = self._in_study(same) if same else self._without_same_code(other, code, new_folder)
         return self._found[ending]
 
-    def _find(self, keys: Sequence[str], code: Code, ending: str, new_folder: Path) -> Path:
-        own = [run for key in keys for run in sorted(self.runs.glob(f"*-{key}"))]
+    def _stored(self, keys: Sequence[str]) -> list[Path]:
+        """Return this study's runs of those keys, and then other studies' finished ones.
+
+        The newest come first: older code may have had a fault that the user has mended since.
+        """
+        own = [run for key in keys for run in self.runs.glob(f"*-{key}")]
         project = self.runs.parent.parent
-        others = [run for key in keys for run in sorted(project.glob(f"*/{RUNS}/*-{key}"))] if self.copies else []
-        # A run that stopped halfway goes on only in its own study and with its own code.
-        usable = [run for run in own if run.name.endswith(ending) or _is_finished(run)]
-        usable += filter(_is_finished, others)
-        for run in usable:
-            if run.name.endswith(ending):
-                return self._in_study(run)
-        if not usable:
+        others = [run for key in keys for run in project.glob(f"*/{RUNS}/*-{key}")] if self.copies else []
+        finished_others = filter(_is_finished, others)
+        return [run for runs in (own, finished_others) for run in sorted(runs, key=_scored_at, reverse=True)]
+
+    def _without_same_code(self, other: Path | None, code: Code, new_folder: Path) -> Path:
+        """Return the run that other code trained, if there is one and that is accepted, or else the new folder."""
+        if other is None:
             return new_folder
         if not self.accepts_other_code:
-            self.passed_over[new_folder] = min(map(code.changes_since, usable), key=len)
+            self.passed_over[new_folder] = code.changes_since(other)
             return new_folder
-        folder = self._in_study(usable[0])
-        self.of_other_code[folder] = code.changes_since(folder)
+        folder = self._in_study(other)
+        self.of_other_code[folder] = code.changes_since(other)
         return folder
 
     def _in_study(self, run: Path) -> Path:
@@ -68,4 +78,15 @@ def holds_other_code(study: Path, codes: Iterable[Code]) -> bool:
 
 
 def _is_finished(run: Path) -> bool:
-    return any(run.glob("score-*.json"))
+    return any(run.glob(SCORES))
+
+
+def _scored_at(run: Path) -> int:
+    return min((score.stat().st_mtime_ns for score in run.glob(SCORES)), default=0)
+
+
+def _needs_no_training(run: Path, score_name: str) -> bool:
+    """Tell whether the run has that score, or the finished weights from which to compute it."""
+    if (run / score_name).exists():
+        return True
+    return RunFolder(run).last.exists() and any(not Score.read(score).diverged for score in run.glob(SCORES))

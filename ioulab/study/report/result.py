@@ -33,6 +33,7 @@ class StudyInfo:
     split: str
     seeds: list[int]  # of the arm that has the most
     seeds_are_automatic: bool
+    max_seeds: int
     margin: float
     command: str  # that repeats the study
     dataset_warnings: tuple[str, ...]

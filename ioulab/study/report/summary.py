@@ -139,7 +139,8 @@ def runs_csv(study: StudyResult) -> str:
     """Return the text of runs.csv, which has a row per run."""
     rows = []
     for arm in study.arms:
-        for seed, score, weights in zip(study.info.seeds, arm.scores, arm.weights, strict=False):
+        runs = zip(study.info.seeds, arm.scores, arm.weights, arm.judged_ap.tolist(), strict=False)
+        for seed, score, weights, judged_ap in runs:
             row: dict[str, object] = {
                 "arm": arm.name,
                 "recipe": _recipe(arm),
@@ -152,6 +153,7 @@ def runs_csv(study: StudyResult) -> str:
                 row[key] = None if value < 0 else value  # COCO gives -1 for a size with no objects
             row["seconds"] = round(sum(epoch[SECONDS] for epoch in score.history))
             row["weights"] = weights.relative_to(study.folder).as_posix()
+            row["views_AP"] = None if study.basis is Basis.PLAIN or score.diverged else judged_ap
             rows.append(row)
     return _csv(rows)
 

@@ -83,8 +83,9 @@ def findings(study: StudyResult) -> Iterator[str]:
     if equivalent := study.with_verdict("equivalent"):
         margin = f"{POINTS * study.info.margin:g} mAP point{'' if study.info.margin == 1 / POINTS else 's'}"
         yield f"{_names(equivalent)} {_is_or_are(equivalent)} equivalent to {baseline}: within {margin} of it."
-        if len(equivalent) == len(study.compared):
-            yield f"So the choice among these arms does not matter here. Next, vary {WHAT_TO_VARY}."
+        if study.choice is study.baseline and not study.with_verdict(UNDECIDED):
+            among = _names([study.baseline, *equivalent])
+            yield f"So the choice among {among} does not matter here. Next, vary {WHAT_TO_VARY}."
     yield from _undecided(study)
 
 
@@ -101,8 +102,10 @@ def _undecided(study: StudyResult) -> Iterator[str]:
     ]
     if bounds:
         yield f"The gain over {study.choice.name}, in mAP points, is at most {listed(bounds)}."
-    flag = "raise --max-seeds" if study.info.seeds_are_automatic else "add --seeds auto"
-    yield f"To learn more, {flag}. No run is trained twice."
+    flags = [] if study.info.seeds_are_automatic else ["--seeds auto"]
+    if seeds >= study.info.max_seeds:
+        flags.append(f"--max-seeds {2 * seeds}")
+    yield f"To learn more, give the same command with {' '.join(flags)}. No run is trained twice."
 
 
 def caveats(study: StudyResult) -> Iterator[str]:
