@@ -268,6 +268,47 @@ def test_an_unread_folder_of_a_split_is_not_background():
         read()
 
 
+def test_label_studio_takes_the_punctuation_out_of_an_uploads_name():
+    write_images("photos", ["crack (1).jpg", "crack (2).jpg"])
+    task = cases.studio_task("/data/upload/1/0a1b2c3d-crack_2.jpg", [cases.studio_region("cat", 1, 1, 9, 9)])
+    write(Path("export.json"), json.dumps([task]))
+    assert_boxes(read()[0], {"crack (2).jpg": [("cat", 1, 1, 9, 9)]})
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "words"),
+    [
+        ("train/cars.tfrecord", "", "cars.tfrecord holds TFRecord"),
+        ("data/train-00000.parquet", "", "00000.parquet seems to hold labels"),
+        ("a.json", cases.labelme_boxes(BOXES["a.jpg"]), "a.json holds labels, but there are no images"),
+        ("default.json", json.dumps({"categories": {}, "items": [{"label_id": 0}] * 20_000}), "holds Datumaro"),
+    ],
+    ids=["TFRecord", "Parquet", "labelme", "Datumaro"],
+)
+def test_a_label_file_with_no_images_is_named(file, text, words):
+    write(Path(file), text)
+    with pytest.raises(IoULabError, match=words):
+        read()
+
+
+def test_coco_files_are_found_among_many_other_json_files():
+    write_images(".")
+    for number in range(150):
+        write(Path(f"{number}.json"), "{}")
+    for split, name in (("train", "a.jpg"), ("val", "b.jpg")):
+        document = {"images": [{"id": 1, "file_name": name}], "annotations": [], "categories": [{"id": 1, "name": "a"}]}
+        write(Path(f"{split}.json"), json.dumps(document))
+    assert sizes_of(read()[0]) == {"train": 1, "val": 1}
+
+
+def test_a_list_of_a_few_images_is_a_note():
+    cases.yolo(".", ".")
+    write(Path("blurry.txt"), "a.jpg\n")
+    assert_boxes(read()[0], BOXES)
+    write(Path("blurry.txt"), "a.jpg\nb.jpg\n")
+    assert sizes_of(read()[0]) == {"train": 2}
+
+
 def test_a_neighbouring_dataset_is_not_searched_for_labels():
     cases.cvat()
     write_images("fish_images")
@@ -318,6 +359,9 @@ def test_keypoints_are_never_taken_for_polygons(points):
         {"valid_parts": None, "broken_parts": None},
         {"train": "train", "val": "val", "test_tube": None},
         {"train": "train", "train_extra": "train"},
+        {"fish/images": None, "fish_val/images": "val"},
+        {"fish.json": None, "fish_test.json": "test"},
+        {"tube": None, "test_tube": None},
         {"trainset": "train", "ValImages": "val", "test-dev2017": "test"},
         {"Drone-DET-train": "train", "Drone-DET-test-dev": "test", "Drone-DET-test-challenge": None},
         {"train_fish": "train", "test_fish": "test", "val_night": "val"},

@@ -4,6 +4,7 @@ import re
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -14,6 +15,7 @@ from pycocotools.coco import COCO
 
 from ioulab.datasets import relatives, thumbnails
 from ioulab.datasets.file_names import named_copies, numbered_series
+from ioulab.datasets.held_out import Trained, held_out_marks, with_unseen_val
 from ioulab.datasets.loading import load_all_splits, load_dataset
 from ioulab.datasets.records import SPLITS
 from ioulab.datasets.scan_report import ScanReport
@@ -128,6 +130,14 @@ def test_the_frames_of_a_clip_stay_on_one_side(name):
         ("MVI_20011_img00001.jpg", "MVI_20011_img00002.jpg", True),
         ("seq-03/000001.jpg", "seq-03/000002.jpg", True),
         ("seq-03/000001.jpg", "seq-04/000002.jpg", False),
+        ("train/video1/1.jpg", "val/video1/2.jpg", True),
+        ("train/video1/1.jpg", "val/video1/1.jpg", False),
+        ("video1/images/1.jpg", "video1/images/2.jpg", True),
+        ("train/images/frame_1.jpg", "valid/images/frame_2.jpg", True),
+        ("walk/frame_1.jpg", "run/frame_2.jpg", False),
+        ("walk_frame_0012_0.48s.jpg", "walk_frame_0013_0.52s.jpg", True),
+        ("frame_0012_cam1.jpg", "frame_0013_cam1.jpg", True),
+        ("frame_0012_video1.jpg", "frame_0013_video2.jpg", False),
         ("IMG_0001.jpg", "IMG_0002.jpg", False),
         ("raccoon-12.jpg", "raccoon-13.jpg", False),
         ("BloodImage_00012.jpg", "BloodImage_00013.jpg", False),
@@ -146,6 +156,10 @@ def test_names_that_make_a_clip(first, second, is_clip):
         ("cat.JPG", "cat_JPG.rf.1b.jpg", True),
         ("cat_jpg.rf.0a.jpg", "cat_jpg-rf-0a_jpg.rf.1b.jpg", True),
         ("cat.jpg", "cat_aug3.jpg", True),
+        ("cat.jpg", "aug_3_cat.jpg", True),
+        ("cat.jpg", "cat_flip_rot15.jpg", True),
+        ("P0001__1024__0___0.png", "P0001__1024__0___824.png", True),
+        ("P0001__1024__0___0.png", "P0002__1024__0___0.png", False),
         ("cat_jpg.rf.0a.jpg", "cat2_jpg.rf.0a.jpg", False),
         ("train/1.jpg", "val/1.jpg", False),
         ("cam_aug_12.jpg", "cam_aug_13.jpg", False),
@@ -168,6 +182,37 @@ def test_a_fixed_cameras_scenes_are_neither_copies_nor_a_clip(kind):
         else:
             scene(path, view, corner, 3 if kind == "tiny objects" else OBJECT_SIDE)
     assert leaks("data") == []
+
+
+@pytest.mark.parametrize("name", ["take_{}/frame_{:04}.png", "take_{}/{:04}.png"])
+@pytest.mark.usefixtures("cli")
+def test_clips_in_folders_may_start_at_any_frame(name):
+    for seed in range(5):
+        clip(lambda frame, seed=seed: Path("data", name.format(seed, frame + seed)), seed, frames=8)
+    val = load_dataset(Path("data"), ("train", "val")).splits["val"]
+    assert list(Counter(record.path.parent for record in val).values()) == [8]
+
+
+@pytest.mark.usefixtures("cli")
+def test_only_held_out_images_of_a_part_of_the_training_data_are_unseen(caplog):
+    for number in range(60):
+        photo(f"data/day{number // 15}/IMG_{number % 15}.png", number)
+    whole = load_dataset(Path("data"), ("train", "val"))
+    model = Trained(Path("best.pt"), SimpleNamespace(data=whole.source, held_out=held_out_marks(whole)))
+
+    def unseen(data):
+        dataset = with_unseen_val(load_all_splits(Path(data), ScanReport()), [model])
+        return dataset and [record.path.name for record in dataset.splits["val"]]
+
+    for day in sorted(Path("data").iterdir()):
+        held_out = [record.path.name for record in whole.splits["val"] if record.path.parent.name == day.name]
+        assert unseen(day) == (held_out or None)
+        if len(held_out) > 1:
+            assert unseen(shutil.copytree(day, day.name)) == held_out
+    for folder, is_warned in (("data/later", True), ("data/test/images", False)):
+        photos(folder, range(100, 103))
+        caplog.clear()
+        assert (unseen(folder), "may have trained" in caplog.text) == (None, is_warned)
 
 
 def test_one_clip_is_still_split_with_a_warning(cli):
@@ -342,6 +387,14 @@ def test_val_reports_a_leak_into_the_test_split(cli, trained):
     shutil.copytree("data/train", "data/test")
     outcome = cli("val", "--weights", trained / "exp/weights/best.onnx", "--data", "data", "--task", "test")
     assert re.search(r"Test images are also training images.*\(3\):\n.*IMG_0000.png = ", outcome.err)
+
+
+@pytest.mark.slow
+def test_val_says_when_it_scores_a_train_split(cli, trained):
+    photos("data/train", range(2))
+    photos("data/test", range(2, 4))
+    outcome = cli("val", "--weights", trained / "exp/weights/best.onnx", "--data", "data", "--task", "speed")
+    assert re.search("2 images of its train split are scored.*--task test", outcome.err)
 
 
 @pytest.mark.slow

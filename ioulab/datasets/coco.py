@@ -15,6 +15,7 @@ from ioulab.datasets.records import RecordGroup
 from ioulab.datasets.repair import RawBox, check_stated_size, is_true, make_record, parse_number
 from ioulab.datasets.scan_cache import read_with_cache
 from ioulab.datasets.scan_report import ScanReport
+from ioulab.datasets.unread_formats import not_read_message, unread_format
 from ioulab.errors import IoULabError
 from ioulab.system.concurrency import progress
 
@@ -94,6 +95,8 @@ def _parse(path: Path) -> dict[str, list[JsonObject]]:
 def _checked_section(document: object, section: str, path: Path) -> list[JsonObject]:
     entries = document.get(section) if isinstance(document, dict) else None
     if not isinstance(entries, list):
+        if unread_format(path):  # a long file of Datumaro's starts like COCO
+            raise IoULabError(not_read_message(path))
         raise IoULabError(f'{path} is not a COCO detection file: it has no list of "{section}".')
     keys = REQUIRED_KEYS[section]
     for number, entry in enumerate(entries, 1):

@@ -1,6 +1,7 @@
 """The config of a dataset that is given as a folder, from the layouts that labelling tools and benchmarks use."""
 
 import dataclasses
+import logging
 import os
 import re
 from collections import defaultdict
@@ -15,17 +16,24 @@ from ioulab.datasets.documents import NUMBER, file_start, first_rows
 from ioulab.datasets.label_finder import CLASS_LISTS, IMAGE_FOLDER
 from ioulab.datasets.label_formats import new_label_finder
 from ioulab.datasets.label_search import DEPTH, annotation_files, possible_label_files
-from ioulab.datasets.lists import IMAGE_LINE, listed_images, starts_with_image
-from ioulab.datasets.paths import FolderTree, moved_paths, numbered_lines, walk
+from ioulab.datasets.lists import IMAGE_LINE, is_keras_list, listed_images, starts_with_image
+from ioulab.datasets.paths import FolderTree, images_under, moved_paths, numbered_lines, walk
 from ioulab.datasets.per_image import choose_labels
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.datasets.split_names import SPLIT_WORDS, group_by_split, split_mentioned_by, split_named_by, splits_of
-from ioulab.datasets.unread_formats import LABEL_SUFFIXES, may_hold_boxes, unread_format
+from ioulab.datasets.unread_formats import (
+    LABEL_SUFFIXES,
+    OPAQUE_SUFFIXES,
+    may_hold_boxes,
+    not_read_message,
+    unread_format,
+)
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import is_image_name
 from ioulab.schema import TRUTH
 from ioulab.system.yaml_files import NOTHING, read_yaml
 
+log = logging.getLogger(__name__)
 Splits = dict[str, list[SplitSource]]
 SPLIT_KEY = re.compile(rf"(?i)(?:^|[\r\n{{])\W*({'|'.join(SPLIT_WORDS)})\W*:")  # as 'train:' in a yaml
 FOLD = re.compile(r"(?i)(.*[_ -])?(k?fold|cv)[_ -]?\d+")
@@ -171,7 +179,11 @@ def _with_darknet_file(config: DatasetConfig, data_file: Path, tree: FolderTree)
 
 
 def _splits_from_list_files(root: Path, names: list[str]) -> Splits:
-    groups = group_by_split(_list_files(root, names), root)
+    lists = _list_files(root, names)
+    if lists and _are_notes(lists, root):
+        log.warning("%s: most labelled images are not on it, so it is taken for a note.", lists[0])
+        return {}
+    groups = group_by_split(lists, root)
     if any(len(paths) > 1 and _are_alternatives(paths, groups) for paths in groups.values()):
         shown = "; ".join(
             f"for {split}, {', '.join(path.name for path in paths[:5])}" for split, paths in groups.items()
@@ -195,6 +207,15 @@ def _is_list(path: Path) -> bool:
     return bool(split_mentioned_by([path.stem])) or any(map(os.path.isfile, images))
 
 
+def _are_notes(lists: list[Path], root: Path) -> bool:
+    """Tell whether lists like `blurry.txt` only remark on a few of the labelled images."""
+    if any(split_mentioned_by([path.stem]) or is_keras_list(path) for path in lists):
+        return False
+    found = new_label_finder().find(images_under(root))
+    labelled_count = max((sum(map(bool, files)) for files in found.values()), default=0)
+    return 2 * sum(len(numbered_lines(path)) for path in lists) < labelled_count
+
+
 def _are_alternatives(paths: list[Path], groups: dict[str, list[Path]]) -> bool:
     """Tell whether one split's lists are choices, such as folds. Parts of one split share no image with any list."""
     lines = {path: {line for _, line in numbered_lines(path)} for group in groups.values() for path in group}
@@ -206,10 +227,8 @@ def _with_image_folders(config: DatasetConfig, tree: FolderTree) -> DatasetConfi
     """Return the config with the splits that the image folders are named for, or else the annotation files."""
     root = config.root
     images = _images_by_folder(root)
-    if not images and (files := annotation_files(tree)):
-        raise IoULabError(f"{files[0]} holds labels, but there are no images in {root}. Copy the images into it.")
     if not images:
-        raise IoULabError(f"no images in {root}. Give a data yaml, or the folder that holds the images and labels.")
+        raise IoULabError(_why_no_images(root, tree))
     folder_splits = splits_of(images, root)
     _check_not_folds(root, [folder for folder, split in folder_splits.items() if split == "train"])
     if not any(folder_splits.values()):
@@ -226,6 +245,17 @@ def _with_image_folders(config: DatasetConfig, tree: FolderTree) -> DatasetConfi
     }
     pooled = tuple(folder for folder in groups.get("train", ()) if not folder_splits[folder])
     return dataclasses.replace(config, splits=splits, pooled_folders=pooled if len(pooled) > 1 else ())
+
+
+def _why_no_images(root: Path, tree: FolderTree) -> str:
+    """Return the error message for a folder with no images. Some formats keep them inside the label file."""
+    readable = annotation_files(tree)
+    files = readable or list(filter(may_hold_boxes, possible_label_files(tree)))
+    if not files:
+        return f"no images in {root}. Give a data yaml, or the folder that holds the images and labels."
+    if not readable and (unread_format(files[0]) or files[0].suffix.lower() in OPAQUE_SUFFIXES):
+        return not_read_message(files[0])
+    return f"{files[0]} holds labels, but there are no images in {root}. Copy the images into it."
 
 
 def _images_by_folder(root: Path) -> dict[Path, list[Path]]:

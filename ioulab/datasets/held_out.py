@@ -15,6 +15,7 @@ from ioulab.checkpoints.metadata import ModelMeta
 from ioulab.datasets.file_names import photo_name
 from ioulab.datasets.likeness import relative_boxes
 from ioulab.datasets.records import Dataset, Record
+from ioulab.datasets.split_names import split_mentioned_by
 from ioulab.datasets.splits import hold_out, hold_out_ungrouped
 from ioulab.errors import IoULabError
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 Divider = Callable[[Dataset], Dataset]  # it makes a val split from the train split
 VAL_IMAGES = "val_images.txt"
 DIGEST_BYTES = 6
+LEAST_SHARE_IN_A_PART = 0.1  # a part of a run's dataset has about twice this share of held-out images
 
 
 class _Mark(NamedTuple):
@@ -97,25 +99,38 @@ def _holding_out(dataset: Dataset, indices: set[int]) -> Dataset:
 
 def _held_out_by(model: Trained, dataset: Dataset) -> set[int]:
     """Return the indices of the images that the model's run held out, or none if it trained on another dataset."""
-    is_same_place = model.meta.data is not None and model.meta.data.resolve() == dataset.source.resolve()
+    trained_on = model.meta.data.resolve() if model.meta.data else None
+    is_same_place = dataset.source.resolve() == trained_on
     if model.meta.held_out is None:
         found = _held_out_by_earlier_release(model, dataset, is_same_place)
-        shares_images = False
+        may_overlap = is_same_place
     else:
         stored = _parsed(model.meta.held_out)
         marks = _marks(dataset.splits["train"])
         # Other datasets have the same file names, but not the same boxes.
         labelled = {(mark.name, mark.boxes) for mark in stored if mark.boxes}
-        shares_images = any((mark.name, mark.boxes) in labelled for mark in marks)
-        has_the_names = _has_most("name", stored, marks)
-        is_same_data = is_same_place or _has_most("boxes", stored, marks) or (shares_images and has_the_names)
-        found = _find(stored, marks) if is_same_data else set()
-    if not found and (is_same_place or shares_images):
+        certain = {index for index, mark in enumerate(marks) if (mark.name, mark.boxes) in labelled}
+        is_subfolder = bool(stored) and _is_among_training_folders(dataset.source.resolve(), trained_on)
+        is_part = is_subfolder or len(certain) >= LEAST_SHARE_IN_A_PART * len(marks)
+        if is_same_place or _has_most("boxes", stored, marks):
+            found = _find(stored, marks)
+        elif is_part:  # a name alone may be that of a held-out image in another part
+            found = certain
+        else:
+            found = _find(stored, marks) if certain and _has_most("name", stored, marks) else set()
+        may_overlap = is_same_place or is_subfolder or bool(certain)
+    if may_overlap and not found:
         log.warning(
             "%s may have trained on some of these images, and which ones cannot be told. Its scores may be too high.",
             model.path,
         )
     return found
+
+
+def _is_among_training_folders(folder: Path, trained_on: Path | None) -> bool:
+    if trained_on is None or trained_on not in folder.parents:
+        return False
+    return split_mentioned_by(folder.relative_to(trained_on).parts) != "test"
 
 
 def _has_most(field: str, stored: Sequence[_Mark], marks: Sequence[_Mark]) -> bool:

@@ -15,6 +15,7 @@ from ioulab.datasets.unread_formats import LABEL_SUFFIXES, may_hold_boxes, not_r
 
 DEPTH = 4  # enough to reach VOCdevkit/VOC2007/ImageSets/Main
 MOST_ANNOTATION_FILES = 100  # a folder with more files of one suffix has a file for each image
+ANNOTATION_FILE_NAME = re.compile(r"(?i)annot|instances|coco|result|project|train|val|test")
 BETWEEN_NAMES = re.compile(r'["/\\,;\t\n]')
 
 
@@ -25,7 +26,9 @@ def possible_label_files(tree: FolderTree) -> Iterator[Path]:
         for name in names:
             if name.lower().endswith(LABEL_SUFFIXES) and name not in CLASS_LISTS:
                 names_by_suffix[name.rpartition(".")[2]].append(name)
-        for same_suffix in names_by_suffix.values():
+        for suffix, same_suffix in names_by_suffix.items():
+            if suffix == "json" and len(same_suffix) > MOST_ANNOTATION_FILES:  # a COCO file may lie among labelme's
+                same_suffix.sort(key=lambda name: (not ANNOTATION_FILE_NAME.search(name), len(name)))
             yield from (folder / name for name in same_suffix[:MOST_ANNOTATION_FILES])
 
 

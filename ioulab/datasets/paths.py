@@ -14,6 +14,7 @@ from ioulab.system.run_folders import RUN_MARK
 
 TEXT_BYTE_LIMIT = 1 << 30
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio puts it before the name of a file that it is given
+PUNCTUATION = re.compile(r"[^-\w.]")  # Label Studio takes it out of that name
 FolderTree = dict[Path, list[str]]  # the file names in each folder
 
 
@@ -31,10 +32,11 @@ def absolute_path(path: Path) -> Path:
 def plain_stem(name: str) -> str:
     """Return a name without an image's suffix, and without what tools and file systems change in a name.
 
-    Addresses are percent-encoded, uploads get '_' for a space, and macOS takes accents off their letters.
+    Addresses are percent-encoded, and macOS takes accents off their letters. Uploads get '_' for a space, and lose
+    their punctuation.
     """
     stem = name.rpartition(".")[0] if "." in name and is_image_name(name) else name
-    return unicodedata.normalize("NFC", unquote(stem)).replace(" ", "_")
+    return PUNCTUATION.sub("", unicodedata.normalize("NFC", unquote(stem)).replace(" ", "_"))
 
 
 def read_bytes(path: Path, byte_limit: int) -> bytes:

@@ -55,18 +55,22 @@ def _mention(names: Sequence[str]) -> _Mention | None:
     if split := split_named_by(names):
         return _Mention(split, (), ())
     for name in names:
-        words = tuple(word for word in WORD.findall(name.lower()) if not re.fullmatch(FILLER, word))
+        words = _words(name)
         for index, word in enumerate(words):
             if word in SPLIT_OF_WORD:
                 return _Mention(SPLIT_OF_WORD[word], words[:index], words[index + 1 :])
     return None
 
 
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(word for word in WORD.findall(name.lower()) if not re.fullmatch(FILLER, word))
+
+
 def splits_of(paths: Iterable[Path], root: Path) -> dict[Path, str | None]:
     """Return the split that each path is named for.
 
-    A name that says more, like 'fish_val', counts only beside a plain name or one for another split. Many things
-    start with 'test', so 'test_tube' counts only beside a name like 'train_tube'.
+    A name that says more, like 'fish_val', counts only beside a plain name, one for another split, or 'fish'.
+    Many things start with 'test', so 'test_tube' counts only beside a name like 'train_tube'.
     """
     mentions = {path: _mention(path.relative_to(root).parts) for path in paths}
     splits_by_other_words = defaultdict(set)
@@ -74,12 +78,16 @@ def splits_of(paths: Iterable[Path], root: Path) -> dict[Path, str | None]:
         splits_by_other_words[mention.before, mention.after].add(mention.split)
     mentioned_splits = set().union(*splits_by_other_words.values())
 
+    unmentioned = (path for path, mention in mentions.items() if not mention)
+    other_names = {_words(name) for path in unmentioned for name in path.relative_to(root).parts}
+
     def counts(mention: _Mention) -> bool:
         if not mention.before and not mention.after:
             return True
         if mention.split == "test" and mention.after:
             return len(splits_by_other_words[mention.before, mention.after]) > 1
-        return len(mentioned_splits) > 1 or ((), ()) in splits_by_other_words
+        has_namesake = mention.before + mention.after in other_names
+        return has_namesake or len(mentioned_splits) > 1 or ((), ()) in splits_by_other_words
 
     return {path: mention.split if mention and counts(mention) else None for path, mention in mentions.items()}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ioulab.config.options.inference import ValOptions
 from ioulab.datasets.held_out import with_unseen_val
-from ioulab.datasets.loading import load_dataset
+from ioulab.datasets.loading import load_dataset, read_dataset_config
 from ioulab.datasets.records import Dataset, Record
 from ioulab.errors import IoULabError
 from ioulab.evaluation import report
@@ -110,7 +110,14 @@ def _load_split(options: ValOptions, models: list[LoadedModel]) -> Dataset:
         if divided := with_unseen_val(dataset, [model.trained() for model in models]):
             return divided
         images = dataset.splits["train"]
-        log.info("The dataset has no val split, so all its %d images are scored.", len(images))
+        if "test" in read_dataset_config(dataset.source).splits:
+            log.warning(
+                "The dataset has no val split, so the %d images of its train split are scored. If the model was "
+                "trained on those, its scores are too high: add --task test.",
+                len(images),
+            )
+        else:
+            log.info("The dataset has no val split, so all its %d images are scored.", len(images))
         return dataclasses.replace(dataset, splits={split: images})
 
     return load_dataset(options.data or _training_data(models), (split,), options.skip_bad, divide)
