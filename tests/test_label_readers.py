@@ -301,6 +301,48 @@ def test_coco_files_are_found_among_many_other_json_files():
     assert sizes_of(read()[0]) == {"train": 1, "val": 1}
 
 
+@pytest.mark.parametrize(
+    ("stray", "text"), [("a.txt", ""), ("a.txt", "blurry"), ("a.txt", "0 .5 .5 .1 .1"), ("a.xml", "<camera/>")]
+)
+def test_a_stray_file_beside_an_image_does_not_hide_the_annotation_files(stray, text):
+    write_images("images")
+    write(Path("images", stray), text)
+    write(Path("boxes.csv"), cases.csv_text())
+    dataset, reported = read()
+    assert_boxes(dataset, BOXES)
+    assert "passed over" in reported
+    write(Path("train.csv"), cases.csv_text(["a.jpg", "b.jpg"]))
+    write(Path("val.csv"), cases.csv_text(["c.jpg"]))
+    assert sizes_of(read()[0]) == {"train": 2, "val": 1}
+
+
+def test_labels_of_one_class_that_were_picked_from_an_annotation_file_are_no_strays():
+    names = [f"{number}.jpg" for number in range(13)]
+    write_images("images", names)
+    write(Path("all.csv"), "filename,class,xmin,ymin,xmax,ymax\n" + "".join(f"{name},car,1,1,9,9\n" for name in names))
+    for number in range(6):
+        write(Path(f"labels/{number}.txt"), "0 .5 .5 .1 .1")
+    assert sum(len(record.boxes) for record in read()[0].splits["train"]) == 6
+
+
+def test_a_cvat_project_that_was_exported_without_images_keeps_its_subsets():
+    write_images("photos")
+    shapes = {name: "".join(cases.cvat_box(*box) for box in boxes) for name, boxes in BOXES.items()}
+    write(Path("annotations.xml"), cases.cvat_file(shapes, {"a.jpg": "Test", "b.jpg": "Train", "c.jpg": "Val"}.get))
+    dataset, _ = read()
+    assert_boxes(dataset, BOXES)
+    assert [dataset.splits[split][0].path.stem for split in ("train", "val", "test")] == ["b", "c", "a"]
+
+
+def test_darknet_files_are_a_question_only_if_their_lists_differ():
+    cases.darknet()
+    write(Path("colab.data"), Path("obj.data").read_text().replace("= ", "= /content/").replace("classes", "#"))
+    assert sizes_of(read()[0]) == {"train": 2, "val": 1}
+    write(Path("colab.data"), "train = train.txt")
+    with pytest.raises(IoULabError, match="several darknet"):
+        read()
+
+
 def test_a_list_of_a_few_images_is_a_note():
     cases.yolo(".", ".")
     write(Path("blurry.txt"), "a.jpg\n")
@@ -362,6 +404,7 @@ def test_keypoints_are_never_taken_for_polygons(points):
         {"fish/images": None, "fish_val/images": "val"},
         {"fish.json": None, "fish_test.json": "test"},
         {"tube": None, "test_tube": None},
+        {"train": "train", "test_A": "test", "test_public": "test"},
         {"trainset": "train", "ValImages": "val", "test-dev2017": "test"},
         {"Drone-DET-train": "train", "Drone-DET-test-dev": "test", "Drone-DET-test-challenge": None},
         {"train_fish": "train", "test_fish": "test", "val_night": "val"},

@@ -223,6 +223,13 @@ def test_one_clip_is_still_split_with_a_warning(cli):
 
 
 @pytest.mark.usefixtures("cli")
+def test_a_clip_that_is_cut_keeps_each_frame_with_its_copies():
+    clip(lambda frame: f"data/frame{frame}.png", 0, frames=5)
+    clip(lambda frame: f"data/aug_frame{frame}.png", 1, frames=5)
+    assert sorted(names_by_split("data")[1]) == ["aug_frame4.png", "frame4.png"]
+
+
+@pytest.mark.usefixtures("cli")
 def test_unrelated_photos_keep_the_split_of_earlier_releases():
     photos("data", range(30))
     records = load_all_splits(Path("data"), ScanReport()).splits["train"]

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -9,6 +10,7 @@ from ioulab.datasets.documents import ANNOTATION_BYTE_LIMIT, file_start, read_xm
 from ioulab.datasets.entries import Entry, read_entries
 from ioulab.datasets.formats import ReadContext
 from ioulab.datasets.hulls import as_points, ellipse_hull, hull, joined, turned
+from ioulab.datasets.image_finder import ImageFinder
 from ioulab.datasets.records import RecordGroup
 from ioulab.datasets.repair import NOT_A_BOX, RawBox, check_stated_size, is_true, parse_number
 from ioulab.errors import IoULabError
@@ -30,12 +32,27 @@ def read_cvat(path: Path, context: ReadContext) -> RecordGroup:
     top = read_xml(path, ANNOTATION_BYTE_LIMIT)
     if top.find("track") is not None:
         raise IoULabError(f"{path} is 'CVAT for video', which is not read. Export the task as 'CVAT for images'.")
+    return read_entries(path, _entries(path, top), _read_boxes, context)
+
+
+def images_by_subset(path: Path, root: Path) -> dict[str, list[Path]]:
+    """Return the images of each subset of a project. Reading the file reports those that are missing."""
+    finder = ImageFinder(path, root)
+    subsets = defaultdict(list)
+    for entry in _entries(path, read_xml(path, ANNOTATION_BYTE_LIMIT)):
+        with suppress(IoULabError):
+            image = finder.find(entry.written_path, entry.location)
+            subsets[entry.labels.get("subset") or "default"].append(image)
+    return subsets
+
+
+def _entries(path: Path, top: Element) -> list[Entry[Element]]:
     entries = []
     for number, node in enumerate(top.iterfind("image"), 1):
         # The export of a project has a folder of images for each subset.
         written = "/".join(filter(None, (node.get("subset"), node.get("name"))))
         entries.append(Entry(f"{path}, image {node.get('id', number)}", written, node))
-    return read_entries(path, entries, _read_boxes, context)
+    return entries
 
 
 def _read_boxes(entry: Entry[Element], image: Path, size: Size, context: ReadContext) -> list[RawBox]:

@@ -16,10 +16,15 @@ SETTING = re.compile(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(\S[^\r\n]*)")
 COMMENT = re.compile(r"\s+#.*")
 
 
+def split_lists(path: Path) -> dict[str, Path]:
+    """Return each split's list of images, for those that the file names and that are there."""
+    found = {SPLIT_WORDS[key]: _find(value, path) for key, value in _settings(path).items() if key in SPLIT_WORDS}
+    return {split: list_file for split, list_file in found.items() if list_file}
+
+
 def names_training_list(path: Path) -> bool:
     """Tell whether the file is darknet's, and its list of training images is there."""
-    settings = _settings(path).items()
-    return any(SPLIT_WORDS.get(key) == "train" and _find(value, path) for key, value in settings)
+    return "train" in split_lists(path)
 
 
 def config_from_darknet(path: Path, root: Path) -> DatasetConfig:
@@ -27,13 +32,10 @@ def config_from_darknet(path: Path, root: Path) -> DatasetConfig:
     if not names_training_list(path):
         raise IoULabError(f"{path} names no list of images that is there. Add a line such as 'train = train.txt'.")
     settings = _settings(path)
-    splits: dict[str, list[SplitSource]] = {}
+    splits: dict[str, list[SplitSource]] = {split: [list_file] for split, list_file in split_lists(path).items()}
     for key, value in settings.items():
-        if key not in SPLIT_WORDS:
-            continue
-        if list_file := _find(value, path):
-            splits[SPLIT_WORDS[key]] = [list_file]
-        else:  # darknet trains without its `valid` list, so many files name one that was never made
+        # Darknet trains without its `valid` list, so many files name one that was never made.
+        if key in SPLIT_WORDS and SPLIT_WORDS[key] not in splits:
             log.warning("%s: there is no %s, so '%s' is left out.", path, value, key)
     if splits.get("val") == splits["train"]:
         log.warning("%s: 'valid' is the training list, so it is left out.", path)

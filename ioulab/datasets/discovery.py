@@ -10,7 +10,8 @@ from itertools import combinations
 from pathlib import Path
 
 from ioulab.datasets.coco import looks_like_coco
-from ioulab.datasets.darknet import config_from_darknet, names_training_list
+from ioulab.datasets.cvat import images_by_subset, is_cvat
+from ioulab.datasets.darknet import config_from_darknet, names_training_list, split_lists
 from ioulab.datasets.dataset_config import DatasetConfig, SplitSource, checked_class_list, config_from_yaml
 from ioulab.datasets.documents import NUMBER, file_start, first_rows
 from ioulab.datasets.label_finder import CLASS_LISTS, IMAGE_FOLDER
@@ -43,14 +44,14 @@ OTHER_COCO_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_
 def config_from_folder(root: Path) -> DatasetConfig:
     """Return the config of the folder's data yaml, or else of the first layout that the folder has."""
     tree = dict(walk(root, DEPTH))
-    if data_yaml := _only_file(root, tree, (".yaml", ".yml"), _is_data_yaml, "data yamls"):
+    if data_yaml := _data_yaml(root, tree):
         return config_from_yaml(read_yaml(data_yaml))
     if wrapped := _wrapped_folder(root, tree):
         return config_from_folder(wrapped)
     config = DatasetConfig(root, root, names=None, splits={}, missing={}, is_discovered=True)
     if splits := _splits_from_coco_files(root, tree) or _splits_from_voc_image_sets(tree):
         config = dataclasses.replace(config, splits=splits)
-    elif data_file := _only_file(root, tree, (".data",), names_training_list, "darknet data files"):
+    elif data_file := _darknet_file(root, tree):
         config = _with_darknet_file(config, data_file, tree)
     elif splits := _splits_from_list_files(root, tree[root]):
         config = dataclasses.replace(config, splits=splits)
@@ -67,17 +68,25 @@ def _subfolders(root: Path, tree: FolderTree) -> list[Path]:
     return [folder for folder in tree if folder.parent == root and folder != root]
 
 
-def _only_file(
-    root: Path, tree: FolderTree, suffixes: tuple[str, ...], is_wanted: Callable[[Path], bool], plural: str
-) -> Path | None:
-    """Return the wanted file at the top of the folder, or else one level down."""
-    for folders in ([root], _subfolders(root, tree)):
-        found = list(filter(is_wanted, _files(tree, folders, *suffixes)))
-        if len(found) > 1:
-            raise IoULabError(f"{root} has several {plural}: {', '.join(map(str, found))}. Name one.")
-        if found:
-            return found[0]
-    return None
+def _top_files(root: Path, tree: FolderTree, is_wanted: Callable[[Path], bool], *suffixes: str) -> list[Path]:
+    """Return the wanted files at the top of the folder, or else those one level down."""
+    at_top = list(filter(is_wanted, _files(tree, [root], *suffixes)))
+    return at_top or list(filter(is_wanted, _files(tree, _subfolders(root, tree), *suffixes)))
+
+
+def _data_yaml(root: Path, tree: FolderTree) -> Path | None:
+    files = _top_files(root, tree, _is_data_yaml, ".yaml", ".yml")
+    if len(files) > 1:
+        raise IoULabError(f"{root} has several data yamls: {', '.join(map(str, files))}. Name one.")
+    return next(iter(files), None)
+
+
+def _darknet_file(root: Path, tree: FolderTree) -> Path | None:
+    """Return the folder's `.data` file. There may be one for each machine, as long as all name the same lists."""
+    files = _top_files(root, tree, names_training_list, ".data")
+    if any(split_lists(file) != split_lists(files[0]) for file in files[1:]):
+        raise IoULabError(f"{root} has several darknet data files: {', '.join(map(str, files))}. Name one.")
+    return next(iter(files), None)
 
 
 def _is_data_yaml(path: Path) -> bool:
@@ -232,12 +241,9 @@ def _with_image_folders(config: DatasetConfig, tree: FolderTree) -> DatasetConfi
     folder_splits = splits_of(images, root)
     _check_not_folds(root, [folder for folder, split in folder_splits.items() if split == "train"])
     if not any(folder_splits.values()):
-        files = annotation_files(tree)
         all_images = [image for own in images.values() for image in own]
-        if any(splits_of(files, root).values()) and not choose_labels(new_label_finder().find(all_images), False):
-            return dataclasses.replace(
-                config, splits={split: list(paths) for split, paths in group_by_split(files, root).items()}
-            )
+        if file_splits := _splits_from_annotation_files(root, annotation_files(tree), all_images):
+            return dataclasses.replace(config, splits=file_splits)
 
     groups = group_by_split(images, root)
     splits: Splits = {
@@ -245,6 +251,21 @@ def _with_image_folders(config: DatasetConfig, tree: FolderTree) -> DatasetConfi
     }
     pooled = tuple(folder for folder in groups.get("train", ()) if not folder_splits[folder])
     return dataclasses.replace(config, splits=splits, pooled_folders=pooled if len(pooled) > 1 else ())
+
+
+def _splits_from_annotation_files(root: Path, files: list[Path], images: list[Path]) -> Splits:
+    """Return the splits that the files or CVAT's subsets are named for, unless the images have labels of their own."""
+    labels = choose_labels(new_label_finder().find(images), needs_names=False) if files else None
+    if labels and not labels.are_few():
+        return {}
+    if any(splits_of(files, root).values()):
+        return {split: list(paths) for split, paths in group_by_split(files, root).items()}
+    if len(files) != 1 or not is_cvat(files[0]):
+        return {}
+    subsets = {Path(name): members for name, members in images_by_subset(files[0], root).items()}
+    if len(subsets) < 2:
+        return {}
+    return {split: [subsets[name] for name in names] for split, names in group_by_split(subsets, Path()).items()}
 
 
 def _why_no_images(root: Path, tree: FolderTree) -> str:

@@ -17,6 +17,7 @@ from ioulab.imaging.images import UNREADABLE_SUFFIXES
 from ioulab.system.concurrency import progress
 
 IMAGES_AT_ONCE = 1000
+MOST_STRAYS = 5  # more files were made on purpose, as when one class was picked out of COCO's labels
 
 
 class ImageLabels(NamedTuple):
@@ -25,6 +26,14 @@ class ImageLabels(NamedTuple):
     label_format: PerImageFormat
     files: LabelFiles
     other_files: LabelFiles  # for an image with none of those files, its labels in another format
+
+    def file_count(self) -> int:
+        """Return how many of the images have a label file."""
+        return len(self.files) - self.files.count(None)
+
+    def are_few(self) -> bool:
+        """Tell whether so few images have a label file that the files may be strays."""
+        return self.file_count() <= MOST_STRAYS and 2 * self.file_count() < len(self.files)
 
 
 def choose_labels(found: Mapping[str, LabelFiles], needs_names: bool) -> ImageLabels | None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ioulab.datasets.coco import read_coco
@@ -93,7 +94,11 @@ class SourceReader:
             self.scan_report.stop_at_faults()
             raise IoULabError(f"no images in {origin}.")
         found = self._finder.find(images)
-        if labels := choose_labels(found, needs_names=not self.config.names):
+        labels = choose_labels(found, needs_names=not self.config.names)
+        if labels and labels.are_few() and self._annotated_count(images) > 2 * labels.file_count():
+            for file in filter(None, labels.files):
+                self.scan_report.note("Files were passed over, as an annotation file labels far more images", file)
+        elif labels:
             return [self._read_label_files(images, self._with_other_files(images, labels), origin)]
         if annotation_file := _usual_annotation_file(origin):
             return self._read_file(annotation_file, image_folder=origin)
@@ -105,6 +110,15 @@ class SourceReader:
         if unread:
             raise NoLabelsError(not_read_message(unread), images, has_unread_labels=True)
         raise NoLabelsError(self._search.why_unlabelled(images, origin, self._finder), images, has_unread_labels=False)
+
+    def _annotated_count(self, images: Sequence[Path]) -> int:
+        """Count the images that have boxes in the dataset's annotation files. A faulty file may be a stray one."""
+        annotated: set[Path] = set()
+        for path in self._search.annotation_files_for(images):
+            with suppress(IoULabError):
+                _, group, _ = self._read_once(path)
+                annotated.update(record.path for record in group.records if len(record.boxes))
+        return len(annotated.intersection(images))
 
     def _with_other_files(self, images: Sequence[Path], labels: ImageLabels) -> ImageLabels:
         """Add the file that labels a whole folder in another format, so that its images are not background."""

@@ -27,6 +27,7 @@ FILLER = (
     "(?:jpeg)?images?|imgs?|labels?|annotations?|instances|data(?:set)?|set|split|list|obj|dev|yolo|coco|voc"
     "|json|txt|csv|xml|集|数据|图片|用"
 )
+TEST_KINDS = {"a", "b", "public", "private", "final"}  # as competitions name their test splits
 WORD = re.compile(r"[a-z]+|[^\W\d_a-z]+")
 SPLIT_NAME = re.compile(rf"(?:{FILLER})*({'|'.join(SPLIT_OF_WORD)})(?:{FILLER})*")
 
@@ -84,7 +85,7 @@ def splits_of(paths: Iterable[Path], root: Path) -> dict[Path, str | None]:
     def counts(mention: _Mention) -> bool:
         if not mention.before and not mention.after:
             return True
-        if mention.split == "test" and mention.after:
+        if mention.split == "test" and not TEST_KINDS.issuperset(mention.after):
             return len(splits_by_other_words[mention.before, mention.after]) > 1
         has_namesake = mention.before + mention.after in other_names
         return has_namesake or len(mentioned_splits) > 1 or ((), ()) in splits_by_other_words

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ioulab.datasets.file_names import natural_order
+from ioulab.datasets.file_names import named_copies, natural_order
 from ioulab.datasets.records import Record
 from ioulab.datasets.relatives import find_relatives
 from ioulab.errors import IoULabError
@@ -178,10 +178,7 @@ def _with_dominant_clip_cut(groups: list[Group], shares: Sequence[float]) -> lis
     if len(labelled) >= len(shares) and other_images >= (1 - max(shares)) / 2 * (other_images + len(clip)):
         return groups
 
-    by_hash = defaultdict(list)
-    for record in clip:
-        by_hash[_unit_hash(record.path)].append(record)
-    frames = list(by_hash.values())
+    frames = _frames_with_their_copies(clip)
     labelled_frames = [index for index, frame in enumerate(frames) if _has_labels(frame)]
     spare_frames = len(labelled_frames) - len(shares)
     if spare_frames < 0:
@@ -199,3 +196,15 @@ def _with_dominant_clip_cut(groups: list[Group], shares: Sequence[float]) -> lis
     parts = np.split(np.arange(len(frames)), [labelled_frames[start] for start in starts])
     others = [group for group in groups if group is not clip]
     return others + [[record for index in part for record in frames[index]] for part in parts]
+
+
+def _frames_with_their_copies(clip: Group) -> list[Group]:
+    """Return a group for each frame, in the clip's order. A frame's copies may have names that sort far from it."""
+    paths = [record.path for record in clip]
+    originals = list(range(len(clip)))
+    for original, copy in named_copies(paths):
+        originals[copy] = original
+    by_hash = defaultdict(list)
+    for index in sorted(range(len(clip)), key=originals.__getitem__):
+        by_hash[_unit_hash(paths[originals[index]])].append(clip[index])
+    return list(by_hash.values())
