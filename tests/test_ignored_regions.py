@@ -72,7 +72,7 @@ def test_regions_follow_their_pixels_and_change_no_object(crowd, turns, tile, re
 
 
 def test_the_validation_loss_gets_the_regions_of_each_tile(crowd):
-    first, *_, last = InputGeometry.square(128, 128).views(crowd.size, 32)
+    first, *_, last = InputGeometry.square(128, 128).letterboxes(crowd.size, 32)
     targets = _targets_in([first, last], [crowd, crowd])
     assert targets.ignored.images.tolist() == [0, 1]
     assert targets.ignored.boxes.tolist() == [[40, 20, 128, 128], [0, 0, 72, 76]]

@@ -44,7 +44,7 @@ def test_letterboxed_boxes_follow_their_pixels_and_map_back(seed):
     box = np.array([[width // 4, height // 3, width // 2, height - 9]], float)
     image = np.zeros((height, width, 3), np.uint8)
     image[height // 3 : height - 9, width // 4 : width // 2] = 255
-    (letterbox,) = InputGeometry.square(320).views((width, height), 32)
+    (letterbox,) = InputGeometry.square(320).letterboxes((width, height), 32)
     rows, columns = np.nonzero(letterbox.apply(resize(image, letterbox.resized))[..., 0] > 127)
     assert max(letterbox.padded) == 320
     assert min(letterbox.padded) - min(letterbox.resized) < 32

@@ -79,9 +79,7 @@ def test_automatic_seeds_end_with_an_answer(compare):
 
 def test_losses_that_do_not_matter_are_named_so_within_the_margin(compare):
     aps = {"ciou": STEADY, "eiou": shifted(STEADY, 0)}
-    assert re.search(
-        "ciou and eiou does not matter here. Next, vary", compare("--seeds", 3, "--noplots", **aps).out
-    )
+    assert re.search("ciou and eiou does not matter here. Next, vary", compare("--seeds", 3, "--noplots", **aps).out)
     assert "undecided" in compare("--seeds", 3, "--margin", 0.0001, "--noplots", **aps).out
 
 

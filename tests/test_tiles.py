@@ -40,8 +40,8 @@ def test_objects_of_any_size_are_joined_whole_across_seams(seed):
     size = tuple(random.integers(400, 1500, 2).tolist())
     low = random.uniform(0, np.subtract(size, 40), (30, 2))
     truth = np.hstack((low, np.minimum(low + np.exp(random.uniform(2.5, 6.5, (30, 2))), size)))
-    views = InputGeometry.square(320, 320).views(size, 32)
-    windows, found = np.array([view.window() for view in views]), []
+    letterboxes = InputGeometry.square(320, 320).letterboxes(size, 32)
+    windows, found = np.array([letterbox.window() for letterbox in letterboxes]), []
     for window in windows:
         seen = intersection(truth, window)
         found.append(Detections(seen, np.sort(random.uniform(0.5, 1, 30))[::-1], np.arange(30))[areas(seen) > 0])

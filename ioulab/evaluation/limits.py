@@ -36,7 +36,7 @@ def detection_limit(records: Sequence[Record], predictor: Predictor | None = Non
     """Return how many detections per image and class are scored. The predictor gives the tiles and --max-det."""
     limit = COCO_DETECTIONS
     if predictor:
-        limit *= max(len(predictor.views(size)) for size in {record.size for record in records})
+        limit *= max(len(predictor.letterboxes(size)) for size in {record.size for record in records})
     if not is_crowded(records):
         return limit
     given = predictor.image_limit if predictor else None
@@ -61,7 +61,7 @@ def fitted_to_split(predictor: Predictor, records: Sequence[Record]) -> Predicto
 def _most_objects_in_a_view(record: Record, predictor: Predictor) -> int:
     """Count the objects in the image, or in its most crowded tile."""
     boxes = record.boxes[~record.crowds]
-    windows = (view.window() for view in predictor.views(record.size))
+    windows = (letterbox.window() for letterbox in predictor.letterboxes(record.size))
     return max(int(np.count_nonzero(areas(intersection(boxes, window)))) for window in windows)
 
 

@@ -36,14 +36,14 @@ def predict_split(
     predictor = fitted_to_split(predictor, images.records)
 
     def padded_size(index: int) -> Size:
-        return predictor.views(images.records[index].size)[0].padded
+        return predictor.letterboxes(images.records[index].size)[0].padded
 
     def prepare(index: int) -> tuple[int, PreparedImage]:
         return index, predictor.prepare(images[index], images.records[index].size)
 
-    def observe_batch(batch: Sequence[int], views: Sequence[Letterbox], raw: Tensor) -> None:
+    def observe_batch(batch: Sequence[int], letterboxes: Sequence[Letterbox], raw: Tensor) -> None:
         if observe:
-            observe([images.records[index] for index in batch], views, raw)
+            observe([images.records[index] for index in batch], letterboxes, raw)
 
     by_size = sorted(indices, key=padded_size)  # only neighbours of one size can share a batch
     results = predictor.predict(prefetch(prepare, by_size, workers), batch_size, observe_batch)

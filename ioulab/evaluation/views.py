@@ -41,7 +41,7 @@ class ViewPredictor(Predictor):
         fields = {field.name: getattr(predictor, field.name) for field in dataclasses.fields(predictor)}
         return cls(**fields, view=view)
 
-    def views(self, source: Size) -> list[Letterbox]:
+    def letterboxes(self, source: Size) -> list[Letterbox]:
         """Return the usual letterboxes, shifted. They are one stride larger, so that nothing is pushed out."""
         stride = self.backend.stride
         right, down = (shift % stride for shift in self.view.shift)
@@ -51,17 +51,17 @@ class ViewPredictor(Predictor):
                 padded=(letterbox.padded[0] + stride, letterbox.padded[1] + stride),
                 offset=(letterbox.offset[0] + right, letterbox.offset[1] + down),
             )
-            for letterbox in super().views(source)
+            for letterbox in super().letterboxes(source)
         ]
 
     def prepare(self, pixels: Pixels, source: Size) -> PreparedImage:
         """Resize an image, and mirror it if the view is mirrored."""
         return super().prepare(np.ascontiguousarray(pixels[:, ::-1]) if self.view.mirrored else pixels, source)
 
-    def _whole_image(self, found: list[Detections], views: list[Letterbox]) -> Detections:
-        detections = super()._whole_image(found, views)
+    def _whole_image(self, found: list[Detections], letterboxes: list[Letterbox]) -> Detections:
+        detections = super()._whole_image(found, letterboxes)
         if not self.view.mirrored:
             return detections
         boxes = detections.boxes.copy()
-        boxes[:, [0, 2]] = views[0].source[0] - boxes[:, [2, 0]]
+        boxes[:, [0, 2]] = letterboxes[0].source[0] - boxes[:, [2, 0]]
         return Detections(boxes, detections.scores, detections.classes)

@@ -77,9 +77,9 @@ class Samples:
         resized_images = prefetch(cache.__getitem__, range(len(records)), default_workers())
         inputs = []
         for record, resized in zip(records, resized_images, strict=True):
-            views = meta.geometry.views(record.size, meta.stride)
-            view = views[rng.integers(len(views))]
-            inputs.append(view.apply(resized).copy())  # a tile would keep its whole image in memory
+            letterboxes = meta.geometry.letterboxes(record.size, meta.stride)
+            letterbox = letterboxes[rng.integers(len(letterboxes))]
+            inputs.append(letterbox.apply(resized).copy())  # a tile would keep its whole image in memory
         log.info("Calibrating INT8 on %s", counted(len(inputs), "image"))
         batch_size = meta.batch_size or 1
         batches = []

@@ -47,8 +47,8 @@ def probe_batches(meta: ExportMeta, images: Sequence[Pixels], batch_size: int) -
 
 
 def _letterboxed(image: Pixels, geometry: InputGeometry, stride: int) -> Pixels:
-    (view,) = geometry.views(size_of(image), stride)
-    return view.apply(resize(image, view.resized))
+    (letterbox,) = geometry.letterboxes(size_of(image), stride)
+    return letterbox.apply(resize(image, letterbox.resized))
 
 
 def check_outputs(

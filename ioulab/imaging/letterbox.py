@@ -97,7 +97,7 @@ class InputGeometry:
             raise IoULabError(f"an image would grow past the limit of {PIXEL_LIMIT:,} pixels. Lower --imgsz to --tile.")
         return width, height
 
-    def views(self, source: Size, stride: int) -> list[Letterbox]:
+    def letterboxes(self, source: Size, stride: int) -> list[Letterbox]:
         """Return the letterbox of the whole image, or those of its tiles row by row."""
         resized = self.resized(source)
         frame_width, frame_height = self.frame

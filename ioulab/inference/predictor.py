@@ -39,7 +39,7 @@ class PreparedImage(NamedTuple):
     """A resized image, and the letterbox of each network input that it gives: one, or one per tile."""
 
     resized: Pixels
-    views: list[Letterbox]
+    letterboxes: list[Letterbox]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _BatchItem(Generic[Tag]):
 
     tag: Tag
     image: PreparedImage
-    view: Letterbox
+    letterbox: Letterbox
 
 
 class Stopwatch:
@@ -99,15 +99,15 @@ class Predictor:
         changed.nms_config = nms_config
         return changed
 
-    def views(self, source: Size) -> list[Letterbox]:
+    def letterboxes(self, source: Size) -> list[Letterbox]:
         """Return the letterbox of each network input that an image of that size gives."""
-        return self.geometry.views(source, self.backend.stride)
+        return self.geometry.letterboxes(source, self.backend.stride)
 
     def prepare(self, pixels: Pixels, source: Size) -> PreparedImage:
         """Resize an image, unless it is resized already. `source` is its original size, in which boxes come back."""
         with self.stopwatch.timing("pre-process"):
-            views = self.views(source)
-            return PreparedImage(resize(pixels, views[0].resized), views)
+            letterboxes = self.letterboxes(source)
+            return PreparedImage(resize(pixels, letterboxes[0].resized), letterboxes)
 
     def predict(
         self,
@@ -116,13 +116,13 @@ class Predictor:
         observe: Observer[Tag] | None = None,
     ) -> Iterator[tuple[Tag, Detections]]:
         """Yield each image's tag and detections, in order. Neighbouring inputs of one padded shape share a batch."""
-        items = (_BatchItem(tag, image, view) for tag, image in images for view in image.views)
+        items = (_BatchItem(tag, image, letterbox) for tag, image in images for letterbox in image.letterboxes)
         batches = _batches(items, self._batch_size(batch_size))
         tiles = []
         for item, found in self._detect_in_batches(batches, observe):
             tiles.append(found)
-            if len(tiles) == len(item.image.views):
-                yield item.tag, self._whole_image(tiles, item.image.views)
+            if len(tiles) == len(item.image.letterboxes):
+                yield item.tag, self._whole_image(tiles, item.image.letterboxes)
                 tiles = []
 
     def warm_up(self) -> None:
@@ -168,31 +168,31 @@ class Predictor:
         return min(possible, self.max_parallel_batches or possible)
 
     def _detect_batch(self, batch: list[_BatchItem[Tag]], observe: Observer[Tag] | None) -> list[Detections]:
-        views = [item.view for item in batch]
+        letterboxes = [item.letterbox for item in batch]
         with self.stopwatch.timing("inference"):
-            pixels = np.stack([item.view.apply(item.image.resized) for item in batch])
+            pixels = np.stack([item.letterbox.apply(item.image.resized) for item in batch])
             raw = self.backend.forward(pixels)
-            candidates = self.backend.candidates(raw, views[0].padded, self.nms_config.confidence)
+            candidates = self.backend.candidates(raw, letterboxes[0].padded, self.nms_config.confidence)
             if self.augment:
                 others = other_views(pixels, self.backend.stride, self._candidates)
                 candidates = [Candidates.join(parts) for parts in zip(candidates, *others, strict=True)]
         if observe:
-            observe([item.tag for item in batch], views, raw)
+            observe([item.tag for item in batch], letterboxes, raw)
         with self.stopwatch.timing("NMS"):
             selected = [select(found, self.nms_config) for found in candidates]
-            return [_in_source(found, view) for found, view in zip(selected, views, strict=True)]
+            return [_in_source(found, letterbox) for found, letterbox in zip(selected, letterboxes, strict=True)]
 
     def _candidates(self, pixels: Pixels) -> list[Candidates]:
         size = size_of(pixels[0])
         return self.backend.candidates(self.backend.forward(pixels), size, self.nms_config.confidence)
 
-    def _whole_image(self, found: list[Detections], views: list[Letterbox]) -> Detections:
+    def _whole_image(self, found: list[Detections], letterboxes: list[Letterbox]) -> Detections:
         """Count a finished image, and merge its tiles' detections."""
         self.stopwatch.images += 1
-        if len(views) == 1:
+        if len(letterboxes) == 1:
             return found[0]
         with self.stopwatch.timing("NMS"):
-            joined = join_tiles(found, np.array([view.window() for view in views]))
+            joined = join_tiles(found, np.array([letterbox.window() for letterbox in letterboxes]))
             # Soft-NMS has run within each tile. Here it would only lower the duplicates that overlapping tiles give.
             # A head that needs no NMS gives those duplicates too.
             method = "standard" if self.nms_config.method in ("soft", "none") else self.nms_config.method
@@ -201,13 +201,13 @@ class Predictor:
 
 
 def _batches(items: Iterable[_BatchItem[Tag]], limit: int) -> Iterator[list[_BatchItem[Tag]]]:
-    for _, same_shape in groupby(items, lambda item: item.view.padded):
+    for _, same_shape in groupby(items, lambda item: item.letterbox.padded):
         while batch := list(islice(same_shape, limit)):
             yield batch
 
 
-def _in_source(found: Detections, view: Letterbox) -> Detections:
+def _in_source(found: Detections, letterbox: Letterbox) -> Detections:
     """Map detections from the network's input to the original image."""
-    boxes = view.to_source(found.boxes)
+    boxes = letterbox.to_source(found.boxes)
     is_in_image = areas(boxes) > 0  # a box that lay wholly in the padding is clipped to nothing
     return Detections(boxes, found.scores, found.classes)[is_in_image]

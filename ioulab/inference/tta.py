@@ -16,12 +16,12 @@ def other_views(pixels: Pixels, stride: int, run: Callable[[Pixels], list[Candid
     height, width = pixels.shape[1:3]
     for zoom, mirrored in VIEWS:
         geometry = InputGeometry((round(width * zoom), round(height * zoom)))
-        (view,) = geometry.views((width, height), stride)
+        (letterbox,) = geometry.letterboxes((width, height), stride)
         images = (np.ascontiguousarray(image[:, ::-1]) if mirrored else image for image in pixels)
-        candidates = run(np.stack([view.apply(resize(image, view.resized)) for image in images]))
+        candidates = run(np.stack([letterbox.apply(resize(image, letterbox.resized)) for image in images]))
         restored = []
         for found in candidates:
-            boxes = view.to_source(found.boxes).astype(np.float32)
+            boxes = letterbox.to_source(found.boxes).astype(np.float32)
             if mirrored:
                 boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
             restored.append(Candidates(boxes, found.scores))
