@@ -61,7 +61,7 @@ class ScanReport:
 
     def summary(self) -> tuple[str, ...]:
         """Return a sentence for each kind of repair, with its count. It names no path, as a report may be shared."""
-        return tuple(f"{repair} ({len(locations):,})." for repair, locations in self.repairs.items())
+        return tuple(f"{repair} ({counted(len(locations), 'case')})." for repair, locations in self.repairs.items())
 
     def log_repairs(self, limit: int | None = LOCATIONS_SHOWN) -> None:
         """Log a warning for each kind of repair, with at most `limit` of its locations."""

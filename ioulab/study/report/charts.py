@@ -31,7 +31,7 @@ MARGIN_COLOUR = "#eff6ff"
 def differences(study: StudyResult) -> Figure:
     """Plot each arm's difference from the baseline, with its two intervals. This is the main chart."""
     compared = study.compared
-    figure, (axes,) = new_figure(WIDTH, 1.5 + 0.62 * len(compared))
+    figure, (axes,) = new_figure(WIDTH, 1.65 + 0.62 * len(compared))
     axes.axvline(0, color=INK, linewidth=1)
     margin = POINTS * study.info.margin
     axes.axvspan(-margin, margin, color=MARGIN_COLOUR, linewidth=0, zorder=0)
@@ -47,17 +47,10 @@ def differences(study: StudyResult) -> Figure:
         "each seed": Line2D([], [], color=INK, marker="o", markersize=4, alpha=0.55, linestyle=""),
         "mean, 95% over seeds": Line2D([], [], color=INK, marker="D", linewidth=2.5, markeredgecolor="white"),
         "95% over images": Line2D([], [], color=FAINT, linewidth=3),
+        "equivalence test": Line2D([], [], color=INK, marker="|", markersize=9, markeredgewidth=1.5, linestyle=""),
         "margin": Patch(color=MARGIN_COLOUR),
     }
-    figure.legend(
-        handles.values(),
-        handles.keys(),
-        loc="outside upper center",
-        ncols=4,
-        frameon=False,
-        fontsize=8,
-        columnspacing=1,
-    )
+    figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=3, frameon=False, fontsize=8.5)
     return figure
 
 
@@ -75,6 +68,9 @@ def _plot_difference(axes: Axes, row: int, arm: ArmResult, comparison: Compariso
     difference = comparison.difference
     if difference.low is not None and difference.high is not None:
         axes.plot(POINTS * np.array((difference.low, difference.high)), (row, row), color=colour, linewidth=2.5)
+    if comparison.equivalence_interval:
+        ends = POINTS * np.array(comparison.equivalence_interval)
+        axes.plot(ends, (row, row), "|", color=INK, markersize=11, markeredgewidth=1.5)
     if comparison.over_images:
         axes.plot(POINTS * np.array(comparison.over_images), (row + 0.2, row + 0.2), color=FAINT, linewidth=3)
     axes.plot(POINTS * difference.mean, row, "D", color=colour, markeredgecolor="white", markersize=9)

@@ -51,6 +51,7 @@ class Comparison:
 
     gaps: Floats  # seed by seed, on the study's basis
     difference: Difference  # on the study's basis, so this gives the verdict
+    equivalence_interval: tuple[float, float] | None
     plain_difference: Difference  # of COCO's mAP50-95 on the images as they are
     plain_over_images: tuple[float, float] | None  # where that lies in 95% of resampled splits
     upper_bound: float | None  # the most by which the arm can beat the study's choice
@@ -196,6 +197,7 @@ def _compare(arm: int, judge: Judge, plain_judge: Judge, scores: Sequence[Sequen
     return Comparison(
         gaps=gaps,
         difference=judge.difference(arm),
+        equivalence_interval=judge.equivalence_interval(gap) if gap else None,
         plain_difference=plain_judge.difference(arm),
         plain_over_images=interval(np.subtract(own, baseline).mean(axis=0)) if images >= IMAGES_TO_RESAMPLE else None,
         upper_bound=judge.upper_bound(arm),

@@ -75,6 +75,11 @@ class Judge:
             self._variances[seeds] = SharedVariance(np.array(rows))
         return self._variances[seeds].gap(self.scores[arm][:seeds], self.scores[other][:seeds])
 
+    def equivalence_interval(self, gap: Gap) -> tuple[float, float]:
+        """Return the interval of two one-sided tests. An arm is equivalent if this lies within the margin."""
+        reach = gap.reach(self.looks.at(gap.seeds).margin_alpha)
+        return gap.mean - reach, gap.mean + reach
+
     def upper_bound(self, arm: int) -> float | None:
         """Return how much better than the choice a stable arm can be, with 95% confidence, if it is the best arm.
 
@@ -105,8 +110,8 @@ class Judge:
             return "no verdict"
         if abs(gap.mean) > self._half_interval(gap):
             return "better" if gap.mean > 0 else "worse"
-        furthest = abs(gap.mean) + gap.reach(self.looks.at(gap.seeds).margin_alpha)  # two one-sided tests
-        return "equivalent" if furthest < self.margin else UNDECIDED
+        low, high = self.equivalence_interval(gap)
+        return "equivalent" if -self.margin < low and high < self.margin else UNDECIDED
 
     def _half_interval(self, gap: Gap) -> float:
         return gap.reach(self.looks.at(gap.seeds).alpha / self.comparisons / 2)

@@ -119,6 +119,11 @@ def caveats(study: StudyResult) -> Iterator[str]:
             yield f"{arm.name} differs from {study.arms[0].name} in more than one thing: {caution}."
     if study.compared and study.info.images < IMAGES_TO_RESAMPLE:
         yield f"The scores come from only {counted(study.info.images, 'image')}, so they say little about other images."
+    if wider := [arm for arm, comparison in study.compared if _passes_the_margin(arm, comparison, study.info.margin)]:
+        yield (
+            f"For {_names(wider)}, the interval over seeds passes the margin. That interval allows for all the arms "
+            "at once. Equivalence is tested for each arm alone, which gives a narrower interval."
+        )
     if fragile := [arm for arm, comparison in study.compared if _may_not_carry_over(arm, comparison)]:
         yield (
             f"For {_names(fragile)}, resampling the images moves the difference across zero. "
@@ -148,6 +153,11 @@ def provenance(study: StudyResult) -> Iterator[str]:
             f"{len(changes)} of the {counted(len(runs), 'run')} were reused, though the code has changed since they "
             f"were trained: {CodeChanges.join(changes)}."
         )
+
+
+def _passes_the_margin(arm: ArmResult, comparison: Comparison, margin: float) -> bool:
+    difference = comparison.difference
+    return arm.verdict == "equivalent" and max(-(difference.low or 0), difference.high or 0) > margin
 
 
 def _may_not_carry_over(arm: ArmResult, comparison: Comparison) -> bool:
