@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ioulab.errors import IoULabError, suggestion
+from ioulab.models.other_tasks import OTHER_TASKS
 from ioulab.models.scales import read_model_yaml, scale_settings
 from ioulab.schema import TRUTH, Rule, Settings, convert, entries, pick, setting
 from ioulab.utils.anchors import by_stride, square_anchors
@@ -161,6 +162,7 @@ def with_anchors(spec: ModelSpec, anchors: object) -> ModelSpec:
 def parse_model_spec(document: Mapping[str, Any], origin: str) -> ModelSpec:
     """Check the content of a model yaml. Each error starts with `origin`."""
     try:
+        _refuse_other_tasks(document)
         _check_keys(document)
         settings = pick(ModelSettings, {**document, **scale_settings(document)})
         layers = _parse_layers(document, settings.depth_multiple)
@@ -171,6 +173,15 @@ def parse_model_spec(document: Mapping[str, Any], origin: str) -> ModelSpec:
     except IoULabError as error:
         raise IoULabError(f"{origin}: {error}") from None
     return ModelSpec(origin, dict(document), settings, anchors, layers)
+
+
+def _refuse_other_tasks(document: Mapping[str, Any]) -> None:
+    """Name the task of a yaml that is no detector's. This comes first, as such a yaml has keys of its own."""
+    match document.get("head"):
+        case [*_, [_, _, str(module), *_]]:
+            for task in OTHER_TASKS:
+                if task.in_yaml in module:  # as in Segment26 and YOLOESegment
+                    raise IoULabError(f"it is {task.description}. IoULab trains only detectors of upright boxes.")
 
 
 def _check_keys(document: Mapping[str, Any]) -> None:

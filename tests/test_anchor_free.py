@@ -12,9 +12,11 @@ from test_export import FORMATS, QUICK, SHAPES, assert_same
 from tiny_networks import YOLO26, random_checkpoint, tiny_anchor_free_yaml
 
 import ioulab
-from ioulab.config.options.training import TrainOptions
+from ioulab.config.hyp import read_hyp
+from ioulab.config.options.training import CompareOptions, TrainOptions
 from ioulab.models.heads import anchor_free_export
 from ioulab.models.heads.anchor_free import AnchorFreeHead
+from ioulab.study.arms import read_arms
 from ioulab.training.job import open_run
 from ioulab.utils.boxes import pairwise_iou
 from ioulab.utils.head_spec import HeadSpec
@@ -76,6 +78,39 @@ def test_the_anchor_heads_keys_are_refused(refused, quick, line):
 def test_the_keys_of_v8_are_refused_for_a_model_with_anchors(refused, quick):
     Path("hyp.yaml").write_text("assign_topk: 5")
     refused([*quick, "--hyp", "hyp.yaml"], "assign_topk", "this is loss v5")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("box: 0.05", ("box", "suits loss v5", "7.5")),
+        ("iou_t: 0.2\nobj: 1.0\nbox: 0.05", ("box", "suits loss v5")),
+        ("box: much", ("box", "much")),
+        ("box: 7.5\ncls_pw: 0.0", ("cls_pw", "Ultralytics' 0 is 1")),
+    ],
+)
+def test_values_that_mean_something_else_in_the_peers_hyp_files_are_refused(refused, quick, text, words):
+    Path("hyp.yaml").write_text(text)
+    refused([*quick, "--cfg", "yolo11n.yaml", "--hyp", "hyp.yaml"], "hyp.yaml", *words)
+
+
+@pytest.mark.parametrize("written", [{"box": 0}, {"box": 5}, {"loss": "v8", "box": 0.05}])
+def test_a_box_gain_that_is_meant_is_kept(written):
+    assert read_hyp(written, {}, lambda: "v8").loss.box == written["box"]
+
+
+def test_every_arm_keeps_the_constants_of_the_assignment(cli):
+    Path("hyp.yaml").write_text("assign_overlap: nwd\nnwd_pixels: 30")
+    options = CompareOptions(cfg=Path("yolo11n.yaml"), hyp=(Path("hyp.yaml"),), box_loss=("ciou", "nwd"))
+    assert [arm.hyp.loss.nwd_pixels for arm in read_arms(options)] == [30, 30]
+
+
+def test_the_log_names_the_scale_and_the_keys_that_a_head_with_anchors_does_not_read(cli, quick):
+    cfg = tiny_anchor_free_yaml(scales={"s": [1, 1, 64], "m": [1, 2, 64]}, **YOLO26)
+    Path("hyp.yaml").write_text("loss: v5")
+    out = cli(*quick, "--cfg", cfg, "--hyp", "hyp.yaml").out
+    assert "anchor_free.yaml at scale s" in out
+    assert "Without effect, as the head of loss v5 has anchors: reg_max, end2end" in out
 
 
 def test_fine_tuning_on_tiles_resumes_to_the_same_weights(cli, tiny_data):

@@ -155,6 +155,22 @@ def test_a_wrong_scale_is_named(tmp_path, keys, message):
         read_model_spec(tmp_path / "yolo11s.yaml")
 
 
+@pytest.mark.parametrize(
+    ("module", "keys", "task"),
+    [
+        ("Segment", {}, "segmentation"),
+        ("Pose26", {"kpt_shape": [17, 3]}, "pose"),
+        ("OBB", {}, "oriented-box"),
+        ("Classify", {}, "classification"),
+    ],
+)
+def test_the_yaml_of_another_task_is_refused_by_name(module, keys, task):
+    document = yaml.safe_load((ROOT / "models/yolo11.yaml").read_text())
+    document["head"][-1][2] = module
+    with pytest.raises(IoULabError, match=f"mine.yaml: it is an? {task}"):
+        parse_model_spec(document | keys, "mine.yaml")
+
+
 def test_a_bottleneck_has_the_kernels_of_its_yamls_dialect():
     backbone = [[-1, 1, "Conv", [8, 3, 2]], [-1, 1, "Bottleneck", [8]]]
     for args, kernel in ((["nc", 2], 1), (["nc"], 3)):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -10,12 +11,13 @@ import psutil
 import pytest
 import torch
 from conftest import ROOT, table, tensors_of, wait_for
+from tiny_networks import YOLO26, random_checkpoint, tiny_anchor_free_yaml
 
 import ioulab
 from ioulab.config.options.training import TrainOptions
 from ioulab.models.network import Network
 from ioulab.models.spec import read_model_spec
-from ioulab.training.ddp import DistContext, convert_to_sync_batchnorm, device_of_rank
+from ioulab.training.ddp import STORE_VARIABLE, DistContext, convert_to_sync_batchnorm, device_of_rank
 from ioulab.training.job import open_run
 
 TORCHRUN = (
@@ -34,8 +36,8 @@ def _on_loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
 
 
-def start(*words):
-    return subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def start(*words, env=None):
+    return subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env)
 
 
 def finish(process, code=0):
@@ -73,6 +75,34 @@ def test_three_ranks_with_uneven_shares_step_as_one_does_and_count_each_image_on
         ioulab.val("runs/train/three/weights/best.pt"),
     )
     assert (shared["images"], shared["AP"]) == (4, pytest.approx(alone.metrics.coco["AP"], abs=1e-4))
+
+
+@pytest.mark.slow
+def test_two_ranks_train_both_anchor_free_heads_as_one_does(cli, quick, own_data):
+    # The ranks get alike images, so each one's own sum of weights and its BatchNorm statistics are the whole batch's.
+    for kind in ("images", "labels"):
+        first, *others = sorted((own_data.parent / kind / "train").iterdir())
+        for path in others:
+            shutil.copy(first, path)
+    plain = dict.fromkeys(("mosaic", "scale", "translate", "fliplr", "hsv_h", "hsv_s", "hsv_v"), 0)
+    Path("hyp.yaml").write_text(json.dumps({"optimizer": "SGD", "lr0": 0.001, "clip_norm": 0, **plain}))
+    weights = random_checkpoint(tiny_anchor_free_yaml(**YOLO26), decode="v8")
+    flags = [*quick[1:], "--data", own_data, "--hyp", "hyp.yaml", "--weights", weights, "--batch", 4]
+    flags += ["--precision", "float32"]
+    ranks = []
+    for rank in "01":  # started by hand, as a launcher would spend seconds on importing torch
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+        environment = os.environ | place | {STORE_VARIABLE: str(Path("store").absolute())}
+        ranks.append(start(sys.executable, ROOT / "train.py", *flags, "--name", "two", env=environment))
+    cli("train", *flags, "--name", "one")
+    for process in ranks:
+        finish(process)
+    first, alone, shared = (
+        torch.load(path)["tensors"] for path in (weights, *sorted(Path().glob("runs/*/*/weights/last.pt")))
+    )
+    for key in ("rows.0.conv", "head.levels.0.towers.box.2", "head.levels.0.one_to_one.box.2"):
+        step = (alone[f"{key}.weight"] - first[f"{key}.weight"]).norm()
+        assert (shared[f"{key}.weight"] - alone[f"{key}.weight"]).norm() < 0.01 * step
 
 
 def test_a_dead_rank_ends_the_run_which_resumes_with_as_many_or_fewer(cli, quick):

@@ -26,6 +26,11 @@ class LossFamily:
         return "box_loss" in self.keys
 
     @property
+    def box_loss_keys(self) -> tuple[str, ...]:
+        """Return the hyp keys that name a box loss: for the box term, and for the assignment."""
+        return tuple(key for key in ("box_loss", "assign_overlap") if key in self.keys)
+
+    @property
     def has_anchors(self) -> bool:
         """Tell whether the family assigns objects by anchors."""
         return "anchor_t" in self.keys

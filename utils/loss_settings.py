@@ -49,6 +49,10 @@ class LossSettings(Constants):
             raise SettingError(
                 "obj_target", f"'score' needs a box loss, and loss {self.loss} has none. Use one or iou."
             )
+        if self.cls_pw == 0 and "obj" not in self.family.terms:
+            raise SettingError(
+                "cls_pw", "0 would leave every score at 0. It weights the positives here, so Ultralytics' 0 is 1."
+            )
 
     @property
     def family(self) -> LossFamily:
@@ -58,7 +62,7 @@ class LossSettings(Constants):
     @property
     def box_losses_in_use(self) -> list[str]:
         """Return the box losses or mixes that the family computes, for its box term and for its assignment."""
-        return [getattr(self, key) for key in ("box_loss", "assign_overlap") if key in self.family.keys]
+        return [getattr(self, key) for key in self.family.box_loss_keys]
 
     def unread_keys(self) -> dict[str, str]:
         """Return the keys that this loss never reads, each with the reason."""

@@ -17,6 +17,7 @@ from ioulab.models.heads.anchor_free_layout import DetectionsLayout, SlotsLastLa
 from ioulab.models.heads.anchor_layout import AnchorLayout
 from ioulab.models.heads.export_layout import ExportLayout, ForeignLayout, Shape
 from ioulab.models.heads.registry import head_kind
+from ioulab.models.other_tasks import OTHER_TASKS
 from ioulab.utils.boxes import Size
 from ioulab.utils.head_spec import HeadSpec, as_anchors
 
@@ -26,7 +27,6 @@ YOLOV5_SIZE = 640
 YOLOV5_STRIDE = 32
 YOLOV5_LOSS = "YOLOv5's"
 ULTRALYTICS_LOSS = "Ultralytics'"
-OTHER_TASKS = {"segment": "segmentation", "pose": "pose", "obb": "oriented-box (OBB)", "classify": "classification"}
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,8 @@ class ExportMeta(ModelMeta):
     def _parse(cls, path: Path, metadata: Mapping[str, Any], input_shape: Shape, output_shape: Shape) -> ExportMeta:
         task = metadata.get("task", "detect")
         if task != "detect":
-            raise not_a_detector(path, f"it is Ultralytics' {OTHER_TASKS.get(task, task)} model")
+            descriptions = {other.in_export: other.description for other in OTHER_TASKS}
+            raise not_a_detector(path, f"it is {descriptions.get(task, f'a {task} model')}")
         if not str(metadata.get("head", "Detect")).endswith("Detect"):  # RT-DETR's rows have other contents
             raise not_a_detector(path, f"its head is Ultralytics' {metadata['head']}")
         if len(input_shape) != 4 or input_shape[1] not in (3, None):

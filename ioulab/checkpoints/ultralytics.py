@@ -25,6 +25,7 @@ from ioulab.checkpoints.pickled_modules import (
 )
 from ioulab.models.heads.anchor_free import usual_class_width
 from ioulab.models.network import Network
+from ioulab.models.other_tasks import OTHER_TASKS
 from ioulab.models.spec import SPEC_KEYS, parse_model_spec
 
 HEAD = "v8"
@@ -45,12 +46,6 @@ ALLOWED = (
     # A run's settings and its loss, which users edit. They are no part of the network.
     r"|ultralytics\.(yolo\.)?(utils|v8\.detect)(\.\w+)+"
 )
-OTHER_TASKS = {
-    "SegmentationModel": "a segmentation model",
-    "PoseModel": "a pose model",
-    "OBBModel": "an oriented-box (OBB) model",
-    "ClassificationModel": "a classification model",
-}
 SPPF_POOLINGS = 3
 C3K2_EXPANSION = 0.5
 
@@ -63,7 +58,7 @@ def is_ultralytics(model: StandIn) -> bool:
 def other_task(pickled_names: Sequence[str]) -> str | None:
     """Return what a file that names those classes is, if it is plainly not a detector."""
     short_names = [name.rpartition(".")[2] for name in pickled_names]
-    return next((task for name, task in OTHER_TASKS.items() if name in short_names), None)
+    return next((task.description for task in OTHER_TASKS if task.in_checkpoint in short_names), None)
 
 
 def rebuild(model: StandIn, content: dict[str, Any], path: Path) -> tuple[Network, ModelMeta]:

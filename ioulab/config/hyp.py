@@ -13,7 +13,7 @@ from ioulab.errors import IoULabError, SettingError, suggestion
 from ioulab.schema import Settings, entries, pick, setting
 from ioulab.system.files import locate
 from ioulab.system.yaml_files import NOTHING, read_yaml
-from ioulab.utils.families import default_family
+from ioulab.utils.families import FAMILIES, default_family
 from ioulab.utils.loss_settings import LossSettings
 
 OptimizerName = Literal["Muon", "SGD", "Adam", "AdamW"]
@@ -111,6 +111,7 @@ FINE_TUNING_LR_RANGE = (0.0003, 0.005)
 FINE_TUNING_ADAMW_LR = 0.005
 # A hyp file's values for these suit its own optimizer, so they are dropped when --optimizer names another.
 OPTIMIZER_KEYS = ("lr0", "adamw_lr0", "new_rows_lr0", "momentum", "beta2", "clip_norm")
+GAIN_RANGE = 10  # a box gain this many times below its family's usual one was written for another family
 SECTIONS = (LossSettings, RecipeSettings, AugmentSettings)
 KEYS = [entry.key for section in SECTIONS for entry in entries(section)]
 
@@ -207,7 +208,22 @@ def _with_family(values: dict[str, Any], family_of_model: Callable[[], str] | No
     if "loss" in values or family_of_model is None:
         return values
     family = family_of_model()
-    return values if family == LossSettings.loss else {"loss": family, **values}
+    if family == LossSettings.loss:
+        return values
+    _refuse_gains_for_anchors(values, family)
+    return {"loss": family, **values}
+
+
+def _refuse_gains_for_anchors(values: Mapping[str, Any], family: str) -> None:
+    """Raise if a hyp that names no family has the gains of the family with anchors, which are on another scale."""
+    usual_gain = FAMILIES[family].defaults["box"]
+    gain = pick(LossSettings, {"box": values.get("box", usual_gain)}).box
+    if 0 < gain < usual_gain / GAIN_RANGE:
+        raise SettingError(
+            "box",
+            f"{gain:g} suits loss {LossSettings.loss}. This anchor-free model gets loss {family}, whose box gain is "
+            f"{usual_gain:g}. Remove the line, or name the family that you mean, as in 'loss: {family}'.",
+        )
 
 
 def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> Hyp:

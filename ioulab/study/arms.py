@@ -82,11 +82,9 @@ def _variations(base: Hyp, options: CompareOptions) -> list[Hyp]:
 def varied(base: Hyp, change: Mapping[str, Any]) -> Hyp:
     """Return the base with the change, and without the keys that the changed loss does not read."""
     written = {**base.written, **change}
-    loss_keys: dict[str, Any] = {key: written[key] for key in ("loss", "box_loss") if key in written}
-    family = build_hyp({"loss": written.get("loss", base.loss.loss)}).loss.family
-    if not family.has_box_loss:
-        loss_keys.pop("box_loss", None)
-    loss = build_hyp(loss_keys).loss
+    family = written.get("loss", base.loss.loss)
+    box_losses = {key: written[key] for key in FAMILIES[family].box_loss_keys if key in written}
+    loss = build_hyp({"loss": family, **box_losses}).loss
     unread = loss.unread_keys()
     try:
         return build_hyp({key: value for key, value in written.items() if key not in unread})

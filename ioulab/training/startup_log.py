@@ -42,7 +42,9 @@ def log_dataset(dataset: Dataset) -> None:
 
 def log_model(spec: RunSpec, network: Network) -> None:
     """Log the model's name and size."""
-    log.info("Model: %s, %s", spec.settings.cfg, counted(network.parameter_count(), "parameter"))
+    scale = network.spec.settings.scale
+    at_scale = f" at scale {scale}" if scale else ""  # a name with no letter gets the first scale
+    log.info("Model: %s%s, %s", spec.settings.cfg, at_scale, counted(network.parameter_count(), "parameter"))
 
 
 def log_recipe(spec: RunSpec, data: TrainingData) -> None:
@@ -64,7 +66,7 @@ def log_recipe(spec: RunSpec, data: TrainingData) -> None:
 
 
 def idle_keys(spec: RunSpec, classes: int) -> dict[str, tuple[str, ...]]:
-    """Return the hyp keys and options that other settings leave without effect, by the reason."""
+    """Return the hyp keys, model keys and options that other settings leave without effect, by the reason."""
     hyp = spec.hyp
     settings = spec.settings
     idle: dict[str, tuple[str, ...]] = {}
@@ -74,7 +76,9 @@ def idle_keys(spec: RunSpec, classes: int) -> dict[str, tuple[str, ...]]:
         idle["mosaic is 0"] = ("mixup", "plain_finish")
     if classes == 1 and not hyp.loss.family.has_class_term_for_one_class:
         idle[f"{hyp.loss.loss} has no class term for one class"] = ("cls", "cls_pw", "label_smoothing")
-    if not hyp.loss.family.has_anchors:
+    if hyp.loss.family.has_anchors:
+        idle[f"the head of loss {hyp.loss.loss} has anchors"] = ("reg_max", "end2end", "separable", "class_width")
+    else:
         idle[f"the head of loss {hyp.loss.loss} has no anchors"] = ("noautoanchor",)
     if hyp.recipe.optimizer.startswith("Adam"):
         idle["Adam's momentum has no warm-up"] = ("warmup_momentum",)
@@ -89,7 +93,7 @@ def idle_keys(spec: RunSpec, classes: int) -> dict[str, tuple[str, ...]]:
 
 def log_idle_settings(spec: RunSpec, classes: int, given_options: Mapping[str, Any]) -> None:
     """Name what the user set to no effect. That is no error, as YOLOv5's stock hyp files hold every key."""
-    written = {**spec.hyp.written_values(), **given_options}
+    written = {**spec.model.document, **spec.hyp.written_values(), **given_options}
     for reason, keys in idle_keys(spec, classes).items():
         if idle := [key for key in keys if written.get(key)]:
             log.info("Without effect, as %s: %s", reason, ", ".join(idle))
