@@ -66,6 +66,9 @@ class SquareFinder(Backend):
     def share_cores(self, parallel_batches):
         pass
 
+    def without_nms(self):
+        raise NotImplementedError
+
     def forward(self, pixels):
         return pixels[..., 0]
 

@@ -144,6 +144,12 @@ def test_better_comes_before_equivalent():
     assert judged(np.array([[0.5, 0.51, 0.52], [0.502, 0.5121, 0.522]])).verdicts[1] == "better"
 
 
+def test_an_arm_that_a_verdict_puts_behind_never_raises_the_bound():
+    scores = np.array([[0.45, 0.458], [0.4755, 0.4845]])
+    assert (judged(scores).verdicts[1], judged(scores).bound < 0) == ("better", True)
+    assert (judged(scores[::-1]).verdicts[1], judged(scores[::-1]).bound < 0) == ("worse", True)
+
+
 def test_two_arms_get_scipys_paired_interval():
     (scores,) = studies(1, 5, (1, 1))
     difference = judged(scores).difference(1)

@@ -90,7 +90,10 @@ class Judge:
         if gap is None:
             return None
         correction = 1 if self.choice == self.baseline else self.comparisons
-        return gap.mean + gap.reach(self.looks.at(gap.seeds).margin_alpha / correction)
+        reach = gap.reach(self.looks.at(gap.seeds).margin_alpha / correction)
+        if self.baseline in (arm, self.choice) and gap.mean + self._half_interval(gap) < 0:
+            reach = min(reach, self._half_interval(gap))  # a verdict has shown this arm to be behind
+        return gap.mean + reach
 
     @property
     def bound(self) -> float | None:
