@@ -29,6 +29,8 @@ NO_NETWORK = (  # as a sitecustomize.py, it ends a process that reaches for the 
 )
 SLOW_FIXTURES = {"demo_run", "shared", "wheel"}
 DEVICES = []
+if "PYTEST_XDIST_WORKER" in os.environ:  # each core has a worker already
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 if HAS_TORCH:
     import torch
 
