@@ -27,7 +27,7 @@ NO_NETWORK = (  # as a sitecustomize.py, it ends a process that reaches for the 
     "import os, sys\n"
     "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(99))"
 )
-SLOW_FIXTURES = {"demo_run", "shared", "wheel"}
+SLOW_FIXTURES = {"demo_run", "quick", "shared", "wheel"}
 DEVICES = []
 if "PYTEST_XDIST_WORKER" in os.environ:  # each core has a worker already
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ioulab.config.options.training import TrainOptions
 from ioulab.training.job import open_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("written", [{"loss": "v3"}, {"loss": "v4"}, {"box_loss": "focal_eiou"}, {"box_loss": "wiou3"}])

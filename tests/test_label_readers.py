@@ -166,7 +166,7 @@ def test_a_cvat_project_has_its_subsets_and_shapes():
     }
     assert_boxes(dataset, expected)
     assert sizes_of(dataset) == {"train": 2, "val": 1}
-    assert dataset.warnings == ("Shapes that outline no object, such as points and lines, were left out (1).",)
+    assert dataset.warnings == ("Shapes that outline no object, such as points and lines, were left out (1 case).",)
 
 
 def test_label_studios_tasks():

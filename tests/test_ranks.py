@@ -20,6 +20,7 @@ from ioulab.models.spec import read_model_spec
 from ioulab.training.ddp import STORE_VARIABLE, DistContext, convert_to_sync_batchnorm, device_of_rank
 from ioulab.training.job import open_run
 
+pytestmark = pytest.mark.slow
 TORCHRUN = (
     sys.executable,
     "-m",
@@ -77,7 +78,6 @@ def test_three_ranks_with_uneven_shares_step_as_one_does_and_count_each_image_on
     assert (shared["images"], shared["AP"]) == (4, pytest.approx(alone.metrics.coco["AP"], abs=1e-4))
 
 
-@pytest.mark.slow
 def test_two_ranks_train_both_anchor_free_heads_as_one_does(cli, quick, own_data):
     # The ranks get alike images, so each one's own sum of weights and its BatchNorm statistics are the whole batch's.
     for kind in ("images", "labels"):

@@ -22,6 +22,7 @@ from ioulab.training.ddp import SINGLE_PROCESS
 from ioulab.training.job import open_run
 from ioulab.training.trainer import Trainer
 
+pytestmark = pytest.mark.slow
 RUN, WHOLE = Path("runs/train/exp"), Path("runs/train/whole")
 # Everything that has state: an average, gradients held over an epoch's end, and WIoU's running mean.
 STATEFUL = "box_loss: wiou3\nema_decay: 0.9\nnominal_batch: 24\n"

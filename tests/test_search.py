@@ -11,6 +11,8 @@ from test_plugins import LOSS
 from ioulab.config.hyp import build_hyp
 from ioulab.search.space import hyp_of, search_space
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def search(tiny_data, demo_weights):

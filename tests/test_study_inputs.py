@@ -18,6 +18,7 @@ from ioulab.study.code import Code
 from ioulab.study.score import Score
 from ioulab.system.imports import local_imports
 
+pytestmark = pytest.mark.slow
 MODEL = """
 anchors: [[8, 8, 16, 16], [24, 24, 40, 40]]
 backbone: [[-1, 1, Conv, [8, 3, 2]], [-1, 1, Conv, [16, 3, 2]], [-1, 1, Conv, [16, 3, 2]], [-1, 1, Conv, [16, 3, 2]]]
@@ -66,7 +67,6 @@ def weights_of(study, arm):
     return [tensors_of(study / run["weights"]) for run in table(study / "runs.csv") if run["arm"] == arm]
 
 
-@pytest.mark.slow
 def test_an_edited_module_trains_its_arm_again_though_this_process_has_the_old_one(cli, flags, monkeypatch):
     flags += ["mine", "--plugin", "plugin.py", "--seeds", 1]
     assert cli(*flags).code == 0
@@ -82,7 +82,6 @@ def test_an_edited_module_trains_its_arm_again_though_this_process_has_the_old_o
     assert weights_of(STUDY, "mine") != weights_of(STUDY.with_name("exp2"), "mine")
 
 
-@pytest.mark.slow
 def test_an_edit_of_ioulabs_own_loss_trains_every_run_again(cli, flags, tmp_path):
     checkout = copy_source(tmp_path / "checkout")
 
@@ -175,7 +174,6 @@ def test_a_model_yaml_and_labels_that_are_edited_during_a_study_never_reach_it(c
     assert edited == untouched
 
 
-@pytest.mark.slow
 def test_another_process_gets_the_labels_that_the_study_began_with_and_refuses_other_weights(cli, flags, monkeypatch):
     assert cli(*flags, "--project", "untouched").code == 0
     weights = Path("start.pt")

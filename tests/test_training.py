@@ -19,6 +19,7 @@ from ioulab.training.muon import Muon
 from ioulab.training.optimizer import Optimizer
 from ioulab.training.schedule import Schedule, StepSchedule
 
+pytestmark = pytest.mark.slow
 SHIPPED = {
     "v3": "v3, xy_loss bce",
     "v4": "v4, box_loss ciou",

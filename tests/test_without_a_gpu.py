@@ -138,6 +138,7 @@ def small_gpu(monkeypatch):
         yield allocator
 
 
+@pytest.mark.slow
 def test_a_study_accepts_the_batch_that_it_chose(cli, tiny_data, small_gpu):
     flags = ["--data", tiny_data, "--img", 160, "--epochs", 1, "--precision", "float32", "--device", "cpu", "--noplots"]
     outcome = cli("compare", *flags, "--box-loss", "ciou", "--seeds", 2, "--jobs", 1)
@@ -145,6 +146,7 @@ def test_a_study_accepts_the_batch_that_it_chose(cli, tiny_data, small_gpu):
     assert 0.6 * small_gpu.capacity < small_gpu.peak <= small_gpu.capacity
 
 
+@pytest.mark.slow
 def test_a_notebook_can_train_twice(cli, tiny_data, small_gpu):
     for _ in range(2):
         ioulab.train(data=tiny_data, imgsz=160, epochs=1, precision="float32", batch_size=8, device="cpu", noplots=True)
@@ -172,7 +174,7 @@ def nvidia(monkeypatch):
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: int(capability is not None))
-        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_120", "compute_120"])
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90", "sm_120", "compute_120"])
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _device: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _device: "Tesla P100")
 
@@ -242,6 +244,7 @@ def test_without_channels_last_no_convolution_gets_that_layout(cli, quick, monke
     assert layouts == {True}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_in_another_layout_to_nearly_the_same_weights(cli, tiny_data, monkeypatch):
     settings = {"data": tiny_data, "imgsz": 64, "epochs": 2, "optimizer": "AdamW", "precision": "float32"}
     settings |= {"batch_size": 16, "device": "cpu", "noplots": True}
