@@ -9,6 +9,8 @@ from conftest import ROOT, forget_plugins, table, wait_for
 from test_plugins import LOSS
 
 from ioulab.config.hyp import build_hyp
+
+pytest.importorskip("optuna")
 from ioulab.search.space import hyp_of, search_space
 
 pytestmark = pytest.mark.slow

@@ -84,8 +84,9 @@ def write_openvino(
 def _quantised(model: Any, meta: ExportMeta, calibration: Sequence[Pixels]) -> Any:
     nncf = runtimes.nncf()
     inputs = nncf.Dataset(calibration, lambda pixels: pixels.transpose(0, 3, 1, 2) / np.float32(255))
+    scope_class = getattr(nncf, "Scope", None) or nncf.IgnoredScope  # its newer name, and its deprecated one
     # Pixels and probabilities share no 8-bit scale. Nodes that only compute shapes are unknown to NNCF.
-    decode = nncf.IgnoredScope(names=sorted(_decode_nodes(model, meta)), validate=False)
+    decode = scope_class(names=sorted(_decode_nodes(model, meta)), validate=False)
     with quiet():
         return nncf.quantize(
             model,
