@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from ioulab.config.options.training import SEED_LIMIT
 from ioulab.study.looks import ALPHA, Looks
-from ioulab.study.report.statistics import SEED_LIMIT, Gap, SharedVariance
+from ioulab.study.report.statistics import Gap, SharedVariance
 from ioulab.study.report.verdicts import Judge, next_seed_counts
 
 POINT = 0.01

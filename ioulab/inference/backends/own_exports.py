@@ -12,12 +12,17 @@ from ioulab.inference.backends.torchscript_backend import CONFIG
 from ioulab.system.files import EXPORT_ENDINGS
 
 
-def remove_own_exports(checkpoint: Path) -> None:
-    """Remove IoULab's exports of a checkpoint that is being replaced, as they would pass for the new model's."""
+def remove_own_exports(checkpoint: Path) -> list[Path]:
+    """Remove IoULab's exports of a checkpoint that is being replaced, as they would pass for the new model's.
+
+    Return their paths. A folder that also holds files of the user's still exists.
+    """
+    own_exports = []
     for kind, ending in EXPORT_ENDINGS.items():
         export = checkpoint.with_name(checkpoint.stem + ending)
         if not export.exists() or not may_replace(kind, export, checkpoint.stem):
             continue
+        own_exports.append(export)
         if export.is_file():
             export.unlink()
             continue
@@ -25,6 +30,7 @@ def remove_own_exports(checkpoint: Path) -> None:
             (export / (checkpoint.stem + suffix)).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # the user keeps something else there
             export.rmdir()
+    return own_exports
 
 
 def may_replace(kind: str, export: Path, stem: str) -> bool:

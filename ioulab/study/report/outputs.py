@@ -7,7 +7,7 @@ from ioulab.inference.backends.own_exports import remove_own_exports
 from ioulab.study.report import summary, wording
 from ioulab.study.report.result import StudyResult
 from ioulab.study.store import WINNER
-from ioulab.system.files import EXPORT_ENDINGS, write_atomically
+from ioulab.system.files import write_atomically
 from ioulab.system.tables import format_table, listed, printable
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,7 @@ def _write_winner(study: StudyResult) -> None:
     weights = study.choice.usable_weights if study.choice else None
     if weights and winner.exists() and filecmp.cmp(weights, winner, shallow=False):
         return
-    exports = [path for ending in EXPORT_ENDINGS.values() if (path := winner.with_name(winner.stem + ending)).exists()]
-    remove_own_exports(winner)
+    exports = remove_own_exports(winner)
     if removed := [path.name for path in exports if not path.exists()]:
         log.info("The winner has changed, so its earlier exports are removed: %s.", listed(removed))
     if others := [path.name for path in study.folder.glob(f"{winner.stem}[._]*") if path != winner]:

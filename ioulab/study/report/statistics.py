@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
+from ioulab.config.options.training import SEED_LIMIT
 from ioulab.study.looks import FIRST_ALPHA
 from ioulab.utils.boxes import Floats
 
@@ -16,7 +17,6 @@ ERRATIC_ALPHA = 0.005  # the chance that one of several equally noisy arms is ta
 SEEDS_TO_TELL_ERRATIC = 4  # with fewer, leaving an arm out gives more false verdicts than it is worth
 POWER = 0.8  # the chance of detecting a true gap, for which `seeds_to_detect` plans
 ONE_POINT = 0.01  # of mAP
-SEED_LIMIT = 1000
 
 
 @dataclass(frozen=True)
