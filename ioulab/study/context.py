@@ -60,9 +60,7 @@ class StudyContext:
     code: Code
 
     @classmethod
-    def resolve(
-        cls, options: StudyOptions, hyps: Sequence[Hyp], runs: int, store: StudyStore | None = None
-    ) -> StudyContext:
+    def resolve(cls, options: StudyOptions, hyps: Sequence[Hyp], runs: int, store: StudyStore) -> StudyContext:
         """Read the inputs, and resolve the settings of that many runs. The first hyp chooses the batch size."""
         if is_under_torchrun():
             raise IoULabError("a study or a search spreads its own runs over the devices. Start it without torchrun.")
@@ -74,7 +72,7 @@ class StudyContext:
         gpus_are_elsewhere = options.cluster == "slurm" and (options.device or "").startswith("cuda")
         devices = [torch.device("cuda")] if gpus_are_elsewhere else several_devices(options.device)
         log.info("IoULab %s, torch %s", __version__, torch.__version__)
-        is_ungrouped = bool(store and store.resumed and _has_ungrouped_split(store.resumed.read(store.kind)))
+        is_ungrouped = bool(store.resumed and _has_ungrouped_split(store.resumed.read(store.kind)))
         divide = with_ungrouped_val if is_ungrouped else with_held_out_val
         inputs = read_inputs(options.data, options.weights, options.skip_bad, options.single_cls, divide)
         startup_log.log_dataset(inputs.dataset)
