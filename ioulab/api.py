@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from ioulab.config.options.exporting import ExportOptions
-from ioulab.config.options.inference import DetectorOptions, ValOptions
+from ioulab.config.options.inference import DetectorOptions
 from ioulab.config.options.training import LATEST, CompareOptions, TrainOptions
+from ioulab.config.options.validation import ValOptions
 from ioulab.errors import IoULabError, memory_advice
 from ioulab.schema import from_keywords
 from ioulab.system.printing import printed_in_notebook

@@ -13,7 +13,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from test_metrics import coco_document, found, from_xywh, record
 
-from ioulab.config.options.inference import DetectorOptions, ValOptions
+from ioulab.config.options.inference import DetectorOptions
+from ioulab.config.options.validation import ValOptions
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.yolo import yolo_text
 from ioulab.evaluation.limits import detection_limit, fitted_to_split, limit_notice

@@ -15,7 +15,7 @@ from tiny_networks import INSERTED_BLOCKS, YOLO26, tiny_anchor_free_yaml
 import ioulab
 from ioulab.checkpoints.checkpoint import Checkpoint, save_checkpoint
 from ioulab.config.hyp import build_hyp
-from ioulab.config.options.inference import DetectOptions
+from ioulab.config.options.detection import DetectOptions
 from ioulab.config.options.training import TrainOptions
 from ioulab.errors import memory_advice
 from ioulab.imaging.letterbox import InputGeometry

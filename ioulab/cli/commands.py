@@ -11,9 +11,10 @@ from ioulab.cli.invocation import Invocation
 from ioulab.config.hyp import check_hyp
 from ioulab.config.options.common import DEFAULT_MODEL, ModelOptions
 from ioulab.config.options.datasets import CheckOptions, ConvertOptions
+from ioulab.config.options.detection import DetectOptions
 from ioulab.config.options.exporting import ExportOptions
-from ioulab.config.options.inference import DetectOptions, ValOptions
 from ioulab.config.options.training import CompareOptions, SimulateOptions, TrainOptions
+from ioulab.config.options.validation import ValOptions
 from ioulab.plugins import load_plugins
 from ioulab.schema import Settings
 from ioulab.system.process import exit_with_parent

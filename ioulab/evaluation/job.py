@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ioulab.config.options.inference import ValOptions
+from ioulab.config.options.validation import ValOptions
 from ioulab.datasets.held_out import with_unseen_val
 from ioulab.datasets.loading import load_dataset, read_dataset_config
 from ioulab.datasets.records import Dataset, Record

@@ -11,7 +11,7 @@ import numpy as np
 
 from ioulab.checkpoints.metadata import ExportMeta
 from ioulab.config.options.exporting import ExportOptions
-from ioulab.config.options.inference import ValOptions
+from ioulab.config.options.validation import ValOptions
 from ioulab.datasets import shapes
 from ioulab.datasets.held_out import Trained
 from ioulab.datasets.image_cache import ImageCache

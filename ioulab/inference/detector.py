@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ioulab.config.options.inference import DetectOptions, DetectorOptions
+from ioulab.config.options.detection import DetectOptions
+from ioulab.config.options.inference import DetectorOptions
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import from_array, from_pil
 from ioulab.inference.frames import Frame, FrameDetector

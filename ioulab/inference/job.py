@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from ioulab.config.options.inference import DetectOptions
+from ioulab.config.options.detection import DetectOptions
 from ioulab.datasets.loading import load_dataset
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import Pixels

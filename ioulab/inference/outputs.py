@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ioulab.config.options.inference import DetectOptions
+from ioulab.config.options.detection import DetectOptions
 from ioulab.datasets.yolo import yolo_text
 from ioulab.imaging.images import Pixels, size_of, write_image
 from ioulab.system.files import safe_name, unique_names

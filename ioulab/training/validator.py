@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ioulab.config.options.inference import ValOptions
+from ioulab.config.options.validation import ValOptions
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.records import Record
 from ioulab.evaluation.limits import detection_limit

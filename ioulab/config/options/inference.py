@@ -1,17 +1,13 @@
-"""The options of val and detect."""
+"""The options that val, detect and `ioulab.load` share."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ioulab.config.options.common import (
-    BATCH,
-    DATA_HELP,
     IMAGE_SIZE,
-    SKIP_BAD_HELP,
-    FolderOptions,
     ModelOptions,
     check_sides,
     parse_tile,
@@ -25,6 +21,7 @@ if TYPE_CHECKING:
 CONFIDENCE = {"least": 0, "most": 1, "aliases": ("--conf",)}
 NMS_IOU = {"least": 0, "most": 1, "aliases": ("--iou",)}
 DETECT_CONFIDENCE = 0.25
+DNN_ADVICE = "leave it out: ONNX files run in ONNX Runtime here, and cv2.dnn reads them in your own code"
 
 
 class NmsDefaults(NamedTuple):
@@ -37,7 +34,6 @@ class NmsDefaults(NamedTuple):
 
 
 DETECT_NMS = NmsDefaults(DETECT_CONFIDENCE, iou=0.45)
-VAL_NMS = NmsDefaults(confidence=0.001, iou=0.6, max_detections=300, max_candidates=30_000)  # more for crowded images
 
 
 @dataclass(frozen=True)
@@ -83,39 +79,6 @@ class InferenceOptions(ModelOptions):
 
 
 @dataclass(frozen=True)
-class ValOptions(FolderOptions, InferenceOptions):
-    """Holds the options of val."""
-
-    weights: tuple[Path, ...] = setting((), "the checkpoints or exports to score; default: the latest run's best.pt")
-    data: Path | None = setting(None, f"{DATA_HELP}; default: the checkpoint's dataset")
-    task: Literal["val", "test", "train", "speed"] = setting(
-        "val", "the split to score; speed times detection on the val split"
-    )
-    imgsz: int | None = setting(None, "the image size in pixels; default: the checkpoint's", **IMAGE_SIZE)
-    batch_size: int | None = setting(None, "images per batch; default: chosen for the device", least=1, **BATCH)
-    single_cls: bool = setting(False, "treat all objects as one class")
-    skip_bad: bool = setting(False, SKIP_BAD_HELP)
-    workers: int | None = setting(None, "the number of threads that read images", least=0, most=256)
-    verbose: bool = setting(False, "print a row per class even with 50 classes or more")
-    save_txt: bool = setting(False, "write labels/<image>.txt")
-    save_conf: bool = setting(False, "write the labels with each box's confidence")
-    save_json: bool = setting(False, "write predictions.json in COCO's format")
-    project: Path = setting(Path("runs/val"), "the parent folder of the results")
-
-    REFUSED: ClassVar[dict[str, str]] = {
-        "--save-hybrid": "it scores the labels as predictions; use --save-txt",
-        "--dnn": "leave it out: ONNX files run in ONNX Runtime here, and cv2.dnn reads them in your own code",
-    }
-
-    def nms_config(self, classes: tuple[int, ...] | None = None) -> NmsConfig:
-        """Return the NMS settings for scoring. --task speed times detection, so it gets detect's."""
-        is_scoring = self.task != "speed"
-        defaults = VAL_NMS if is_scoring else DETECT_NMS
-        every_class = is_scoring and not self.single_cls
-        return self._nms_config(defaults, every_class=every_class, agnostic=self.single_cls, classes=classes)
-
-
-@dataclass(frozen=True)
 class DetectorOptions(InferenceOptions):
     """Holds the options of `ioulab.load`."""
 
@@ -135,29 +98,3 @@ class DetectorOptions(InferenceOptions):
         """Return the NMS settings for detection. `classes` are the ids of the classes to keep, or None for all."""
         every_class = self.nms == "none" and not self.agnostic_nms  # as in an NMS-free export
         return self._nms_config(DETECT_NMS, every_class=every_class, agnostic=self.agnostic_nms, classes=classes)
-
-
-@dataclass(frozen=True)
-class DetectOptions(FolderOptions, DetectorOptions):
-    """Holds the options of detect."""
-
-    source: tuple[str, ...] = setting((), "images, videos, folders, globs, list files, cameras or stream addresses")
-    vid_stride: int = setting(1, "run on every Nth frame of a video", least=1)
-    view_img: bool = setting(False, "show the results in a window")
-    save_txt: bool = setting(False, "write labels/<image>.txt")
-    save_conf: bool = setting(False, "write the labels with each box's confidence")
-    save_csv: bool = setting(False, "write predictions.csv")
-    save_crop: bool = setting(False, "write each box's pixels to crops/<class>/")
-    nosave: bool = setting(False, "write no annotated images or videos")
-    line_thickness: int | None = setting(
-        None, "the boxes' line width in pixels; default: fitted to the image", least=1, most=100
-    )
-    hide_labels: bool = setting(False, "draw the boxes without class names or confidences")
-    hide_conf: bool = setting(False, "draw the class names without confidences")
-    project: Path = setting(Path("runs/detect"), "the parent folder of the results")
-
-    REFUSED: ClassVar[dict[str, str]] = {
-        "--visualize": "feature maps are not drawn; hook into ioulab.load(weights).model.network for them",
-        "--update": "a finished run's checkpoints hold no optimizer state, so there is nothing to strip",
-        "--dnn": ValOptions.REFUSED["--dnn"],
-    }
