@@ -1,20 +1,14 @@
 """report.html: one file, with no script and nothing to fetch."""
 
-import base64
-import io
 from dataclasses import dataclass
 from pathlib import Path
 
-import jinja2
 import numpy as np
-from matplotlib.figure import Figure
-from PIL import Image
 
-from ioulab import __version__
 from ioulab.datasets.records import Record
-from ioulab.imaging.charts import save_figure
 from ioulab.imaging.drawing import Marks, Panel, annotate
 from ioulab.imaging.images import read_image
+from ioulab.imaging.pages.rendering import data_url, figure_png, picture_url, render_page
 from ioulab.study.arms import arms_table
 from ioulab.study.report import charts, summary, wording
 from ioulab.study.report.result import ArmResult, StudyResult
@@ -23,7 +17,6 @@ from ioulab.utils.boxes import Detections
 
 EXAMPLES = 4
 EXAMPLE_PIXELS = 440  # along the longer edge
-FIGURE_DPI = 190
 
 
 @dataclass(frozen=True)
@@ -46,25 +39,19 @@ def write_report(study: StudyResult, path: Path, main_figure: Path) -> None:
     if study.compared:
         figures["differences"] = charts.differences(study)
         figures["threshold_gaps"] = charts.by_threshold(study, relative=True)
-    pngs = {name: _png(figure) for name, figure in figures.items()}
+    pngs = {name: figure_png(figure) for name, figure in figures.items()}
     if study.compared:
         write_atomically(main_figure, pngs["differences"])
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    page = environment.get_template("report.html").render(
+    page = render_page(
+        Path(__file__).with_name("report.html"),
         study=study,
         arms=arms_table([arm.arm for arm in study.arms], [arm.hyp_diff for arm in study.arms[1:]]),
         wording=wording,
         summary=summary,
-        charts={name: _data_url(png, "png") for name, png in pngs.items()},
+        charts={name: data_url(png, "png") for name, png in pngs.items()},
         classes=_class_table(study),
         class_limit=charts.CLASS_LIMIT,
         examples=_examples(study),
-        version=__version__,
     )
     write_atomically(path, page)
 
@@ -75,16 +62,6 @@ def _class_table(study: StudyResult) -> list[list[str]]:
     for class_id, means in charts.class_means(study).items():
         rows.append([study.info.dataset.names[class_id], *map(wording.points, means)])
     return rows
-
-
-def _png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    save_figure(figure, buffer, FIGURE_DPI)
-    return buffer.getvalue()
-
-
-def _data_url(content: bytes, image_format: str) -> str:
-    return f"data:image/{image_format};base64,{base64.b64encode(content).decode()}"
 
 
 def _examples(study: StudyResult) -> list[Example]:
@@ -133,6 +110,4 @@ class _TypicalRun:
 
 def _annotated_image(record: Record, marks: Marks) -> str:
     panel = Panel(read_image(record.path), marks).fitted(EXAMPLE_PIXELS)
-    buffer = io.BytesIO()
-    Image.fromarray(annotate(panel.pixels, panel.marks, 2)).save(buffer, "JPEG", quality=85)
-    return _data_url(buffer.getvalue(), "jpeg")
+    return picture_url(annotate(panel.pixels, panel.marks, 2))

@@ -1,0 +1,1 @@
+"""What the HTML reports share: the frame of a page, its tables and its pictures."""
