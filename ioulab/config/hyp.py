@@ -154,6 +154,11 @@ class Hyp:
         return {"loss": values["loss"]} | {key: value for key, value in values.items() if key not in unread}
 
 
+def hyp_keys() -> list[str]:
+    """Return every hyp key that is known now."""
+    return list(KEYS)
+
+
 def fitted_defaults(epochs: int, images: int, pretrained: bool) -> dict[str, float]:
     """Return the defaults of `recipe: fast` that depend on the run."""
     # A short run cannot overfit, so strong augmentation only slows it down.
