@@ -18,6 +18,7 @@ from ioulab.errors import IoULabError
 from ioulab.imaging.drawing import Marks, Panel, contact_sheet
 from ioulab.imaging.images import read_image, write_image
 from ioulab.imaging.letterbox import InputGeometry
+from ioulab.imaging.sample_choice import choose_samples
 from ioulab.models.spec import ModelSpec, read_model_spec
 from ioulab.system.concurrency import default_workers, prefetch, progress
 from ioulab.system.run_folders import make_run_folder
@@ -28,7 +29,6 @@ from ioulab.utils.loss_settings import LossSettings
 
 log = logging.getLogger(__name__)
 SHEET = "samples.jpg"
-SHEET_IMAGES = 16
 PERCENTILES = {"min": 0, "5%": 5, "median": 50, "95%": 95, "max": 100}
 
 
@@ -140,9 +140,9 @@ def _log_anchor_fit(box_sizes: Floats, spec: ModelSpec) -> None:
 
 
 def _draw_sheet(path: Path, records: list[Record], names: tuple[str, ...]) -> None:
-    """Draw images from all through the dataset, with their boxes."""
+    """Draw images of every class, with their boxes."""
     panels = []
-    for index in np.unique(np.linspace(0, len(records) - 1, SHEET_IMAGES).astype(int)):
+    for index in choose_samples([record.objects()[1] for record in records]):
         record = records[index]
         boxes, classes = record.objects()
         panels.append(Panel.shrunk(read_image(record.path), Marks.of_objects(boxes, classes, names), record.path.name))
