@@ -12,6 +12,7 @@ from ioulab.errors import IoULabError
 from ioulab.imaging.images import Pixels
 from ioulab.inference.detector import Detector
 from ioulab.inference.frames import FrameResult
+from ioulab.inference.heat_maps import HeatMapper
 from ioulab.inference.loading import LoadedModel
 from ioulab.inference.outputs import ResultWriter
 from ioulab.inference.source_reader import SourceReader
@@ -32,6 +33,7 @@ def run_detection(options: DetectOptions) -> None:
     """
     detector = Detector(options)
     model = detector.model
+    heat_mapper = HeatMapper(detector) if options.visualize else None
     sources = find_sources(options.source or _validation_images(model, options.data))
     classes = counted(len(detector.names), "class", "classes")
     log.info("Model: %s, loss %s, on %s", classes, model.meta.loss, model.backend.description)
@@ -48,7 +50,7 @@ def run_detection(options: DetectOptions) -> None:
         viewer = stack.enter_context(contextlib.closing(Viewer())) if options.view_img else None
         folder = _output_folder(options, sources)
         stack.enter_context(_summary_at_end(detector, folder))
-        writer = stack.enter_context(ResultWriter(Ledger(folder), sources, detector.names, options))
+        writer = stack.enter_context(ResultWriter(Ledger(folder), sources, detector.names, options, heat_mapper))
         # A saved video keeps the source's frame rate, so the frames between strides are needed too.
         reader = SourceReader(detector.frame_detector, options.vid_stride, on_error, not options.nosave)
         frame_results = stack.enter_context(contextlib.closing(reader.results(sources)))

@@ -18,6 +18,7 @@ from ioulab.utils.boxes import Detections, Size, whole_pixels
 
 if TYPE_CHECKING:
     from ioulab.inference.frames import FrameResult
+    from ioulab.inference.heat_maps import HeatMapper
     from ioulab.inference.result import Result
     from ioulab.inference.sources import MediaSource
     from ioulab.inference.video import VideoWriter
@@ -30,11 +31,17 @@ class ResultWriter:
     """Writes the files of one detection run. They are complete once its `with` block has ended."""
 
     def __init__(
-        self, ledger: Ledger, sources: Sequence[MediaSource], names: tuple[str, ...], options: DetectOptions
+        self,
+        ledger: Ledger,
+        sources: Sequence[MediaSource],
+        names: tuple[str, ...],
+        options: DetectOptions,
+        heat_mapper: HeatMapper | None = None,
     ) -> None:
         """Raise if the results of these sources would replace a file of the user's."""
         self.ledger = ledger
         self.options = options
+        self.heat_mapper = heat_mapper
         self.saves_labels = options.save_txt or options.save_conf
         self.crop_folders = [f"crops/{name}" for name in unique_names([safe_name(name) for name in names])]
         self.videos: dict[MediaSource, VideoWriter] = {}
@@ -72,6 +79,9 @@ class ResultWriter:
         if self.saves_labels:
             labels = self.ledger.matching("labels/*.txt")
             yield from (name for name in labels if is_result_stem(Path(name).stem))
+        if self.heat_mapper:
+            heat_maps = self.ledger.matching("heat_maps/*.jpg")
+            yield from (name for name in heat_maps if is_result_stem(Path(name).stem))
         if self.options.save_crop:
             folders = set(self.crop_folders)
             for name in self.ledger.matching("crops/*/*.jpg"):
@@ -80,7 +90,7 @@ class ResultWriter:
                     yield name
 
     def write_own_files(self, frame_result: FrameResult) -> Pixels | None:
-        """Write one frame's labels, crops and drawing, on any thread. Return the drawing, if one is wanted."""
+        """Write one frame's labels, crops, heat map and drawing, on any thread. Return the drawing, if it is wanted."""
         options = self.options
         result = frame_result.result
         source = frame_result.source
@@ -89,15 +99,23 @@ class ResultWriter:
             write_labels(self.ledger, f"labels/{stem}.txt", result, size_of(result.image), options.save_conf)
         if frame_result.is_detected and options.save_crop:
             self._write_crops(stem, result)
+        if frame_result.is_detected and self.heat_mapper:
+            heat_map = self._drawing(self.heat_mapper.overlaid(result))
+            with self.ledger.writing(f"heat_maps/{stem}.jpg") as path:
+                write_image(path, heat_map)
         if options.nosave and not options.view_img:
             return None
-        drawing = result.plot(
-            line_thickness=options.line_thickness, hide_labels=options.hide_labels, hide_conf=options.hide_conf
-        )
+        drawing = self._drawing(result)
         if not options.nosave and not frame_result.frame_info:
             with self.ledger.writing(_drawing_name(source)) as path:
                 write_image(path, drawing)
         return drawing
+
+    def _drawing(self, result: Result) -> Pixels:
+        options = self.options
+        return result.plot(
+            line_thickness=options.line_thickness, hide_labels=options.hide_labels, hide_conf=options.hide_conf
+        )
 
     def _write_crops(self, stem: str, result: Result) -> None:
         corners = whole_pixels(result.boxes)

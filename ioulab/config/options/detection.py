@@ -27,6 +27,7 @@ class DetectOptions(FolderOptions, DetectorOptions):
     save_conf: bool = setting(False, "write the labels with each box's confidence")
     save_csv: bool = setting(False, "write predictions.csv")
     save_crop: bool = setting(False, "write each box's pixels to crops/<class>/")
+    visualize: bool = setting(False, "write heat_maps/<image>.jpg, which shows what the detections rest on")
     nosave: bool = setting(False, "write no annotated images or videos")
     line_thickness: int | None = setting(
         None, "the boxes' line width in pixels; default: fitted to the image", least=1, most=100
@@ -36,7 +37,6 @@ class DetectOptions(FolderOptions, DetectorOptions):
     project: Path = setting(Path("runs/detect"), "the parent folder of the results")
 
     REFUSED: ClassVar[dict[str, str]] = {
-        "--visualize": "feature maps are not drawn; hook into ioulab.load(weights).model.network for them",
         "--update": "a finished run's checkpoints hold no optimizer state, so there is nothing to strip",
         "--dnn": DNN_ADVICE,
     }
