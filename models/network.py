@@ -13,6 +13,7 @@ from ioulab.errors import IoULabError, first_line, suggestion
 from ioulab.models.blocks import Conv
 from ioulab.models.heads.base import Head
 from ioulab.models.heads.registry import head_kind
+from ioulab.models.layer_seeds import LayerSeeds
 from ioulab.models.registry import BLOCKS, BlockSpec, plugin_blocks
 from ioulab.models.spec import IMAGE, LayerSpec, ModelSettings, ModelSpec, parse_activation
 from ioulab.utils.head_spec import Anchors, HeadSpec
@@ -30,9 +31,15 @@ class Network(nn.Module):
     and the stride for the next layers, and a layer that is wired wrongly fails at once.
     """
 
-    def __init__(self, spec: ModelSpec, classes: int, head: str, anchors: Anchors | None = None) -> None:
-        """`head` is a name in the registry of heads. `anchors` replace the yaml's, level by level."""
+    def __init__(
+        self, spec: ModelSpec, classes: int, head: str, anchors: Anchors | None = None, seed: int | None = None
+    ) -> None:
+        """`head` is a name in the registry of heads. `anchors` replace the yaml's, level by level.
+
+        With a `seed`, a layer's initial weights do not depend on the layers around it.
+        """
         super().__init__()
+        seeds = LayerSeeds(seed)
         self.spec = spec
         self.layers = nn.ModuleList()
         probes: dict[int, Any] = {IMAGE: torch.zeros(1, 3, PROBE_SIZE, PROBE_SIZE)}
@@ -40,9 +47,10 @@ class Network(nn.Module):
             try:
                 if layer is spec.layers[-1]:
                     features = [probes[source] for source in layer.sources]
+                    seeds.start("head")
                     self.head = _build_head(spec, features, classes, head, anchors)
                 else:
-                    module, probe = _build_layer(spec, layer, _input_of(layer, probes))
+                    module, probe = _build_layer(spec, layer, _input_of(layer, probes), seeds)
                     self.layers.append(module)
                     probes[layer.index] = probe
             except Exception as error:  # noqa: BLE001, a layer's arguments and a plugin's block can raise anything
@@ -103,6 +111,13 @@ def _stride(probe: Tensor) -> int:
     return PROBE_SIZE // probe.shape[-1]
 
 
+def _shapes(probe: Any) -> object:
+    """Return the shape of a feature map, or the shapes of several."""
+    if isinstance(probe, Tensor):
+        return tuple(probe.shape)
+    return [_shapes(features) for features in (probe.values() if isinstance(probe, dict) else probe)]
+
+
 def _describe(spec: ModelSpec, source: int, probe: Any) -> str:
     if source == IMAGE:
         return "the image"
@@ -111,7 +126,7 @@ def _describe(spec: ModelSpec, source: int, probe: Any) -> str:
 
 
 @torch.no_grad()
-def _build_layer(spec: ModelSpec, layer: LayerSpec, probe: Any) -> tuple[nn.Module, Any]:
+def _build_layer(spec: ModelSpec, layer: LayerSpec, probe: Any, seeds: LayerSeeds) -> tuple[nn.Module, Any]:
     """Return the layer's module, and its output for that input."""
     if layer.module not in BLOCKS:
         nearest = suggestion(layer.module, BLOCKS)
@@ -121,6 +136,7 @@ def _build_layer(spec: ModelSpec, layer: LayerSpec, probe: Any) -> tuple[nn.Modu
     block = BLOCKS[layer.module]
     args = _block_arguments(block, layer, spec.settings)
     copies = 1 if block.repeats_inside else layer.repeats
+    seeds.start(layer.module, layer.in_head, args, _shapes(probe))
     modules = []
     for _ in range(copies):
         module = block.build(_channels(probe), *args) if block.takes_channels else block.build(*args)

@@ -42,6 +42,8 @@ def run_key(spec: RunSpec, has_cfg: bool, *more: object) -> str:
     }
     if settings.spares_pretrained:  # no run of format 1 did, so none of them may answer to this key
         deciding["spares_pretrained"] = True
+    if settings.fraction < 1:
+        deciding["fraction"] = settings.fraction
     inputs = digest_of(spec.digests.dataset, spec.model.document if has_cfg else None, spec.digests.weights)
     losses = _plugins_digest(spec.plugins, loss_plugins(spec.hyp.loss))
     return digest_of(digest_of(inputs, deciding), losses, spec.hyp.to_dict(), settings.seed, *more)

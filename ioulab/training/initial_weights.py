@@ -28,8 +28,7 @@ def initial_network(spec: RunSpec, inputs: RunInputs, data: TrainingData) -> Net
     head = spec.hyp.loss.family.head
     anchors = choose_anchors(spec, model, data.train_images) if head_kind(head).has_anchors else ()
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(spec.settings.seed)
-        network = Network(model, len(data.dataset.names), head, anchors)
+        network = Network(model, len(data.dataset.names), head, anchors, spec.settings.seed)
         if recipe.head_priors == "data":
             network.head.init_biases(_data_priors(network.head, spec, data))
         load_pretrained(network, data.dataset.names, inputs.pretrained)

@@ -12,6 +12,7 @@ from pathlib import Path
 from ioulab.checkpoints.checkpoint import Checkpoint, load_checkpoint
 from ioulab.datasets import shapes
 from ioulab.datasets.classes import as_single_class
+from ioulab.datasets.fraction import with_fraction
 from ioulab.datasets.held_out import Divider, with_held_out_val
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.loading import load_dataset
@@ -71,7 +72,7 @@ def is_quick_to_read(dataset: Dataset) -> bool:
 class TrainingData:
     """A run's image caches, and the loader that makes batches from them."""
 
-    dataset: Dataset
+    dataset: Dataset  # whole, whatever --fraction leaves of it in `train_images`
     train_images: ImageCache
     val_images: ImageCache
     loader: TrainLoader
@@ -80,7 +81,7 @@ class TrainingData:
     def build(cls, spec: RunSpec, inputs: RunInputs, dist: DistContext = SINGLE_PROCESS) -> TrainingData:
         """Share the free memory out between the two splits. No image is read yet."""
         settings = spec.settings
-        splits = inputs.dataset.splits
+        splits = with_fraction(inputs.dataset, settings.fraction, settings.seed).splits
         room = ram_cache_limit(dist.local_world_size)
         val_cache = "ram" if settings.cache == "device" else settings.cache
         val_images = ImageCache(splits["val"], settings.geometry, val_cache, inputs.decoded, room)

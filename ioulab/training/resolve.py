@@ -9,6 +9,7 @@ from ioulab.config.hyp import Hyp
 from ioulab.config.options.common import DEFAULT_MODEL
 from ioulab.config.options.training import RunOptions, TrainOptions
 from ioulab.datasets import shapes
+from ioulab.datasets.fraction import images_in_fraction
 from ioulab.datasets.records import fingerprint
 from ioulab.errors import IoULabError, first_line
 from ioulab.imaging.letterbox import InputGeometry
@@ -34,7 +35,8 @@ def resolve_spec(
     dataset = inputs.dataset
     model = _choose_model(options, inputs.pretrained)
     is_pretrained = inputs.pretrained is not None or model.has_pretrained_backbone
-    hyp = hyp.fitted(auto_settings.choose_epochs(options), len(dataset.splits["train"]), is_pretrained)
+    images = images_in_fraction(dataset, options.fraction or 1)
+    hyp = hyp.fitted(auto_settings.choose_epochs(options), images, is_pretrained)
     digests = Digests(
         labels=fingerprint(dataset),
         dataset=dist.broadcast(lambda: dataset_digest(dataset) if is_quick_to_read(dataset) else None),
@@ -69,7 +71,8 @@ def _resolve_settings(
     geometry = usual.changed([options.imgsz] if options.imgsz else [], options.tile, network.stride)
     imgsz = geometry.frame[0]
     epochs = auto_settings.choose_epochs(options)
-    images = len(inputs.dataset.splits["train"])
+    fraction = options.fraction or 1.0
+    images = images_in_fraction(inputs.dataset, fraction)
     sync_bn = isinstance(options, TrainOptions) and options.sync_bn
     precision = options.precision or training_precision(device)
 
@@ -105,6 +108,7 @@ def _resolve_settings(
         epochs=epochs,
         imgsz=imgsz,
         tile=geometry.tile,
+        fraction=fraction,
         batch_size=batch_size,
         seed=options.seed or 0,
         rect=options.rect,

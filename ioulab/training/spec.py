@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ioulab.config.hyp import Hyp
+from ioulab.datasets.fraction import images_in_fraction
 from ioulab.datasets.image_cache import Cache
 from ioulab.datasets.records import Dataset
 from ioulab.imaging.letterbox import InputGeometry
@@ -28,6 +29,7 @@ class Role:
     may_change: bool = False  # on resume
     follows_machine: bool = False  # unless the user gives it, so a study keeps the value that it began with
     stored_as: str | None = None  # its key in opt.yaml and in checkpoints, if that is not its name
+    is_in_every_key: bool = True  # or only where it is not its default, so that stored runs keep their keys
 
 
 def _field(default: Any = MISSING, **role: Any) -> Any:
@@ -52,6 +54,7 @@ class RunSettings:
     epochs: int = _field(decides=True)
     imgsz: int = _field(decides=True)
     tile: int = _field(decides=True)  # 0 for none
+    fraction: float = _field(1.0, decides=True, is_in_every_key=False)
     batch_size: int = _field(decides=True, follows_machine=True)
     seed: int = _field(decides=True)
     rect: bool = _field(decides=True)
@@ -104,6 +107,8 @@ class RunSettings:
         """Return all of these settings that decides the run's result."""
         values = {}
         for name, role in ROLES.items():
+            if not role.is_in_every_key and getattr(self, name) == getattr(RunSettings, name):
+                continue
             if callable(role.decides):
                 values[name] = role.decides(self)
             elif role.decides:
@@ -165,7 +170,8 @@ class RunSpec:
 
     def fitted(self, hyp: Hyp, dataset: Dataset) -> Hyp:
         """Return another hyp with the defaults that suit a run of this length on that dataset."""
-        return hyp.fitted(self.settings.epochs, len(dataset.splits["train"]), self.is_pretrained)
+        images = images_in_fraction(dataset, self.settings.fraction)
+        return hyp.fitted(self.settings.epochs, images, self.is_pretrained)
 
     def with_settings(self, **changes: Any) -> RunSpec:
         """Return the same run with those settings changed."""

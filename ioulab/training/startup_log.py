@@ -11,6 +11,7 @@ from ioulab import __version__
 from ioulab.config.hyp import Hyp
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.records import Dataset, counted_objects
+from ioulab.models.flops import gflops
 from ioulab.models.network import Network
 from ioulab.system.devices import describe_device
 from ioulab.system.tables import counted
@@ -42,9 +43,15 @@ def log_dataset(dataset: Dataset) -> None:
 
 def log_model(spec: RunSpec, network: Network) -> None:
     """Log the model's name and size."""
+    if not log.isEnabledFor(logging.INFO):  # counting takes a moment, which a study's runs can save
+        return
     scale = network.spec.settings.scale
     at_scale = f" at scale {scale}" if scale else ""  # a name with no letter gets the first scale
-    log.info("Model: %s%s, %s", spec.settings.cfg, at_scale, counted(network.parameter_count(), "parameter"))
+    parameters = counted(network.parameter_count(), "parameter")
+    size = spec.settings.imgsz
+    log.info(
+        "Model: %s%s, %s, %g GFLOPs at %d px", spec.settings.cfg, at_scale, parameters, gflops(network, size), size
+    )
 
 
 def log_recipe(spec: RunSpec, data: TrainingData) -> None:
@@ -55,6 +62,9 @@ def log_recipe(spec: RunSpec, data: TrainingData) -> None:
     length = f"{counted(settings.epochs, 'epoch')} at {settings.imgsz} px{tiles}"
     machine = f"batch {settings.batch_size}, {settings.precision}, seed {settings.seed}"
     log.info("Recipe: %s (%s at %g), %s, %s", recipe.recipe, recipe.optimizer, recipe.lr0, length, machine)
+    if settings.fraction < 1:
+        whole = counted(len(data.dataset.splits["train"]), "training image")
+        log.info("Fraction: %d of the %s, drawn by the seed", len(data.train_images), whole)
     if settings.world_size > 1:
         seen = "the whole batch" if settings.sync_bn else "each rank's share"
         log.info("Ranks: %d share each batch, and BatchNorm sees %s", settings.world_size, seen)

@@ -66,6 +66,9 @@ class RunOptions(FolderOptions, ModelOptions):
         None, "the image size in pixels; default: 640 (smaller on the drawn shapes)", **IMAGE_SIZE
     )
     tile: int | None = setting(None, "train on crops of this size, at full resolution", parse=parse_tile)
+    fraction: float | None = setting(
+        None, "train on this share of the training images, which the seed draws; default: 1", above=0, most=1
+    )
     batch_size: int | None = setting(
         None, "images per batch, or -1 to fit the GPU's memory; default: chosen by the recipe", least=-1, **BATCH
     )
