@@ -4,41 +4,32 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
-import logging
-import math
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ioulab.errors import IoULabError, first_line
+from ioulab.config.hyp import KEYS, LEFTOVER_KEYS
+from ioulab.config.options.training import CompareOptions, TrainOptions
+from ioulab.errors import IoULabError
+from ioulab.schema import entries
 from ioulab.system.files import unique_names
 from ioulab.system.imports import local_imports
-from ioulab.utils.box_loss_names import parse_mix
-from ioulab.utils.iou import BOX_LOSSES, BoxLossSpec, Pairs
+from ioulab.utils.box_loss_names import parse_mix, plugin_value
+from ioulab.utils.iou import BOX_LOSSES, MODIFIERS, BoxLossSpec
+from ioulab.utils.plugin_loss import PluginLoss, describe_error
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from ioulab.models.spec import ModelSpec
     from ioulab.utils.loss_settings import LossSettings
 
-log = logging.getLogger(__name__)
 PLUGIN_PREFIX = "ioulab_plugin_"  # starts the name of each plugin's module
-# Each new box loss is tried on these pairs of a prediction and a target.
-SAMPLE_PAIRS = {
-    "overlapping": ([100, 100, 210, 210], [150, 150, 230, 220]),
-    "disjoint": ([0, 0, 40, 20], [60, 30, 80, 90]),
-    "nested": ([40, 45, 60, 55], [20, 35, 80, 65]),
-    "identical": ([10, 10, 50, 90], [10, 10, 50, 90]),
-    "shifted": ([22, 34, 62, 114], [10, 10, 50, 90]),  # the identical pair's target, missed by a third
-    "tiny": ([5, 5, 5.01, 5.01], [4, 4, 9, 8]),
-    "moved": ([356, 228, 466, 338], [406, 278, 486, 348]),  # the overlapping pair, elsewhere in the image
-}
+PLUGIN_MODIFIERS = ("inner", "focaler")  # alpha_ needs a loss's separate terms
+HYP_TYPES = (bool, int, float, str)  # bool comes first, as True is also an int
 
 
 @dataclass
@@ -53,21 +44,47 @@ _EFFECTS: defaultdict[Path, _Effects] = defaultdict(_Effects)  # by the plugin's
 _REGISTERED: list[str] = []  # the defining file of each loss and block, in the order of their registration
 
 
-def register_box_loss(loss: Any = None, *, name: str | None = None) -> Any:
+def register_box_loss(
+    loss: Any = None, *, name: str | None = None, hyp: Mapping[str, Any] = {}, takes_prefixes: bool = False
+) -> Any:
     """Register a box loss, as a decorator. Its name, in lower case, becomes a `box_loss` of hyp files.
 
     The loss is a function from two (n, 4) pixel xyxy tensors to (n,) losses, or a class whose instances are called so.
+    `hyp` gives the loss's own hyp keys, with their defaults. The function, or the class, is called with them as
+    keywords. `takes_prefixes` says that the loss is 1 - IoU plus a penalty, so that inner_ and focaler_ apply to it.
     """
     if loss is None:
-        return partial(register_box_loss, name=name)
+        return partial(register_box_loss, name=name, hyp=hyp, takes_prefixes=takes_prefixes)
     name = (name or loss.__name__).lower()
     if not name.isidentifier() or (name in BOX_LOSSES and not BOX_LOSSES[name].plugin):
         raise IoULabError(f"a box loss cannot be called '{name}'. Choose one word that no built-in loss has.")
-    _check_on_samples(_as_function(loss), name)
-    function = _as_function(loss)  # a new instance, in which the samples have left no state
-    BOX_LOSSES[name] = BoxLossSpec(partial(_apply, function), plugin=_defining_file(loss))
+    formula = PluginLoss(name, loss, _checked_defaults(hyp))
+    BOX_LOSSES[name] = BoxLossSpec(
+        formula, constants=tuple(formula.defaults), plugin=_defining_file(loss), plugin_loss=formula
+    )
+    if takes_prefixes:
+        BOX_LOSSES.update({f"{prefix}_{name}": MODIFIERS[prefix].spec_for(name) for prefix in PLUGIN_MODIFIERS})
     _REGISTERED.append(_defining_file(loss))
     return loss
+
+
+def _checked_defaults(hyp: object) -> dict[str, Any]:
+    """Return the hyp keys that a loss declares, with their defaults as plain values."""
+    if not isinstance(hyp, Mapping):
+        raise IoULabError("hyp gives each key with its default, as in hyp={'my_alpha': 0.5}.")
+    # A study's arms and a run's records hold options and hyp keys side by side.
+    options = [entry.key for command in (TrainOptions, CompareOptions) for entry in entries(command)]
+    defaults = {}
+    for key, default in hyp.items():
+        if not isinstance(key, str) or not key.isidentifier():
+            raise IoULabError(f"a hyp key cannot be called {key!r}. Name it as the loss's parameter is named.")
+        if key in (*KEYS, *LEFTOVER_KEYS, *options):
+            raise IoULabError(f"'{key}' is a built-in hyp key or option. Give yours another name, such as 'my_{key}'.")
+        value_type = next((known for known in HYP_TYPES if isinstance(default, known)), None)
+        if value_type is None:
+            raise IoULabError(f"the default of '{key}' must be a number, True, False or text, not {default!r}.")
+        defaults[key] = plugin_value(key, default, value_type)
+    return defaults
 
 
 def register_block(block: Any = None, *, has_width: bool = False, repeats_inside: bool = False) -> Any:
@@ -90,58 +107,8 @@ def register_block(block: Any = None, *, has_width: bool = False, repeats_inside
     return block
 
 
-def _as_function(loss: Any) -> Any:
-    return loss() if inspect.isclass(loss) else loss
-
-
-def _apply(function: Any, pairs: Pairs) -> Tensor:
-    if not pairs.iou.numel():  # a batch with no objects, which a plugin need not think of
-        return pairs.iou
-    if hasattr(function, "to"):
-        function = function.to(pairs.pred.device)
-    loss: Tensor = function(pairs.pred, pairs.target)
-    return loss
-
-
 def _defining_file(definition: Any) -> str:
     return Path(getattr(inspect.getmodule(definition), "__file__", None) or "your program").name
-
-
-def _check_on_samples(function: Any, name: str) -> None:
-    """Refuse a loss whose shape, values or gradients could not train a network."""
-    import torch
-
-    pred, target = torch.tensor(list(SAMPLE_PAIRS.values()), dtype=torch.float32).unbind(1)
-    with torch.enable_grad():
-        loss = function(pred.requires_grad_(), target)
-        if not isinstance(loss, torch.Tensor) or loss.shape != pred.shape[:1]:
-            given = tuple(loss.shape) if isinstance(loss, torch.Tensor) else type(loss).__name__
-            raise IoULabError(f"'{name}' must return one loss per pair, of shape ({len(pred)},) here, not {given}.")
-        if not loss.requires_grad:
-            raise IoULabError(f"'{name}' has no gradient. Compute it from the prediction with torch operations.")
-        (gradients,) = torch.autograd.grad(loss.sum(), pred)
-    for case, value, gradient in zip(SAMPLE_PAIRS, loss, gradients, strict=True):
-        if not (value.isfinite() and gradient.isfinite().all()):
-            part = "gradient" if value.isfinite() else "value"
-            raise IoULabError(f"the {part} of '{name}' is not finite for {case} boxes. Guard its divisions and roots.")
-    _check_direction(dict(zip(SAMPLE_PAIRS, loss.tolist(), strict=True)), name)
-
-
-def _check_direction(losses: dict[str, float], name: str) -> None:
-    """Refuse a loss that rewards a worse box, and point out one that depends on where the pair lies."""
-    if losses["identical"] > losses["shifted"]:
-        raise IoULabError(
-            f"'{name}' gives {losses['identical']:.3g} for a perfect box and {losses['shifted']:.3g} for a shifted "
-            "one, so training would push boxes away. Return a loss, such as 1 - IoU, and not the IoU."
-        )
-    if not math.isclose(losses["overlapping"], losses["moved"], rel_tol=1e-3, abs_tol=1e-5):
-        log.warning(
-            "Moving both boxes together changes the value of '%s', from %.4g to %.4g. "
-            "Check that it reads each box as the corners x1, y1, x2, y2, and not as a centre and a size.",
-            name,
-            losses["overlapping"],
-            losses["moved"],
-        )
 
 
 def load_plugins(paths: Iterable[Path], afresh: bool = False) -> None:
@@ -174,8 +141,7 @@ def _describe_failure(error: Exception, file: str | None) -> str:
     """Return the line of the plugin's file that failed, and the error."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     line = frames[-1].lineno if frames else getattr(error, "lineno", 1)  # a SyntaxError has no frame in the file
-    error_type = "" if isinstance(error, IoULabError) else f"{type(error).__name__}: "
-    return f"line {line}: {error_type}{first_line(error)}"
+    return f"line {line}: {describe_error(error)}"
 
 
 def loss_plugins(settings: LossSettings) -> list[str]:

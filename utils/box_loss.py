@@ -1,13 +1,14 @@
 """A box loss by name: the module that a criterion holds, and the public function."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ioulab.errors import IoULabError, SettingError
-from ioulab.utils.box_loss_names import constants_of, parse_box_loss, parse_mix
+from ioulab.schema import pick
+from ioulab.utils.box_loss_names import constants_of, parse_box_loss, parse_mix, set_plugin_values
 from ioulab.utils.iou import BOX_LOSSES, VANISHING, BoxLossSpec, Constants, Context, Pairs, ratio
 
 MEAN_MOMENTUM = 0.01  # of WIoU's running mean
@@ -102,7 +103,7 @@ def box_loss(
     *,
     input_size: tuple[int, int] = (640, 640),
     mean_iou_loss: float = 1.0,
-    **constants: float,
+    **constants: Any,
 ) -> Tensor:
     """Return one loss per pair of (..., 4) pixel xyxy boxes, in float32 (float64 for float64 boxes).
 
@@ -111,16 +112,17 @@ def box_loss(
     """
     if pred.shape[-1:] != (4,) or target.shape[-1:] != (4,):
         raise IoULabError(f"boxes must have shape (..., 4), not {tuple(pred.shape)} and {tuple(target.shape)}.")
-    if constants:
-        _check_constants(parse_box_loss(kind), constants)
-    context = Context(Constants(**constants), input_size, mean_iou_loss)
+    context = Context(_checked_constants(parse_box_loss(kind), constants), input_size, mean_iou_loss)
     return _evaluate(_mix(kind), Pairs(_upcast(pred), _upcast(target), context), None).loss
 
 
-def _check_constants(name: str, constants: Mapping[str, float]) -> None:
-    unread = sorted(constants.keys() - constants_of(name))
+def _checked_constants(name: str, written: Mapping[str, Any]) -> Constants:
+    unread = sorted(written.keys() - constants_of(name))
     if unread:
         raise SettingError(unread[0], f"is not a constant of the {name} loss.")
+    constants = pick(Constants, written)
+    set_plugin_values(constants, [name], written)
+    return constants
 
 
 def _upcast(boxes: Tensor) -> Tensor:

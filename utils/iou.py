@@ -6,16 +6,18 @@ Only tensor methods are used, so that a hyp file is checked against these names 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ioulab.errors import SettingError
 from ioulab.schema import Settings, setting
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from ioulab.utils.plugin_loss import PluginLoss
 
 VANISHING = 1e-12  # a length or area below this counts as none
 
@@ -34,11 +36,15 @@ class Constants(Settings):
     focaler_low: float = setting(0.0, "IoU up to which focaler_* counts none", least=0, below=1)
     focaler_high: float = setting(0.95, "IoU from which focaler_* counts all", above=0, most=1)
     alpha_power: float = setting(3.0, "power of alpha_*", above=0)
+    plugin_values: ClassVar[Mapping[str, Any]] = {}  # of plugins' own keys; `set_plugin_values` sets it on an instance
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.focaler_low >= self.focaler_high:
             raise SettingError("focaler_low", f"must be below focaler_high, which is {self.focaler_high}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | dict(self.plugin_values)
 
 
 @dataclass(frozen=True)
@@ -271,8 +277,9 @@ class BoxLossSpec:
     formula: Formula
     focus: Formula | None = None
     focus_averages_one: bool = False  # in training, `focus` is scaled to a mean of 1 over each level's positives
-    constants: tuple[str, ...] = ()  # the `Constants` that it reads
+    constants: tuple[str, ...] = ()  # the hyp keys that it reads: `Constants`, or a plugin's own
     plugin: str | None = None  # the name of the file that defines it
+    plugin_loss: PluginLoss | None = None  # which `formula` is, or modifies
 
 
 @dataclass(frozen=True)
@@ -281,7 +288,12 @@ class Modifier:
 
     modify: Callable[[str], Formula]  # takes the other loss's name
     constants: tuple[str, ...]  # the `Constants` that it reads
-    applies_to: tuple[str, ...]
+    applies_to: tuple[str, ...]  # of the built-in losses
+
+    def spec_for(self, name: str) -> BoxLossSpec:
+        """Return the loss that this prefix makes from the loss of that name."""
+        base = BOX_LOSSES[name]
+        return replace(base, formula=self.modify(name), constants=base.constants + self.constants)
 
 
 BOX_LOSSES: dict[str, BoxLossSpec] = {
@@ -304,7 +316,7 @@ MODIFIERS = {
     "alpha": Modifier(alpha, ("alpha_power",), tuple(PENALTIES)),
 }
 BOX_LOSSES |= {
-    f"{prefix}_{name}": BoxLossSpec(modifier.modify(name), constants=BOX_LOSSES[name].constants + modifier.constants)
+    f"{prefix}_{name}": modifier.spec_for(name)
     for prefix, modifier in MODIFIERS.items()
     for name in modifier.applies_to
 }

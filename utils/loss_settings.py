@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ioulab.errors import SettingError
-from ioulab.schema import entries, setting
-from ioulab.utils.box_loss_names import constants_of, parse_box_loss
+from ioulab.schema import setting
+from ioulab.utils.box_loss_names import constant_keys, constants_of, parse_box_loss
 from ioulab.utils.families import FAMILIES, FAMILY_KEYS, LossFamily, default_family
 from ioulab.utils.iou import Constants
 
@@ -54,6 +54,13 @@ class LossSettings(Constants):
                 "cls_pw", "0 would leave every score at 0. It weights the positives here, so Ultralytics' 0 is 1."
             )
 
+    def __eq__(self, other: object) -> bool:
+        """Compare the plugins' values too, which are no fields."""
+        return isinstance(other, LossSettings) and self.to_dict() == other.to_dict()
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.to_dict().items()))
+
     @property
     def family(self) -> LossFamily:
         """Return the entry of `FAMILIES` that `loss` names."""
@@ -72,9 +79,9 @@ class LossSettings(Constants):
                 readers = " or ".join(name for name, family in FAMILIES.items() if key in family.keys)
                 unread[key] = f"applies under loss {readers}, and this is loss {self.loss}"
         read_constants = {constant for name in self.box_losses_in_use for constant in constants_of(name)}
-        for entry in entries(Constants):
-            if entry.key not in read_constants:
-                unread[entry.key] = f"is not part of the {self.label} loss"
+        for key in constant_keys():
+            if key not in read_constants:
+                unread[key] = f"is not part of the {self.label} loss"
         return unread
 
     @property

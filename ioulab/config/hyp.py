@@ -13,7 +13,9 @@ from ioulab.errors import IoULabError, SettingError, suggestion
 from ioulab.schema import Settings, entries, pick, setting
 from ioulab.system.files import locate
 from ioulab.system.yaml_files import NOTHING, read_yaml
+from ioulab.utils.box_loss_names import constant_keys, set_plugin_values
 from ioulab.utils.families import FAMILIES, default_family
+from ioulab.utils.iou import BOX_LOSSES
 from ioulab.utils.loss_settings import LossSettings
 
 OptimizerName = Literal["Muon", "SGD", "Adam", "AdamW"]
@@ -113,7 +115,7 @@ FINE_TUNING_ADAMW_LR = 0.005
 OPTIMIZER_KEYS = ("lr0", "adamw_lr0", "new_rows_lr0", "momentum", "beta2", "clip_norm")
 GAIN_RANGE = 10  # a box gain this many times below its family's usual one was written for another family
 SECTIONS = (LossSettings, RecipeSettings, AugmentSettings)
-KEYS = [entry.key for section in SECTIONS for entry in entries(section)]
+KEYS = [entry.key for section in SECTIONS for entry in entries(section)]  # the built-in ones
 
 
 @dataclass(frozen=True)
@@ -155,8 +157,8 @@ class Hyp:
 
 
 def hyp_keys() -> list[str]:
-    """Return every hyp key that is known now."""
-    return list(KEYS)
+    """Return every hyp key that is known now: the built-in ones, and those of the plugins that are loaded."""
+    return list(dict.fromkeys([*KEYS, *constant_keys()]))
 
 
 def fitted_defaults(epochs: int, images: int, pretrained: bool) -> dict[str, float]:
@@ -238,10 +240,8 @@ def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> H
     the written keys.
     """
     values, notes = _without_yolov5_leftovers(written)
-    for key in values:
-        if key not in KEYS:
-            raise SettingError(key, f"unknown hyp key.{suggestion(key, KEYS)} docs/settings.md lists them all.")
     values = {key: None if value in NOTHING else value for key, value in values.items()}
+    _refuse_unknown_keys(values)
     defaults: dict[str, Any] = YOLOV5_RECIPE if pick(RecipeSettings, values).recipe == "yolov5" else dict(fitted)
     optimizer = pick(RecipeSettings, defaults | values).optimizer
     family = pick(LossSettings, values).family
@@ -250,7 +250,19 @@ def build_hyp(written: Mapping[str, Any], fitted: Mapping[str, float] = {}) -> H
     for key, reason in hyp.unread_keys().items():
         if key in values:
             raise SettingError(key, f"{reason}. Remove the line, or change the setting that it belongs to.")
+    set_plugin_values(hyp.loss, hyp.loss.box_losses_in_use, values)
     return hyp
+
+
+def _refuse_unknown_keys(values: Mapping[str, Any]) -> None:
+    known = hyp_keys()
+    for key in values:
+        if key not in known:
+            # A plugin's key is unknown if its plugin is not loaded, and the error of its loss says that.
+            pick(LossSettings, {name: values[name] for name in ("box_loss", "assign_overlap") if name in values})
+            has_plugins = any(spec.plugin for spec in BOX_LOSSES.values())
+            hint = " A plugin declares its own with register_box_loss(hyp={...})." if has_plugins else ""
+            raise SettingError(key, f"unknown hyp key.{suggestion(key, known)} docs/settings.md lists them all.{hint}")
 
 
 @dataclass(frozen=True)
@@ -261,11 +273,14 @@ class _Leftovers(Settings):
     copy_paste: float = setting(0.0, "acts on polygons only, so it is skipped", least=0, most=1)
 
 
+LEFTOVER_KEYS = [entry.key for entry in entries(_Leftovers)]
+
+
 def _without_yolov5_leftovers(written: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
     """Return the keys without those of `_Leftovers`, and notes that tell the user what became of them."""
     leftovers = pick(_Leftovers, written)
     notes = []
-    values = {key: value for key, value in written.items() if key not in leftovers.to_dict()}
+    values = {key: value for key, value in written.items() if key not in LEFTOVER_KEYS}
     if "iou_t" in written and "recipe" not in written:
         values["recipe"] = "yolov5"
         notes.append("The hyp file is one of YOLOv5's (it has iou_t), so it trains under 'recipe: yolov5'.")
