@@ -15,7 +15,7 @@ from ioulab.datasets.loading import load_all_splits
 from ioulab.datasets.records import Dataset, Record
 from ioulab.datasets.scan_report import ScanReport, indented_list
 from ioulab.errors import IoULabError
-from ioulab.imaging.drawing import Marks, Panel, contact_sheet
+from ioulab.imaging.drawing import Marks, Panel, sample_sheet
 from ioulab.imaging.images import read_image, write_image
 from ioulab.imaging.letterbox import InputGeometry
 from ioulab.imaging.sample_choice import choose_samples
@@ -146,4 +146,4 @@ def _draw_sheet(path: Path, records: list[Record], names: tuple[str, ...]) -> No
         record = records[index]
         boxes, classes = record.objects()
         panels.append(Panel.shrunk(read_image(record.path), Marks.of_objects(boxes, classes, names), record.path.name))
-    write_image(path, contact_sheet(panels))
+    write_image(path, sample_sheet(panels))

@@ -1,6 +1,6 @@
 """A training run's plots, and the images of its first batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -11,33 +11,52 @@ from matplotlib.ticker import MaxNLocator
 from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.records import counted_objects
 from ioulab.imaging.charts import as_text, chart_colour, new_figure, save_figure
-from ioulab.imaging.drawing import Marks, Panel, contact_sheet
+from ioulab.imaging.drawing import Marks, Panel, sample_sheet
 from ioulab.imaging.images import write_image
+from ioulab.imaging.sample_choice import MOST_SHEET_IMAGES, SHEET_IMAGES
+from ioulab.training.augment.render_opencv import render_batch
 from ioulab.training.history import METRIC_TITLES, METRICS, History
 from ioulab.training.inputs import TrainingData
-from ioulab.training.loader import Batch
+from ioulab.training.loader import TrainLoader
 from ioulab.utils.assign import Targets
 from ioulab.utils.boxes import Floats, Ints, to_cxcywh
 from ioulab.utils.head_spec import Anchors
 
 BATCHES_DRAWN = 3
-IMAGES_PER_SHEET = 16
+MOST_TRIED_SAMPLES = 1000  # a crop may lose the object that a sample was planned for
 IGNORED_COLOUR = (255, 255, 255)
 MOST_NAMED_BARS = 30  # with more classes, the bars are numbered
 
 
 def draw_inputs(folder: Path, data: TrainingData, anchors: Anchors) -> None:
-    """Plot the labels' statistics, and draw the first augmented batches."""
+    """Plot the labels' statistics, and draw the first augmented batches. The first sheet shows every class."""
     names = data.dataset.names
     _plot_labels(folder / "labels.jpg", data.train_images, names, anchors)
     for index, batch in enumerate(islice(data.loader.batches(0), BATCHES_DRAWN)):
-        _draw_batch(folder / f"train_batch{index}.jpg", batch, names)
+        images = batch.pixels[:SHEET_IMAGES].cpu().numpy()
+        panels = [Panel(pixels, _target_marks(batch.targets, image, names)) for image, pixels in enumerate(images)]
+        if index == 0:
+            shown = batch.targets.classes[batch.targets.images < len(images)]
+            panels += islice(_panels_of_other_classes(data.loader, shown, names), MOST_SHEET_IMAGES - len(panels))
+        write_image(folder / f"train_batch{index}.jpg", sample_sheet(panels))
 
 
-def _draw_batch(path: Path, batch: Batch, names: Sequence[str]) -> None:
-    images = batch.pixels[:IMAGES_PER_SHEET].cpu().numpy()
-    panels = [Panel(pixels, _target_marks(batch.targets, index, names)) for index, pixels in enumerate(images)]
-    write_image(path, contact_sheet(panels))
+def _panels_of_other_classes(loader: TrainLoader, shown: Ints, names: Sequence[str]) -> Iterator[Panel]:
+    """Yield augmented samples until each class that is not yet shown has been in one."""
+    image_indices, _, classes = counted_objects(loader.images.records)
+    missing = np.setdiff1d(classes, shown)
+    size = (loader.settings.imgsz, loader.settings.imgsz)
+    rng = np.random.default_rng(loader.settings.seed)
+    for _ in range(MOST_TRIED_SAMPLES):
+        if not len(missing):
+            return
+        image = int(rng.choice(image_indices[classes == rng.choice(missing)]))
+        plan = loader.augmenter.plan(image, size, 1.0, loader.mosaic_epochs > 0, rng)
+        targets = loader.augmenter.targets([plan])
+        if len(added := np.intersect1d(missing, targets.classes)):
+            missing = np.setdiff1d(missing, added)
+            title = "added to show " + ", ".join(names[class_id] for class_id in added)
+            yield Panel.shrunk(render_batch([plan], loader.images)[0], _target_marks(targets, 0, names), title)
 
 
 def _target_marks(targets: Targets, image: int, names: Sequence[str]) -> Marks:
@@ -45,11 +64,7 @@ def _target_marks(targets: Targets, image: int, names: Sequence[str]) -> Marks:
     is_in_image = targets.images == image
     objects = Marks.of_objects(targets.boxes[is_in_image], targets.classes[is_in_image], names)
     regions = targets.ignored.boxes[targets.ignored.images == image]
-    return Marks(
-        boxes=np.concatenate((objects.boxes, regions)),
-        colours=[*objects.colours, *(IGNORED_COLOUR for _ in regions)],
-        labels=[*objects.labels, *("ignored" for _ in regions)],
-    )
+    return objects + Marks.plain(regions, IGNORED_COLOUR, "ignored")
 
 
 def _plot_labels(path: Path, images: ImageCache, names: Sequence[str], anchors: Anchors) -> None:
