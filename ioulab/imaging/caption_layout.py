@@ -41,7 +41,7 @@ class CaptionLayout:
         reach_y = size[1] + self.outset
         limits = np.array([[right + reach_x], [bottom + reach_y], [reach_x - left], [reach_y - top]], np.int32)
         is_near = (self._edges[:, : len(self._obstacles)] < limits).all(axis=0)
-        nearby: list[int] = is_near.nonzero()[0].tolist()
+        nearby: list[int] = np.flatnonzero(is_near).tolist()
         return nearby
 
     def _places(self, box: Box, size: Size) -> Iterator[Box]:
