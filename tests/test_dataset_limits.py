@@ -43,7 +43,7 @@ def test_a_killed_converts_draft_is_removed_by_the_next(cli, own_data, tmp_path)
     arguments = ["convert", str(own_data), "--to", "coco", "--out", str(tmp_path / "copy")]
     program = (
         "import os, ioulab.cli.main, ioulab.datasets.convert as convert\n"
-        "convert._write_coco = lambda *_: os.kill(os.getpid(), 9)\n"
+        "convert.write_labels_as = lambda *_: os.kill(os.getpid(), 9)\n"
         f"ioulab.cli.main.main({arguments})"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == -signal.SIGKILL

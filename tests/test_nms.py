@@ -5,6 +5,7 @@ import torch
 
 from ioulab.imaging.images import resize
 from ioulab.imaging.letterbox import InputGeometry
+from ioulab.models.heads.anchor_free_layout import DetectionsLayout
 from ioulab.utils.boxes import Candidates, from_cxcywh
 from ioulab.utils.nms import NmsConfig, select
 
@@ -70,3 +71,11 @@ def test_soft_nms_equals_opencvs(seed):
     assert select(candidates_of(rows), NmsConfig(0.05, 0.5, 99, method="soft")).scores == pytest.approx(
         expected, abs=1e-5
     )
+
+
+def test_without_nms_a_class_agnostic_box_has_only_its_best_class():
+    box, other = [0, 0, 9, 9], [1, 0, 9, 9]
+    rows = np.array([[*box, 0.9, 1], [*other, 0.8, 0], [*box, 0.7, 0]], np.float32)  # of an NMS-free export
+    candidates = DetectionsLayout(2, None).candidates(rows, 0.25)
+    assert select(candidates, NmsConfig(0.25, 0.5, None, method="none")).classes.tolist() == [1, 0, 0]
+    assert select(candidates, NmsConfig(0.25, 0.5, None, method="none", agnostic=True)).boxes.tolist() == [box, other]

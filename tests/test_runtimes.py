@@ -213,7 +213,7 @@ def test_every_convolution_is_packed_on_x86():
 )
 def test_which_threads_run_the_batches(monkeypatch, has_openmp, limit, images, runs_here):
     monkeypatch.setattr(torch.backends.openmp, "is_available", lambda: has_openmp)
-    monkeypatch.setattr(torch_backend, "take_share_of_threads", lambda *_: None)
+    monkeypatch.setattr(torch_backend.TorchThreads, "take_share", lambda *_: None)
     backend = TorchBackend(network_of(), torch.device("cpu"))
     backend.threads = 4
     predictor = Predictor(backend, InputGeometry.square(64), NmsConfig(0.25, 0.45, 10), max_parallel_batches=limit)

@@ -1,5 +1,6 @@
 """From a network's candidates to final detections."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,6 +24,13 @@ class NmsConfig:
     classes: tuple[int, ...] | None = None  # the only classes to keep
     method: Literal["standard", "diou", "soft", "none"] = "standard"
     max_candidates: int | None = None  # NMS starts from the best that many
+    class_confidences: tuple[float, ...] | None = None  # a threshold by class id; `confidence` is then the lowest
+
+    def with_confidences(self, confidences: float | tuple[float, ...]) -> "NmsConfig":
+        """Return these settings with another threshold: one for all classes, or one for each."""
+        if isinstance(confidences, tuple):
+            return dataclasses.replace(self, confidence=min(confidences), class_confidences=confidences)
+        return dataclasses.replace(self, confidence=confidences, class_confidences=None)
 
 
 def select(candidates: Candidates, nms_config: NmsConfig) -> Detections:
@@ -40,12 +48,21 @@ def select(candidates: Candidates, nms_config: NmsConfig) -> Detections:
     best_first = np.argsort(-scores[indices, classes], kind="stable")[: nms_config.max_candidates]
     indices = indices[best_first]
     classes = classes[best_first]
-    return suppress(Detections(candidates.boxes[indices], scores[indices, classes], classes), nms_config)
+    found = Detections(candidates.boxes[indices], scores[indices, classes], classes)
+    if nms_config.class_confidences is None:
+        return suppress(found, nms_config)
+    # The classes' thresholds come last. So one class's threshold never changes which boxes of another class are kept.
+    kept = suppress(found, dataclasses.replace(nms_config, max_detections=None))
+    thresholds = np.array(nms_config.class_confidences, kept.scores.dtype)
+    return kept[kept.scores > thresholds[kept.classes]][: nms_config.max_detections]
 
 
 def suppress(found: Detections, nms_config: NmsConfig) -> Detections:
     """Apply NMS to detections that are sorted best first."""
     if nms_config.method == "none":
+        if nms_config.agnostic:  # an export lists a box once for each of its likely classes
+            _, first_rows = np.unique(found.boxes, axis=0, return_index=True)
+            found = found[np.sort(first_rows)]
         return found[: nms_config.max_detections]
     groups = np.zeros_like(found.classes) if nms_config.agnostic else found.classes
     if nms_config.method != "standard":

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ioulab import __version__
+from ioulab.config.operating_point import OperatingPoint, deciding_options
 from ioulab.errors import IoULabError, check_format
 from ioulab.imaging.letterbox import InputGeometry
 from ioulab.models.heads.anchor_free_layout import DetectionsLayout, SlotsLastLayout
@@ -22,7 +23,9 @@ from ioulab.utils.boxes import Size
 from ioulab.utils.head_spec import HeadSpec, as_anchors
 
 OWN_KEY = "ioulab"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Only an export with thresholds has format 2. An earlier release refuses it, where it would silently detect at 0.25.
+FORMAT_WITHOUT_THRESHOLDS = 1
 YOLOV5_SIZE = 640
 YOLOV5_STRIDE = 32
 YOLOV5_LOSS = "YOLOv5's"
@@ -59,6 +62,7 @@ class ExportMeta(ModelMeta):
     batch_size: int | None  # None for any
     head_spec: HeadSpec | None = None  # None in another program's file
     layout_class: type[ExportLayout] = AnchorLayout
+    operating_point: OperatingPoint | None = None
 
     @property
     def geometry(self) -> InputGeometry:
@@ -74,7 +78,7 @@ class ExportMeta(ModelMeta):
         assert self.head_spec is not None
         width, height = self.frame
         own = {
-            "format": FORMAT_VERSION,
+            "format": FORMAT_VERSION if self.operating_point else FORMAT_WITHOUT_THRESHOLDS,
             "written_by": __version__,
             "loss": self.loss,
             "tile": self.tile,
@@ -85,6 +89,9 @@ class ExportMeta(ModelMeta):
         }
         if self.layout.IS_NMS_FREE:
             own["nms_free"] = True
+        if self.operating_point:
+            own["thresholds"] = self.operating_point.confidences
+            own["threshold_options"] = self.operating_point.options
         return {
             "stride": str(self.stride),
             "names": repr(dict(enumerate(self.names))),
@@ -149,7 +156,17 @@ class ExportMeta(ModelMeta):
             batch_size=batch_size,
             head_spec=head_spec,
             layout_class=layout_class,
+            operating_point=_stored_point(own, len(names)),
         )
+
+
+def _stored_point(own: Mapping[str, Any], class_count: int) -> OperatingPoint | None:
+    if "thresholds" not in own:
+        return None
+    confidences = tuple(map(float, own["thresholds"]))
+    if len(confidences) != class_count:
+        raise ValueError("not a threshold for each class")
+    return OperatingPoint(confidences, deciding_options(own["threshold_options"]))
 
 
 def stored_held_out(stored: Mapping[str, Any]) -> tuple[str, ...] | None:

@@ -1,30 +1,26 @@
 """ioulab convert: write a copy of a dataset as COCO or YOLO."""
 
 import dataclasses
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ioulab.config.options.datasets import ConvertOptions
 from ioulab.datasets.label_finder import IMAGE_FOLDER
 from ioulab.datasets.leaks import note_leaks
 from ioulab.datasets.loading import load_all_splits, stop_or_skip_faults
 from ioulab.datasets.paths import names_in
-from ioulab.datasets.records import Dataset, Record, image_ids
+from ioulab.datasets.records import Dataset, Record
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.datasets.split_names import split_named_by
 from ioulab.datasets.splits import split_by_shares
-from ioulab.datasets.yolo import yolo_text
+from ioulab.datasets.writers import IMAGES, write_labels_as
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import is_image_name
 from ioulab.system.concurrency import progress
 from ioulab.system.files import building, unique_names
 from ioulab.system.run_folders import naming, written_by_ioulab
-from ioulab.system.yaml_files import yaml_text
-from ioulab.utils.boxes import to_xywh
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +46,14 @@ def run_conversion(options: ConvertOptions) -> None:
         dataset = _split_anew(dataset, shares, options.seed or 0)
         note_leaks(dataset.splits, scan_report)
 
-    write = _write_coco if options.to == "coco" else _write_yolo
+    if options.to == "yolo":
+        _note_ignored_boxes(dataset, scan_report)
     with naming(options.out), building(out) as folder:
-        write(folder, dataset, scan_report)
+        copied = {
+            split: _copy_images(records, folder / IMAGES / split, scan_report)
+            for split, records in dataset.splits.items()
+        }
+        write_labels_as(options.to, folder, dataclasses.replace(dataset, splits=copied))
     scan_report.log_repairs()
     counts = ", ".join(f"{len(records):,} {split}" for split, records in dataset.splits.items())
     log.info("Wrote %s images to %s", counts, options.out)
@@ -87,8 +88,8 @@ def _split_anew(dataset: Dataset, shares: dict[str, float], seed: int) -> Datase
     return dataclasses.replace(dataset, splits=dict(zip(shares, splits, strict=True)))
 
 
-def _copy_images(records: Sequence[Record], folder: Path, scan_report: ScanReport) -> list[Path]:
-    """Copy the images into one folder, and return the copies' paths."""
+def _copy_images(records: Sequence[Record], folder: Path, scan_report: ScanReport) -> list[Record]:
+    """Copy the images into one folder, and return the copies' records."""
     folder.mkdir(parents=True)
     stems = unique_names([record.path.stem for record in records])
     copies = [folder / (stem + record.path.suffix) for stem, record in zip(stems, records, strict=True)]
@@ -96,65 +97,13 @@ def _copy_images(records: Sequence[Record], folder: Path, scan_report: ScanRepor
         copy.write_bytes(record.path.read_bytes())  # shutil.copyfile would blame the source for a full disk
         if copy.name != record.path.name:
             scan_report.note("Images that share a name were renamed", f"{record.path} to {copy.name}")
-    return copies
+    return [dataclasses.replace(record, path=copy) for record, copy in zip(records, copies, strict=True)]
 
 
-def _write_coco(folder: Path, dataset: Dataset, scan_report: ScanReport) -> None:
-    (folder / "annotations").mkdir(parents=True)
-    for split, records in dataset.splits.items():
-        copies = _copy_images(records, folder / "images" / split, scan_report)
-        document = _coco_document(records, copies, dataset)
-        (folder / "annotations" / f"instances_{split}.json").write_text(json.dumps(document), encoding="ascii")
-
-
-def _coco_document(records: Sequence[Record], copies: Sequence[Path], dataset: Dataset) -> dict[str, Any]:
-    category_ids: Sequence[int] = dataset.category_ids
-    if min(category_ids, default=1) < 1:  # Datumaro takes category 0 for no category
-        category_ids = range(1, len(category_ids) + 1)
-    images = []
-    annotations: list[dict[str, Any]] = []
-    for record, copy, image_id in zip(records, copies, _integer_ids(records), strict=True):
-        width, height = record.size
-        images.append({"id": image_id, "file_name": copy.name, "width": width, "height": height})
-        boxes = to_xywh(record.boxes).round(4).tolist()
-        areas = record.areas.round(4).tolist()
-        for index, class_id in enumerate(record.classes.tolist()):
-            annotation = {
-                "id": len(annotations) + 1,
-                "image_id": image_id,
-                "category_id": category_ids[class_id],
-                "bbox": boxes[index],
-                "segmentation": [],
-                "area": areas[index],
-                "iscrowd": int(record.crowds[index]),
-            }
-            if record.ignored[index] and not record.crowds[index]:
-                annotation["ignore"] = 1
-            annotations.append(annotation)
-    categories = [
-        {"id": category_id, "name": name} for category_id, name in zip(category_ids, dataset.names, strict=True)
-    ]
-    return {"info": {}, "images": images, "annotations": annotations, "categories": categories}
-
-
-def _integer_ids(records: Sequence[Record]) -> Sequence[int | str]:
-    """Return the ids that val gives the images if those are integers, as COCO's readers need, or else count from 1."""
-    ids = image_ids(records)
-    return ids if all(isinstance(image_id, int) for image_id in ids) else range(1, len(ids) + 1)
-
-
-def _write_yolo(folder: Path, dataset: Dataset, scan_report: ScanReport) -> None:
-    for split, records in dataset.splits.items():
-        copies = _copy_images(records, folder / "images" / split, scan_report)
-        label_folder = folder / "labels" / split
-        label_folder.mkdir(parents=True)
-        for record, copy in zip(records, copies, strict=True):
-            boxes, classes = record.objects()
-            (label_folder / f"{copy.stem}.txt").write_text(yolo_text(boxes, classes, record.size), encoding="ascii")
+def _note_ignored_boxes(dataset: Dataset, scan_report: ScanReport) -> None:
+    for records in dataset.splits.values():
+        for record in records:
             for _ in range(record.ignored.sum()):
                 scan_report.note(
                     "Crowd and difficult boxes were left out, as YOLO labels cannot mark them", record.path
                 )
-    split_paths = {split: f"images/{split}" for split in dataset.splits}
-    data_yaml = split_paths | {"names": dict(enumerate(dataset.names))}
-    (folder / "data.yaml").write_text(yaml_text(data_yaml), encoding="utf-8")

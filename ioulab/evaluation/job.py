@@ -1,4 +1,4 @@
-"""val.py: score one checkpoint or several."""
+"""val.py: score one model or several, and other tools' detections."""
 
 import dataclasses
 import glob
@@ -6,21 +6,26 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ioulab.config.options.validation import ValOptions
+from ioulab.config.operating_point import OperatingPoint
+from ioulab.config.options.validation import ValOptions, is_results_file
 from ioulab.datasets.held_out import with_unseen_val
 from ioulab.datasets.loading import load_dataset, read_dataset_config
 from ioulab.datasets.records import Dataset, Record
 from ioulab.errors import IoULabError
-from ioulab.evaluation import report
+from ioulab.evaluation import report, thresholds_report
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
+from ioulab.evaluation.operating_point import SplitDetector, Target
 from ioulab.evaluation.predictions import align_classes, match_split
 from ioulab.evaluation.resampling import interval, resampled_ap
+from ioulab.evaluation.results_file import read_results
+from ioulab.evaluation.results_ids import PlacedResults, place_results
 from ioulab.inference.loading import LoadedModel, exports_beside, open_model
 from ioulab.inference.outputs import write_labels
 from ioulab.inference.predictor import Predictor
+from ioulab.inference.thresholds import operating_point
 from ioulab.plugins import load_plugins
 from ioulab.system.concurrency import default_workers
 from ioulab.system.files import export_format, latest_weights, safe_name, unique_names, write_json
@@ -29,31 +34,36 @@ from ioulab.system.tables import format_table, signed, span
 from ioulab.utils.boxes import Floats
 
 log = logging.getLogger(__name__)
+THRESHOLDS_FILE = "thresholds.yaml"
 
 
 @dataclass(frozen=True)
 class Validation:
-    """This is one model's result on one split."""
+    """This is the result on one split of one model, or of another tool's predictions.json."""
 
     weights: Path
-    loss: str
-    image_size: int
     metrics: Metrics
-    milliseconds: dict[str, float]  # per image, by stage
     folder: Path
+    loss: str | None = None  # a predictions.json has no loss, size or speed
+    image_size: int | None = None
+    milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)  # per image, by stage
     resampled: Floats | None = None  # mAP50-95 on resampled images, if there are other models to compare with
+    thresholds: Path | None = None  # the file that was written, or that the thresholds came from
+    at_thresholds: list[dict[str, Any]] | None = None  # what detection gives with it: for all classes, then for each
 
     def __repr__(self) -> str:
         return f"<Validation: mAP50-95 {self.metrics.coco['AP']:.3f}, {self.weights}>"
 
     def to_dict(self) -> dict[str, object]:
         """Return the metrics, with the model's details and speed, as metrics.json holds them."""
-        details = {
+        details: dict[str, object] = {
             "weights": str(self.weights),
             "loss": self.loss,
             "imgsz": self.image_size,
             "ms_per_image": self.milliseconds,
         }
+        if self.at_thresholds:
+            details["at_thresholds"] = self.at_thresholds
         return self.metrics.to_dict() | details
 
 
@@ -61,34 +71,39 @@ class _ModelToScore(NamedTuple):
     model: LoadedModel
     predictor: Predictor
     class_map: dict[int, int]  # from the model's class ids to the dataset's
-    subfolder: str  # of the run folder, with its slash; '' if there is only one model
+    point: OperatingPoint | None  # of the file that --conf names, or that an export remembers
 
 
 def run_validation(options: ValOptions) -> list[Validation]:
-    """Score each model on one split, save the results, and return them."""
+    """Score each model or results file on one split, save the results, and return them."""
     load_plugins(options.plugin)
-    weights = options.weights or (latest_weights(),)
-    models = [open_model(path, options.device, options.half) for path in weights]
-    if options.task == "speed" and len(models) == 1:
-        models += _usable_exports(models[0].path, options)
-    dataset = _load_split(options, models)
-    dataset, class_maps = align_classes(dataset, [model.meta.names for model in models], options.single_cls)
-    subfolders = _subfolders(models)
-    # --task speed measures latency, so only one batch runs at a time.
-    max_parallel_batches = 1 if options.task == "speed" else None
-    # Every predictor is built first, so that a model that cannot run is refused before anything is written.
-    to_score = []
-    for model, class_map, subfolder in zip(models, class_maps, subfolders, strict=True):
-        nms_config = options.nms_config(tuple(class_map))
-        predictor = model.predictor(options, _image_sides(options), nms_config, max_parallel_batches)
-        to_score.append(_ModelToScore(model, predictor, class_map, subfolder))
+    paths = list(options.weights or (latest_weights(),))
+    files = {path: read_results(path) for path in paths if is_results_file(path)}
+    models = {path: _open(path, options) for path in paths if path not in files}
+    if options.task == "speed" and len(paths) == 1:
+        exports = {export.path: export for export in _usable_exports(paths[0], options)}
+        models |= exports
+        paths += exports
+    dataset = _load_split(options, list(models.values()))
+    dataset, class_maps = align_classes(dataset, [model.meta.names for model in models.values()], options.single_cls)
+    # All are prepared first, so that one that cannot be scored is refused before anything is written.
+    class_map_of = dict(zip(models, class_maps, strict=True))
+    to_score = [
+        place_results(files[path], dataset, _split(options), options)
+        if path in files
+        else _prepare_model(models[path], class_map_of[path], options)
+        for path in paths
+    ]
 
     folder = make_run_folder(options.project, options.name, options.exist_ok)
     ledger = Ledger(folder)
+    subfolders = _subfolders(paths)
     _reserve_outputs(ledger, subfolders, dataset, options)
-    is_comparison = len(models) > 1
-    results = [_validate(entry, dataset, options, ledger, is_comparison) for entry in to_score]
-    if is_comparison:
+    results = [
+        _validate(entry, dataset, options, ledger, subfolder)
+        for entry, subfolder in zip(to_score, subfolders, strict=True)
+    ]
+    if len(results) > 1:
         _compare(results, folder)
     limits = [result.metrics.detection_limit for result in results]
     report.log_limits(dataset.splits[_split(options)], limits, options.max_det)
@@ -96,6 +111,31 @@ def run_validation(options: ValOptions) -> list[Validation]:
         log.info("--task speed keeps only the boxes that detect would, so its mAP is below that of --task val.")
     log.info("Results saved to %s", folder)
     return results
+
+
+def _open(path: Path, options: ValOptions) -> LoadedModel:
+    return open_model(path, options.device, options.half, options.threads)
+
+
+def _prepare_model(model: LoadedModel, class_map: dict[int, int], options: ValOptions) -> _ModelToScore:
+    # --task speed measures latency, so only one batch runs at a time.
+    max_parallel_batches = 1 if options.task == "speed" else None
+    nms_config = options.nms_config(tuple(class_map))
+    predictor = model.predictor(options, _image_sides(options), nms_config, max_parallel_batches)
+    point = None if options.task == "speed" or _target(options) else operating_point(options.conf_thres, model.meta)
+    if point:
+        model.detection_predictor(options.detector_options(), None, point)  # the thresholds' options may be refused
+    return _ModelToScore(model, predictor, class_map, point)
+
+
+def _target(options: ValOptions) -> Target | None:
+    if options.target_precision:
+        return Target("precision", options.target_precision)
+    return Target("recall", options.target_recall) if options.target_recall else None
+
+
+def _workers(options: ValOptions) -> int:
+    return default_workers() if options.workers is None else options.workers
 
 
 def _split(options: ValOptions) -> str:
@@ -131,7 +171,7 @@ def _usable_exports(checkpoint: Path, options: ValOptions) -> Iterator[LoadedMod
     """Yield the checkpoint's exports that can run. The user did not name them, so the others are only logged."""
     for path in exports_beside(checkpoint):
         try:
-            export = open_model(path, options.device, options.half)
+            export = _open(path, options)
             export.predictor(options, _image_sides(options), options.nms_config())
         except IoULabError as error:
             log.info("%s is left out: %s", path.name, error)
@@ -141,6 +181,8 @@ def _usable_exports(checkpoint: Path, options: ValOptions) -> Iterator[LoadedMod
 
 def _training_data(models: list[LoadedModel]) -> Path:
     """Return the dataset that all the models were trained on."""
+    if not models:
+        raise IoULabError("give --data: a predictions.json does not name its dataset.")
     data, *others = (model.training_data() for model in models)
     if data is None or not data.exists() or any(other != data for other in others):
         raise IoULabError("give --data: the training dataset is not on this machine, or differs between the models.")
@@ -148,10 +190,11 @@ def _training_data(models: list[LoadedModel]) -> Path:
     return data
 
 
-def _subfolders(models: list[LoadedModel]) -> list[str]:
-    if len(models) == 1:
+def _subfolders(paths: list[Path]) -> list[str]:
+    """Return each model's subfolder of the run folder, with its slash, or '' if there is only one model."""
+    if len(paths) == 1:
         return [""]
-    return [f"{name}/" for name in unique_names([_short_name(model.path) for model in models])]
+    return [f"{name}/" for name in unique_names([_short_name(path) for path in paths])]
 
 
 def _short_name(path: Path) -> str:
@@ -160,6 +203,8 @@ def _short_name(path: Path) -> str:
     folder = path.absolute().parent
     if folder.name == "weights":
         name = f"{folder.parent.name}-{name}"
+    elif is_results_file(path):
+        name = f"{folder.name}-{name}"
     return safe_name(name)
 
 
@@ -168,6 +213,8 @@ def _reserve_outputs(ledger: Ledger, subfolders: list[str], dataset: Dataset, op
     if options.save_txt or options.save_conf:
         labels = _label_names(dataset.splits[_split(options)])
         ledger.check(subfolder + label for subfolder in subfolders for label in labels)
+    if _target(options):  # people edit this file, so it is never reserved
+        ledger.check(subfolder + THRESHOLDS_FILE for subfolder in subfolders)
     names = ["metrics.json"]
     if options.save_json:
         names.append("predictions.json")
@@ -182,36 +229,82 @@ def _label_names(records: Sequence[Record]) -> list[str]:
 
 
 def _validate(
-    entry: _ModelToScore, dataset: Dataset, options: ValOptions, ledger: Ledger, is_comparison: bool
+    entry: _ModelToScore | PlacedResults, dataset: Dataset, options: ValOptions, ledger: Ledger, subfolder: str
 ) -> Validation:
-    """Score one model, log its table, and save its files."""
-    model, predictor, class_map, subfolder = entry
-    split = _split(options)
-    log.info("\n%s: loss %s, %s, on the %s split", model.path, model.meta.loss, predictor.geometry, split)
-    workers = default_workers() if options.workers is None else options.workers
-    batch_size = options.batch_size
-    if options.task == "speed":
-        batch_size = batch_size or 1
-        predictor.warm_up()
-    matching = match_split(predictor, dataset, split, class_map, batch_size, workers)
-
-    result = Validation(
-        weights=model.path,
-        loss=model.meta.loss,
-        image_size=max(predictor.geometry.frame),
-        metrics=measure(matching, dataset.names),
-        milliseconds=predictor.stopwatch.milliseconds_per_image(),
-        folder=ledger.folder / subfolder,
-        resampled=resampled_ap(list(matching.rankings())) if is_comparison else None,
-    )
-    report.log_table(result.metrics, options.verbose)
-    log.info("%s", predictor.speed_line())
+    """Score one model or results file, log its table, and save its files. Only one of several has a subfolder."""
+    folder = ledger.folder / subfolder
+    if isinstance(entry, PlacedResults):
+        matching, result = _score_file(entry, dataset, options, folder)
+    else:
+        matching, result = _score_model(entry, dataset, options, folder)
+        result = _with_thresholds(result, entry, dataset, options, ledger, subfolder)
+    if subfolder:
+        result = dataclasses.replace(result, resampled=resampled_ap(list(matching.rankings())))
     _save(result, matching, dataset, options)
     if options.save_txt or options.save_conf:
         names = _label_names(matching.records)
         for name, record, detections in zip(names, matching.records, matching.image_detections, strict=True):
             write_labels(ledger, subfolder + name, detections, record.size, options.save_conf)
     return result
+
+
+def _score_file(
+    placed: PlacedResults, dataset: Dataset, options: ValOptions, folder: Path
+) -> tuple[Matching, Validation]:
+    split = _split(options)
+    log.info("\n%s: %s, on the %s split", placed.path, placed.reading, split)
+    matching = Matching(dataset.splits[split], placed.image_detections, len(dataset.names))
+    result = Validation(placed.path, measure(matching, dataset.names), folder)
+    report.log_table(result.metrics, options.verbose)
+    return matching, result
+
+
+def _score_model(
+    entry: _ModelToScore, dataset: Dataset, options: ValOptions, folder: Path
+) -> tuple[Matching, Validation]:
+    model, predictor, class_map, _ = entry
+    split = _split(options)
+    log.info("\n%s: loss %s, %s, on the %s split", model.path, model.meta.loss, predictor.geometry, split)
+    batch_size = options.batch_size
+    if options.task == "speed":
+        batch_size = batch_size or 1
+        predictor.warm_up()
+    matching = match_split(predictor, dataset, split, class_map, batch_size, _workers(options))
+    result = Validation(
+        weights=model.path,
+        metrics=measure(matching, dataset.names),
+        folder=folder,
+        loss=model.meta.loss,
+        image_size=max(predictor.geometry.frame),
+        milliseconds=predictor.stopwatch.milliseconds_per_image(),
+    )
+    report.log_table(result.metrics, options.verbose)
+    log.info("%s", predictor.speed_line())
+    return matching, result
+
+
+def _with_thresholds(
+    result: Validation, entry: _ModelToScore, dataset: Dataset, options: ValOptions, ledger: Ledger, subfolder: str
+) -> Validation:
+    """Find and write thresholds for the target, or try out the given ones. Add what they give to the result."""
+    target = _target(options)
+    detector = SplitDetector(
+        entry.model, dataset, _split(options), entry.class_map, options.detector_options(), _workers(options)
+    )
+    if target:
+        trial = detector.search(target)
+        thresholds_report.log_trial(trial, detector, f"Thresholds for {target}:")
+        thresholds_report.log_shortfalls(trial, detector, target)
+        with ledger.writing(subfolder + THRESHOLDS_FILE) as path:
+            thresholds_report.write_thresholds(path, trial, detector, target)
+        log.info("Give detect or export --conf %s. On other images the %s is often lower.", path, target.metric)
+    elif entry.point:
+        path = options.conf_thres if isinstance(options.conf_thres, Path) else entry.model.path
+        trial = detector.try_out(entry.point)
+        thresholds_report.log_trial(trial, detector, f"With the thresholds of {path}:")
+    else:
+        return result
+    return dataclasses.replace(result, thresholds=path, at_thresholds=thresholds_report.trial_rows(trial, detector))
 
 
 def _save(result: Validation, matching: Matching, dataset: Dataset, options: ValOptions) -> None:
@@ -238,7 +331,7 @@ def _compare(results: list[Validation], folder: Path) -> None:
         bounds = interval(result.resampled - baseline.resampled)
         row: list[object] = [result.weights, result.loss, result.image_size]
         row += report.metric_values(result.metrics.overall)
-        row.append(f"{sum(result.milliseconds.values()):.1f}")
+        row.append(f"{sum(result.milliseconds.values()):.1f}" if result.milliseconds else None)
         row += ["-", "-"] if result is baseline else [signed(difference), span(*bounds)]
         rows.append(row)
         saved.append(result.to_dict() | {"AP_diff": difference, "AP_diff_images": bounds})

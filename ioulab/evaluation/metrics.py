@@ -51,7 +51,7 @@ class ClassMetrics:
     name: str
     images: int
     instances: int
-    P: float | None = None
+    P: float | None = None  # P and R are at the threshold of all classes together
     R: float | None = None
     AP: float | None = None  # shown as mAP50-95
     AP50: float | None = None
@@ -59,6 +59,8 @@ class ClassMetrics:
     best_f1: float | None = None
     best_f1_threshold: float | None = None
     false_alarms_per_background_image: float | None = None  # at that threshold
+    best_f1_precision: float | None = None
+    best_f1_recall: float | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ def measure(matching: Matching, names: Sequence[str]) -> Metrics:
             best_f1=float(f1[best]),
             best_f1_threshold=float(CONFIDENCES[best]) if f1[best] > 0 else None,
             false_alarms_per_background_image=float(alarms[best] / background_count) if background_count else None,
+            best_f1_precision=float(row_curves.precision[:, best].mean()),
+            best_f1_recall=float(row_curves.recall[:, best].mean()),
         )
 
     coco = matching.coco_metrics()

@@ -55,7 +55,7 @@ def align_classes(
     dataset: Dataset, names_by_model: Sequence[Sequence[str]], single_class: bool
 ) -> tuple[Dataset, list[dict[int, int]]]:
     """Return the dataset to score on, and for each model a map from its class ids to the dataset's."""
-    if single_class or all(names == SINGLE_CLASS for names in names_by_model):
+    if single_class or {tuple(names) for names in names_by_model} == {SINGLE_CLASS}:
         return as_single_class(dataset), [dict.fromkeys(range(len(names)), 0) for names in names_by_model]
     return dataset, [match_classes(names, dataset.names) for names in names_by_model]
 
@@ -74,10 +74,24 @@ def match_split(
     `class_map` comes from `align_classes`. The predictor must keep only the classes in it. `images` are the split's,
     if the caller keeps them in memory.
     """
+    records = dataset.splits[split]
+    image_detections = detect_split(predictor, dataset, split, class_map, batch_size, workers, images)
+    return Matching(records, image_detections, len(dataset.names), detection_limit(records, predictor))
+
+
+def detect_split(
+    predictor: Predictor,
+    dataset: Dataset,
+    split: str,
+    class_map: dict[int, int],
+    batch_size: int | None,
+    workers: int,
+    images: ImageCache | None = None,
+) -> list[Detections]:
+    """Return the detections of each of a split's images, with the dataset's class ids."""
     images = images or ImageCache(dataset.splits[split], predictor.geometry)
     dataset_ids = np.array([class_map.get(class_id, -1) for class_id in range(max(class_map) + 1)])
-    image_detections = [
+    return [
         Detections(detections.boxes, detections.scores, dataset_ids[detections.classes])
         for detections in predict_split(predictor, images, range(len(images)), batch_size, workers)
     ]
-    return Matching(images.records, image_detections, len(dataset.names), detection_limit(images.records, predictor))

@@ -29,8 +29,8 @@ PLOT_FILES = (  # all that `draw_all` writes
 
 
 def metric_values(metrics: ClassMetrics) -> tuple[float | None, ...]:
-    """Return the metrics in the order of `METRIC_NAMES`."""
-    return metrics.P, metrics.R, metrics.AP50, metrics.AP, metrics.AP75
+    """Return the metrics in the order of `METRIC_NAMES`. P and R are those at the row's own threshold."""
+    return metrics.best_f1_precision, metrics.best_f1_recall, metrics.AP50, metrics.AP, metrics.AP75
 
 
 def log_table(metrics: Metrics, verbose: bool = False) -> None:
@@ -41,8 +41,8 @@ def log_table(metrics: Metrics, verbose: bool = False) -> None:
     header = ("Class", "Images", "Instances", *METRIC_NAMES, "Threshold", "FA/bg")
     log.info("\n%s", format_table([header, *map(_table_row, shown)]))
     log.info(
-        "Threshold: the confidence with the best F1. "
-        "FA/bg: false alarms per background image at that confidence (the split has %s).",
+        "Threshold: the confidence with the row's best F1. P, R and FA/bg are at that confidence.\n"
+        "FA/bg: false alarms per background image (the split has %s).",
         metrics.background_images or "none",
     )
 

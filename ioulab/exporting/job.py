@@ -10,7 +10,9 @@ from typing import Any
 
 from ioulab.checkpoints.checkpoint import Checkpoint, load_checkpoint
 from ioulab.checkpoints.metadata import ExportMeta
+from ioulab.config.operating_point import OperatingPoint
 from ioulab.config.options.exporting import ExportOptions
+from ioulab.config.options.inference import DetectorOptions
 from ioulab.datasets.held_out import Trained
 from ioulab.errors import IoULabError
 from ioulab.exporting import writers
@@ -25,6 +27,7 @@ from ioulab.inference.backends.openvino_backend import OpenVinoBackend
 from ioulab.inference.backends.torch_backend import TorchBackend
 from ioulab.inference.backends.torchscript_backend import traced_device
 from ioulab.inference.loading import open_export
+from ioulab.inference.thresholds import read_thresholds
 from ioulab.models.heads.registry import head_kind
 from ioulab.plugins import load_plugins
 from ioulab.system.devices import choose_device
@@ -72,6 +75,22 @@ def run_export(options: ExportOptions) -> list[Path]:
     return list(destinations.values())
 
 
+def _point_to_remember(options: ExportOptions, model: Checkpoint) -> OperatingPoint | None:
+    """Return the thresholds of --conf, or raise if they do not hold for the export that is asked for."""
+    confidence = options.conf_thres
+    if not isinstance(confidence, Path):
+        return None if confidence is None else OperatingPoint((confidence,) * len(model.names))
+    point = read_thresholds(confidence, model.names)
+    if point.options.get("augment") and not options.dynamic:
+        raise IoULabError(f"the thresholds of {confidence} are for --augment, which needs an export with --dynamic.")
+    if options.nms == "none" and point.options.get("nms") != "none":
+        raise IoULabError(
+            f"--nms none exports another head than the thresholds of {confidence} are for. Find them with "
+            "val --nms none, or add the line 'nms: none' to the file."
+        )
+    return point
+
+
 class _Exporter:
     """Writes one checkpoint in any format, and checks each file against that checkpoint."""
 
@@ -79,8 +98,10 @@ class _Exporter:
         self.options = options
         self.checkpoint = checkpoint
         network = model.network
-        nms_free = options.nms == "none"
-        geometry = model.geometry.changed(options.imgsz, None, network.stride)
+        point = _point_to_remember(options, model)
+        found_under = DetectorOptions(**point.options) if point else DetectorOptions()
+        nms_free = "none" in (options.nms, found_under.nms)
+        geometry = model.geometry.changed(options.imgsz or found_under.imgsz, found_under.tile, network.stride)
         self.meta = ExportMeta(
             names=model.names,
             image_size=max(geometry.frame),
@@ -94,6 +115,7 @@ class _Exporter:
             batch_size=None if options.dynamic else options.batch_size,
             head_spec=network.head.spec,
             layout_class=head_kind(network.head.spec.decode).layout_class(nms_free),
+            operating_point=point and point.without("imgsz", "tile"),  # those are the export's own now
         )
         self.subject = ModelToExport(network, self.meta, choose_device(options.device or "cpu"))
         self.onnx_models: dict[bool, Any] = {}  # by whether the model is float16

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import logging
+import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ioulab.imaging.images import Pixels, size_of
+from ioulab.inference.backends.base import Backend
 from ioulab.inference.predictor import Predictor, PreparedImage
 from ioulab.inference.result import Result
 from ioulab.inference.sources import MediaSource
@@ -23,7 +26,7 @@ class Frame(NamedTuple):
     """A decoded image or video frame, and where it came from."""
 
     pixels: Pixels
-    source: MediaSource | None = None  # None for an array or a PIL image
+    source: MediaSource | None = None  # None for an image in memory
     frame_info: FrameInfo | None = None  # None for a still image
 
 
@@ -40,16 +43,28 @@ class FrameResult(NamedTuple):
 PreparedFrame = tuple[Frame, PreparedImage]
 
 
+def detection_batch_size(backend: Backend) -> int | None:
+    """Return the batch size for detection, or None for the predictor's own.
+
+    On a CPU batches gain little, and without them an image's boxes are the same to the bit from any interface.
+    """
+    return 1 if backend.is_on_cpu and not backend.fixed_batch else None
+
+
 class FrameDetector:
     """Runs frames through a predictor, and gives the detections their image and their class names."""
 
     def __init__(self, predictor: Predictor, names: tuple[str, ...]) -> None:
         self.predictor = predictor
         self.names = names
-        backend = predictor.backend
-        # On a CPU batches gain little, and without them an image's boxes are the same to the bit from any interface.
-        self.batch_size = 1 if backend.is_on_cpu and not backend.fixed_batch else None
-        self._has_warned_of_limit = False
+        self.batch_size = detection_batch_size(predictor.backend)
+        self._warned_of_limit = threading.Event()
+
+    def with_confidence(self, confidence: float) -> FrameDetector:
+        """Return a detector with that threshold for all classes. It shares this one's statistics and warnings."""
+        changed = copy.copy(self)
+        changed.predictor = self.predictor.with_nms(self.predictor.nms_config.with_confidences(confidence))
+        return changed
 
     def prepare(self, frame: Frame) -> PreparedFrame:
         """Resize a frame for the network. Any thread may call this."""
@@ -62,8 +77,8 @@ class FrameDetector:
             yield frame, self.result_for(frame, detections)
 
     def _warn_once_of_limit(self, frame: Frame, detections: Detections) -> None:
-        if len(detections) == self.predictor.image_limit and not self._has_warned_of_limit:
-            self._has_warned_of_limit = True
+        if len(detections) == self.predictor.image_limit and not self._warned_of_limit.is_set():
+            self._warned_of_limit.set()
             image = printable(frame.source.shown) if frame.source else "An image"
             log.warning("%s has reached --max-det %d, so any further objects are left out.", image, len(detections))
 

@@ -15,6 +15,7 @@ from ioulab.inference.frames import FrameResult
 from ioulab.inference.heat_maps import HeatMapper
 from ioulab.inference.loading import LoadedModel
 from ioulab.inference.outputs import ResultWriter
+from ioulab.inference.prelabels import DATASET_FOLDER, saving_dataset
 from ioulab.inference.source_reader import SourceReader
 from ioulab.inference.sources import MediaSource, find_sources
 from ioulab.inference.viewer import Viewer
@@ -51,11 +52,16 @@ def run_detection(options: DetectOptions) -> None:
         folder = _output_folder(options, sources)
         stack.enter_context(_summary_at_end(detector, folder))
         writer = stack.enter_context(ResultWriter(Ledger(folder), sources, detector.names, options, heat_mapper))
+        prelabelled = None
+        if options.save_dataset:
+            prelabelled = stack.enter_context(saving_dataset(folder, sources, detector, options))
         # A saved video keeps the source's frame rate, so the frames between strides are needed too.
         reader = SourceReader(detector.frame_detector, options.vid_stride, on_error, not options.nosave)
         frame_results = stack.enter_context(contextlib.closing(reader.results(sources)))
         for frame_result, drawing in _written(frame_results, writer):
             writer.append(frame_result, drawing)
+            if frame_result.is_detected and prelabelled:
+                prelabelled.add(frame_result)
             if frame_result.is_detected:
                 _log_result(frame_result, positions[frame_result.source])
             if viewer and drawing is not None:
@@ -112,4 +118,6 @@ def _output_folder(options: DetectOptions, sources: Sequence[MediaSource]) -> Pa
     parents = {source.location.parent for source in sources if isinstance(source.location, Path)}
     if folder.resolve() in {parent.resolve() for parent in parents}:
         raise IoULabError(f"{folder} holds sources, which the results would overwrite. Choose another --name.")
+    if options.save_dataset and (folder / DATASET_FOLDER).exists():
+        raise IoULabError(f"{folder / DATASET_FOLDER} exists, and may have been corrected. Choose another --name.")
     return folder

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ioulab.checkpoints.metadata import ExportMeta, ModelMeta
-from ioulab.config.options.inference import InferenceOptions
+from ioulab.config.operating_point import OperatingPoint
+from ioulab.config.options.inference import DetectorOptions, InferenceOptions
 from ioulab.datasets.held_out import Trained
 from ioulab.errors import IoULabError, suggestion
 from ioulab.imaging.letterbox import InputGeometry
 from ioulab.inference.backends.base import Backend, ExportBackend
 from ioulab.inference.predictor import Predictor
+from ioulab.schema import as_given
 from ioulab.system.files import EXPORT_ENDINGS, export_format
 from ioulab.utils.nms import NmsConfig
 
@@ -78,6 +80,24 @@ class LoadedModel:
             nms_config = dataclasses.replace(nms_config, method="none")
         return Predictor(backend, geometry, nms_config, options.augment, options.max_det, max_parallel_batches)
 
+    def detection_predictor(
+        self, options: DetectorOptions, classes: tuple[int, ...] | None, point: OperatingPoint | None = None
+    ) -> Predictor:
+        """Return the predictor that detect runs, which keeps only `classes`.
+
+        It has the thresholds of `point`, if any. Their options then take the place of the defaults.
+        """
+        if point is None:
+            return self.predictor(options, options.imgsz, options.nms_config(classes))
+        try:
+            options = as_given(type(options), {**point.options, **options.given()})
+            nms_config = options.nms_config(classes).with_confidences(point.confidences)
+            return self.predictor(options, options.imgsz, nms_config)
+        except IoULabError as error:
+            if not point.options:
+                raise
+            raise IoULabError(f"{error} The thresholds come with these options: {point.options_text}.") from None
+
     def _fixed_geometry(self, usual: InputGeometry, options: InferenceOptions, sides: Sequence[int]) -> InputGeometry:
         """Return the geometry of a fixed-size export, or refuse options that need another input size."""
         width, height = usual.frame
@@ -97,42 +117,42 @@ class LoadedModel:
         )
 
 
-def open_model(path: Path, device: str | None, half: bool) -> LoadedModel:
-    """Open a checkpoint or an export on that device."""
+def open_model(path: Path, device: str | None, half: bool, threads: int | None = None) -> LoadedModel:
+    """Open a checkpoint or an export on that device. With no number of threads, the runtime has all cores."""
     if export_format(path):
-        backend = open_export(path, device, half)
+        backend = open_export(path, device, half, threads)
         return LoadedModel(path, backend.meta, backend)
     from ioulab.checkpoints.checkpoint import load_checkpoint
     from ioulab.inference.backends.torch_backend import TorchBackend
     from ioulab.system.devices import choose_device
 
     checkpoint = load_checkpoint(path)
-    return LoadedModel(path, checkpoint, TorchBackend(checkpoint.network, choose_device(device), half))
+    return LoadedModel(path, checkpoint, TorchBackend(checkpoint.network, choose_device(device), half, threads=threads))
 
 
-def open_export(path: Path, device: str | None, half: bool = False) -> ExportBackend:
+def open_export(path: Path, device: str | None, half: bool = False, threads: int | None = None) -> ExportBackend:
     """Open an exported file in its runtime. Another program's file is refused unless it has a known layout."""
     if not path.exists():
         near = suggestion(path.name, [file.name for file in path.parent.glob("*")])
         raise IoULabError(f"model not found: {path}.{near} The export command writes it beside the checkpoint.")
-    backend = _backend_for(path, device, half)
+    backend = _backend_for(path, device, half, threads)
     backend.check_foreign_file()
     return backend
 
 
-def _backend_for(path: Path, device: str | None, half: bool) -> ExportBackend:
+def _backend_for(path: Path, device: str | None, half: bool, threads: int | None) -> ExportBackend:
     kind = export_format(path)
     if kind == "onnx":
         from ioulab.inference.backends.onnx_backend import OnnxBackend
 
-        return OnnxBackend(path, device, half)
+        return OnnxBackend(path, device, half, threads=threads)
     if kind == "openvino":
         from ioulab.inference.backends.openvino_backend import OpenVinoBackend
 
-        return OpenVinoBackend(path, device, half)
+        return OpenVinoBackend(path, device, half, threads=threads)
     from ioulab.inference.backends.torchscript_backend import TorchScriptBackend
 
-    return TorchScriptBackend(path, device, half)
+    return TorchScriptBackend(path, device, half, threads=threads)
 
 
 def exports_beside(checkpoint: Path) -> list[Path]:

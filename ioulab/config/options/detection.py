@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar, Literal
 
 from ioulab.config.options.common import (
     FolderOptions,
 )
 from ioulab.config.options.inference import DNN_ADVICE, DetectorOptions
 from ioulab.schema import setting
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,9 @@ class DetectOptions(FolderOptions, DetectorOptions):
     save_conf: bool = setting(False, "write the labels with each box's confidence")
     save_csv: bool = setting(False, "write predictions.csv")
     save_crop: bool = setting(False, "write each box's pixels to crops/<class>/")
+    save_dataset: Literal["coco", "yolo"] | None = setting(
+        None, "write dataset/, with the unpainted images and the detections as their labels"
+    )
     visualize: bool = setting(False, "write heat_maps/<image>.jpg, which shows what the detections rest on")
     nosave: bool = setting(False, "write no annotated images or videos")
     line_thickness: int | None = setting(

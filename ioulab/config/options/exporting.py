@@ -15,6 +15,7 @@ from ioulab.config.options.common import (
     check_sides,
     parse_device,
 )
+from ioulab.config.options.inference import CONFIDENCE
 from ioulab.errors import IoULabError, SettingError, suggestion
 from ioulab.schema import Rule, convert, setting
 
@@ -75,6 +76,9 @@ class ExportOptions(ModelOptions):
     nms: Literal["none"] | None = setting(
         None, "export YOLO26's one-to-one head, which gives final detections", parse=_parse_nms, bare="standard"
     )
+    conf_thres: float | Path | None = setting(
+        None, "a confidence threshold, or a thresholds.yaml, for the export to remember", **CONFIDENCE
+    )
     simplify: bool = setting(False, "fold the ONNX graph's constants")
     opset: int | None = setting(None, "the ONNX opset version; default: 18", least=11, most=20)
     half: bool = setting(False, "use 16-bit weights; the input and the output are 16-bit too, except in OpenVINO")
@@ -85,9 +89,7 @@ class ExportOptions(ModelOptions):
     device: str | None = setting(None, "the device to trace on; default: cpu", parse=parse_device)
 
     REFUSED: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(
-            ("--agnostic-nms", "--topk-per-class", "--topk-all", "--iou-thres", "--conf-thres"), NO_NMS_INSIDE
-        ),
+        **dict.fromkeys(("--agnostic-nms", "--topk-per-class", "--topk-all", "--iou-thres"), NO_NMS_INSIDE),
         "--keras": "export ONNX, and then run onnx2tf on it",
         "--optimize": "for phones export ONNX, which ONNX Runtime Mobile reads",
         "--inplace": "leave it out: the exported head is the same either way",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -12,16 +13,33 @@ from ioulab.config.options.common import (
     check_sides,
     parse_tile,
 )
-from ioulab.errors import SettingError
-from ioulab.schema import setting
+from ioulab.errors import IoULabError, SettingError
+from ioulab.schema import Rule, convert, setting
 
 if TYPE_CHECKING:
     from ioulab.utils.nms import NmsConfig
 
-CONFIDENCE = {"least": 0, "most": 1, "aliases": ("--conf",)}
 NMS_IOU = {"least": 0, "most": 1, "aliases": ("--iou",)}
 DETECT_CONFIDENCE = 0.25
 DNN_ADVICE = "leave it out: ONNX files run in ONNX Runtime here, and cv2.dnn reads them in your own code"
+
+
+def parse_probability(written: object) -> float:
+    """Return a number from 0 to 1."""
+    return float(convert(written, float, Rule("", least=0, most=1)))
+
+
+def parse_confidence(written: object) -> float | Path:
+    """Return the threshold for all classes, or the path of a file with one for each."""
+    if isinstance(written, os.PathLike) or str(written).lower().endswith((".yaml", ".yml")):
+        return Path(str(written)).expanduser()
+    try:
+        return parse_probability(written)
+    except IoULabError as error:
+        raise IoULabError(f"{error} The name of a thresholds file ends in .yaml.") from None
+
+
+CONFIDENCE: dict[str, Any] = {"parse": parse_confidence, "aliases": ("--conf",)}
 
 
 class NmsDefaults(NamedTuple):
@@ -40,8 +58,10 @@ DETECT_NMS = NmsDefaults(DETECT_CONFIDENCE, iou=0.45)
 class InferenceOptions(ModelOptions):
     """Holds the options that val and detect share."""
 
-    conf_thres: float | None = setting(
-        None, "the confidence threshold; default: 0.25 for detect, 0.001 for val", **CONFIDENCE
+    conf_thres: float | Path | None = setting(
+        None,
+        "the confidence threshold, or a thresholds.yaml with one per class; default: 0.25 for detect, 0.001 for val",
+        **CONFIDENCE,
     )
     iou_thres: float | None = setting(
         None, "the IoU threshold of NMS; default: 0.45 for detect, 0.6 for val", **NMS_IOU
@@ -59,6 +79,9 @@ class InferenceOptions(ModelOptions):
         None, "run on overlapping tiles of this size, or 0 for no tiles; default: as in training", parse=parse_tile
     )
     half: bool = setting(False, "run the network in the device's fast 16-bit type")
+    threads: int | None = setting(
+        None, "the number of CPU threads that run the network; default: one per core", least=1, most=1024
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,7 +95,7 @@ class InferenceOptions(ModelOptions):
     def _nms_config(self, defaults: NmsDefaults, **rest: Any) -> NmsConfig:
         from ioulab.utils.nms import NmsConfig  # it imports OpenCV, which --help must not wait for
 
-        confidence = defaults.confidence if self.conf_thres is None else self.conf_thres
+        confidence = self.conf_thres if isinstance(self.conf_thres, float) else defaults.confidence
         iou = defaults.iou if self.iou_thres is None else self.iou_thres
         limit = self.max_det or defaults.max_detections
         return NmsConfig(confidence, iou, limit, method=self.nms, max_candidates=defaults.max_candidates, **rest)

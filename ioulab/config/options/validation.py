@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ioulab.config.options.common import (
     BATCH,
@@ -13,20 +13,32 @@ from ioulab.config.options.common import (
     SKIP_BAD_HELP,
     FolderOptions,
 )
-from ioulab.config.options.inference import DETECT_NMS, DNN_ADVICE, InferenceOptions, NmsDefaults
-from ioulab.schema import setting
+from ioulab.config.options.inference import DETECT_NMS, DNN_ADVICE, DetectorOptions, InferenceOptions, NmsDefaults
+from ioulab.errors import SettingError
+from ioulab.schema import as_given, entries, setting
 
 if TYPE_CHECKING:
     from ioulab.utils.nms import NmsConfig
 
 VAL_NMS = NmsDefaults(confidence=0.001, iou=0.6, max_detections=300, max_candidates=30_000)  # more for crowded images
+FOR_MODELS = {
+    *(entry.key for entry in entries(InferenceOptions)),
+    *("imgsz", "batch_size", "workers", "target_precision", "target_recall"),
+}
+
+
+def is_results_file(path: Path) -> bool:
+    """Tell whether --weights names another tool's detections, and not a model."""
+    return path.suffix.lower() == ".json"
 
 
 @dataclass(frozen=True)
 class ValOptions(FolderOptions, InferenceOptions):
     """Holds the options of val."""
 
-    weights: tuple[Path, ...] = setting((), "the checkpoints or exports to score; default: the latest run's best.pt")
+    weights: tuple[Path, ...] = setting(
+        (), "the checkpoints, exports, or other tools' predictions.json to score; default: the latest run's best.pt"
+    )
     data: Path | None = setting(None, f"{DATA_HELP}; default: the checkpoint's dataset")
     task: Literal["val", "test", "train", "speed"] = setting(
         "val", "the split to score; speed times detection on the val split"
@@ -37,6 +49,18 @@ class ValOptions(FolderOptions, InferenceOptions):
     skip_bad: bool = setting(False, SKIP_BAD_HELP)
     workers: int | None = setting(None, "the number of threads that read images", least=0, most=256)
     verbose: bool = setting(False, "print a row per class even with 50 classes or more")
+    target_precision: float | None = setting(
+        None, "write thresholds.yaml, with which detect has this precision in each class", above=0, most=1
+    )
+    target_recall: float | None = setting(
+        None, "write thresholds.yaml, with which detect has this recall in each class", above=0, most=1
+    )
+    image_ids: Literal["dataset", "names"] | None = setting(
+        None, "what the image ids of a predictions.json are; default: the one reading that fits"
+    )
+    category_ids: Literal["dataset", "from-0", "from-1"] | None = setting(
+        None, "what the category ids of a predictions.json are; default: the one reading that fits"
+    )
     save_txt: bool = setting(False, "write labels/<image>.txt")
     save_conf: bool = setting(False, "write the labels with each box's confidence")
     save_json: bool = setting(False, "write predictions.json in COCO's format")
@@ -45,7 +69,37 @@ class ValOptions(FolderOptions, InferenceOptions):
     REFUSED: ClassVar[dict[str, str]] = {
         "--save-hybrid": "it scores the labels as predictions; use --save-txt",
         "--dnn": DNN_ADVICE,
+        "--predictions": "give the predictions.json to --weights, alone or beside models",
     }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = self.given()
+        thresholds: list[str] = [key for key in ("target_precision", "target_recall") if key in given]
+        if isinstance(self.conf_thres, Path):
+            thresholds.insert(0, "conf_thres")
+        if len(thresholds) > 1:
+            raise SettingError(thresholds[1], "give only one of a thresholds file, a precision and a recall.")
+        if thresholds and self.task == "speed":
+            raise SettingError(thresholds[0], "thresholds per class are for scoring. Leave out --task speed.")
+        self._check_for_results_files(given)
+
+    def _check_for_results_files(self, given: dict[str, Any]) -> None:
+        """Refuse the options that nothing in --weights has a use for."""
+        file_count = sum(map(is_results_file, self.weights))
+        if file_count and self.task == "speed":
+            raise SettingError("task", "a predictions.json cannot be timed.")
+        for key in given:
+            if key in ("image_ids", "category_ids") and not file_count:
+                raise SettingError(key, "applies to another tool's predictions.json, and --weights names none.")
+            if key in FOR_MODELS and 0 < file_count == len(self.weights):
+                raise SettingError(key, "applies to a model. A predictions.json is scored as it is.")
+
+    def detector_options(self) -> DetectorOptions:
+        """Return the options with which detect runs a model as this command does."""
+        given = self.given() | ({"agnostic_nms": True} if self.single_cls else {})
+        keys = {entry.key for entry in entries(DetectorOptions)} - {"weights", "data"}
+        return as_given(DetectorOptions, {key: value for key, value in given.items() if key in keys})
 
     def nms_config(self, classes: tuple[int, ...] | None = None) -> NmsConfig:
         """Return the NMS settings for scoring. --task speed times detection, so it gets detect's."""

@@ -28,10 +28,10 @@ class OnnxBackend(ExportBackend):
 
     max_parallel_batches = 8
 
-    def __init__(self, path: Path, device: str | None, half: bool) -> None:
+    def __init__(self, path: Path, device: str | None, half: bool, threads: int | None = None) -> None:
         self.path = path
         self.runtime = runtimes.onnxruntime()
-        self.threads = cores()
+        self.threads = threads or cores()
         self.providers = self._providers(device)
         session = self._open(1)
         self.is_on_cpu = session.get_providers()[0] == CPU

@@ -28,11 +28,13 @@ class OpenVinoBackend(ExportBackend):
 
     max_parallel_batches = 8
 
-    def __init__(self, path: Path, device: str | None, half: bool, may_cut: bool = True) -> None:
+    def __init__(
+        self, path: Path, device: str | None, half: bool, may_cut: bool = True, threads: int | None = None
+    ) -> None:
         if device not in (None, "cpu"):
             raise IoULabError(f"--device {device}: OpenVINO's models run on the CPU here. Leave it out.")
         self.runtime = runtimes.openvino()
-        self.threads = cores()
+        self.threads = threads or cores()
         self.description = "OpenVINO, cpu"
         xml = _xml_of(path)
         self.core = self.runtime.Core()

@@ -13,7 +13,7 @@ from ioulab.checkpoints.metadata import OWN_KEY, ExportMeta
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import Pixels
 from ioulab.inference.backends.base import ExportBackend, warn_that_half_is_ignored
-from ioulab.inference.backends.torch_threads import device_lock, max_parallel_batches, take_share_of_threads
+from ioulab.inference.backends.torch_threads import TorchThreads, device_lock, max_parallel_batches
 from ioulab.system.devices import choose_device, describe_device, network_input
 
 CONFIG = "config.txt"  # YOLOv5's name for the metadata
@@ -42,7 +42,7 @@ def traced_device(path: Path) -> str | None:
 class TorchScriptBackend(ExportBackend):
     """Runs a TorchScript file on any device, or on the one that its code names."""
 
-    def __init__(self, path: Path, device: str | None, half: bool) -> None:
+    def __init__(self, path: Path, device: str | None, half: bool, threads: int | None = None) -> None:
         require_torchscript()
         extras = {CONFIG: ""}
         try:
@@ -59,7 +59,8 @@ class TorchScriptBackend(ExportBackend):
             raise IoULabError(f"{path} is damaged, or is not a TorchScript export of IoULab or YOLOv5.") from None
         super().__init__(path, ExportMeta.read(path, config, shape, None))
         self.dtype = next(self.module.parameters(), torch.zeros(0)).dtype
-        self.threads = torch.get_num_threads()
+        self.torch_threads = TorchThreads(threads)
+        self.threads = self.torch_threads.count
         self.max_parallel_batches = max_parallel_batches()
         self.is_on_cpu = self.device.type == "cpu"
         self.description = f"TorchScript, {describe_device(self.device)}"
@@ -67,10 +68,13 @@ class TorchScriptBackend(ExportBackend):
             warn_that_half_is_ignored()
 
     def share_cores(self, parallel_batches: int) -> None:
-        take_share_of_threads(self.threads, parallel_batches)
+        self.torch_threads.take_share(parallel_batches)
+
+    def run(self, pixels: Pixels) -> Any:
+        return self.torch_threads.run(lambda: self._run(pixels))
 
     @torch.inference_mode()
-    def run(self, pixels: Pixels) -> Any:
+    def _run(self, pixels: Pixels) -> Any:
         # Optimised, it would profile and compile again for each shape.
         with device_lock(self.device), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             outputs = self.module(network_input(torch.from_numpy(pixels), self.device, self.dtype))
