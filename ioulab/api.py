@@ -47,15 +47,18 @@ def train(*, on_epoch: Callable[[dict[str, float]], object] | None = None, **opt
         return open_run(checked, dist).train(on_epoch)
 
 
-def compare(**options: Any) -> StudyResult:
-    """Run a study, as compare.py does."""
+def compare(*, on_run: Callable[[dict[str, Any]], object] | None = None, **options: Any) -> StudyResult:
+    """Run a study, as compare.py does.
+
+    `vary` and `arms` may be dicts. `on_run` is called with each run's arm, seed and scores once it has them.
+    """
     from ioulab.study.compare import Study
     from ioulab.study.definition import define_study
 
     checked = from_keywords(CompareOptions, _with_resume(options))
     with printed_in_notebook(), memory_advice(checked):
         definition = define_study(checked)
-        return Study(definition).run(lambda repeating: f"ioulab.compare(**{repeating.given()})")
+        return Study(definition).run(lambda repeating: f"ioulab.compare(**{repeating.given()})", on_run)
 
 
 def export(weights: FileName | None = None, **options: Any) -> list[Path]:

@@ -32,6 +32,7 @@ class Rule:
     parse: Callable[[Any], Any] | None = None  # replaces conversion by type
     aliases: tuple[str, ...] = ()  # other flags for it
     bare: str | None = None  # what its flag means with no value
+    adds_up: bool = False  # its flag may be given again, for more values
     positional: bool = False  # may be given with no flag
     choices: tuple[str, ...] = ()  # for text whose choices come from a table, and so cannot be a Literal
     per_command: bool = False  # belongs to one command or one machine, so a study does not save it for --resume
@@ -111,14 +112,20 @@ def as_given(settings: type[SettingsT], values: Mapping[str, Any]) -> SettingsT:
 
 def from_keywords(settings: type[SettingsT], keywords: Mapping[str, Any]) -> SettingsT:
     """Build settings from the keywords of a Python call. A flag's aliases work too, such as `img` for `imgsz`."""
-    key_of = {}
-    for entry in entries(settings):
-        for name in (entry.key, *entry.rule.aliases):
-            key_of[name.lstrip("-").replace("-", "_")] = entry.key
+    key_of = keys_by_word(settings)
     unknown = [word for word in keywords if word not in key_of]
     if unknown:
         raise SettingError(unknown[0], f"unknown option.{suggestion(unknown[0], key_of)}")
     return as_given(settings, {key_of[word]: value for word, value in keywords.items() if value is not None})
+
+
+def keys_by_word(settings: type[Settings]) -> dict[str, str]:
+    """Return the key that each keyword stands for: the keys themselves, and their flags' aliases."""
+    return {
+        name.lstrip("-").replace("-", "_"): entry.key
+        for entry in entries(settings)
+        for name in (entry.key, *entry.rule.aliases)
+    }
 
 
 def pick(settings: type[SettingsT], values: Mapping[str, Any]) -> SettingsT:
@@ -179,4 +186,6 @@ def _number(value: Any, value_type: type, rule: Rule) -> float:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
     return str(value) if isinstance(value, Path) else value

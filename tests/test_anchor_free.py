@@ -16,7 +16,7 @@ from ioulab.config.hyp import read_hyp
 from ioulab.config.options.training import CompareOptions, TrainOptions
 from ioulab.models.heads import anchor_free_export
 from ioulab.models.heads.anchor_free import AnchorFreeHead
-from ioulab.study.arms import read_arms
+from ioulab.study.arm_reader import read_arms
 from ioulab.training.job import open_run
 from ioulab.utils.boxes import pairwise_iou
 from ioulab.utils.head_spec import HeadSpec

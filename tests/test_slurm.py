@@ -65,7 +65,7 @@ def test_a_local_job_gets_its_gpu_from_among_the_visible_ones(cli, tiny_data, mo
     run = open_run(TrainOptions(data=tiny_data, imgsz=64, device="cpu"))
     spec = run.spec.with_settings(device="cuda:1")
     inputs_file = Path("inputs").absolute()
-    SharedInputs.of(run.data.dataset, None, Code.read(()), None).write(inputs_file)
+    SharedInputs.of(run.data.dataset, None, Code.read(()), {}).write(inputs_file)
     jobs = cluster.SubmititPool([spec], inputs_file, ExecutorOptions(cluster="local"), Path("jobs"))
     list(jobs.run([write_visible_devices]))
     assert Path("visible").read_text() == "GPU-abc"

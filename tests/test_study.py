@@ -18,7 +18,7 @@ from conftest import ROOT, forget_plugins, run_main, table, tensors_of, wait_for
 import ioulab
 from ioulab.config.hyp import build_hyp
 from ioulab.datasets.shapes import draw_dataset
-from ioulab.study.arms import HypDiff
+from ioulab.study.arm_diff import ArmDiff
 from ioulab.study.report.charts import learning_curves
 from ioulab.training.history import History
 
@@ -175,7 +175,7 @@ def test_one_seed_gives_no_verdict_and_v4_has_v3_as_its_baseline(cli, small):
     ],
 )
 def test_more_than_one_difference_is_named(hyp, words):
-    caution = HypDiff.between(build_hyp({}).to_dict(), build_hyp(hyp).to_dict()).caution()
+    caution = ArmDiff.between(build_hyp({}).to_dict(), build_hyp(hyp).to_dict()).caution()
     assert words in caution
     assert bool(words) == bool(caution)
 

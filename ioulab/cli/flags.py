@@ -81,4 +81,6 @@ def _argument_keywords(entry: SettingEntry) -> dict[str, Any]:
     metavar = "|".join(entry.choices) or METAVARS.get(value_type, "PATH")
     if entry.rule.bare is not None:
         return {"metavar": metavar, "nargs": "?", "const": entry.rule.bare}
+    if entry.rule.adds_up:
+        return {"metavar": metavar, "nargs": "+", "action": "extend"}
     return {"metavar": metavar, "nargs": "+" if takes_several else None}

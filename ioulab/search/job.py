@@ -14,6 +14,7 @@ from ioulab.datasets.loading import read_dataset_config
 from ioulab.errors import IoULabError, needs_extra
 from ioulab.plugins import load_plugins
 from ioulab.schema import pick
+from ioulab.study.arms import Arm
 from ioulab.study.context import KeyOf, StudyContext, current_key
 from ioulab.study.definition import resumed_options, stored_command
 from ioulab.study.executor import Executor
@@ -59,9 +60,9 @@ class Search:
         self.seed = options.seed or 0
 
         starts = [self.start, *(hyp_of(self.start, {"box_loss": name}) for name in box_losses)]
-        context = StudyContext.resolve(options, starts, trials, self.store)
-        self.fitted_starts = [context.spec.fitted(hyp, context.inputs.dataset) for hyp in starts]
-        idle = [key for keys in idle_keys(context.spec, len(context.inputs.dataset.names)).values() for key in keys]
+        context = StudyContext.resolve(options, [Arm("", hyp) for hyp in starts], trials, self.store)
+        self.fitted_starts = [spec.hyp for spec in context.specs]
+        idle = [key for keys in idle_keys(context.spec, len(context.dataset.names)).values() for key in keys]
         self.space = search_space(self.fitted_starts[0], box_losses, idle)
         self.folder, self.context = context.choose_folder(self.store, self._contents, _has_no_edits_since)
 
@@ -69,7 +70,7 @@ class Search:
         """Run the trials that are missing. Return the options of the study that would confirm the best."""
         folder = self.folder.path
         settings = self.context.spec.settings
-        contents = self._contents(self.context.spec, current_key)
+        contents = self._contents(self.context.specs, current_key)
         with locked(folder):
             command = stored_command(self.store, self.options)
             self.folder.write(command | {"automatic": self.context.machine_settings(), "contents": contents})
@@ -88,10 +89,10 @@ class Search:
             self._save_results(journal).conclude(start_parameters, self.options.noplots)
         return self._confirming_study()
 
-    def _contents(self, spec: RunSpec, key_of: KeyOf) -> list[str]:
+    def _contents(self, specs: Sequence[RunSpec], key_of: KeyOf) -> list[str]:
         """Return the search's one key: that of the runs it starts from, and of the validations that prune trials."""
-        start_keys = [key_of(spec.with_hyp(hyp, self.seed)) for hyp in self.fitted_starts]
-        return [digest_of(start_keys, (spec.settings.noval, spec.settings.val_period))]
+        start_keys = [key_of(spec) for spec in specs]
+        return [digest_of(start_keys, (specs[0].settings.noval, specs[0].settings.val_period))]
 
     def _run_trials(self, indices: Sequence[int], journal: optuna.Study) -> None:
         folder = self.folder.path.absolute()
@@ -111,7 +112,7 @@ class Search:
     def _confirming_study(self) -> CompareOptions:
         left_out = ("project", "name", "exist_ok", "resume", *HYP_FLAGS)  # the hyp files hold those flags' keys
         shared = {key: value for key, value in self.options.to_dict().items() if key not in left_out}
-        task = "test" if "test" in read_dataset_config(self.context.inputs.dataset.source).splits else None
+        task = "test" if "test" in read_dataset_config(self.context.dataset.source).splits else None
         hyps = [self.folder.path / name for name in (START_FILE, BEST_FILE)]
         return pick(CompareOptions, shared | {"hyp": hyps, "seed": self.seed + 1, "task": task})
 

@@ -67,7 +67,7 @@ class TrialTask:
                 journal.tell(interrupted.number, state=TrialState.FAIL)
         trial = journal.ask(self.space)
         trial.set_user_attr(INDEX_KEY, self.index)
-        hyp = worker.spec.fitted(hyp_of(self.start, trial.params), worker.inputs().dataset)
+        hyp = worker.spec.fitted(hyp_of(self.start, trial.params), worker.shared.dataset)
         spec = worker.spec.with_hyp(hyp, self.seed)
         folder = self.search / RUNS / f"trial-{spec.key}"
         trial.set_user_attr("run", folder.name)

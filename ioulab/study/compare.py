@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
+import statistics
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from ioulab.config.options.training import CompareOptions
 from ioulab.errors import IoULabError
-from ioulab.study.arms import Arm, HypDiff, arms_table
+from ioulab.study.arm_diff import arm_values, arms_table, cautions, training_length
 from ioulab.study.code import CodeChanges
 from ioulab.study.context import KeyOf, StudyContext, current_key
 from ioulab.study.definition import StudyDefinition
@@ -22,15 +25,18 @@ from ioulab.study.run_task import RunTask
 from ioulab.study.score import Score
 from ioulab.study.shared_inputs import TestSplit
 from ioulab.study.store import RECORD, StudyFolder
+from ioulab.study.worker import TUNING
 from ioulab.system.files import locked
 from ioulab.system.tables import counted, format_table, printable
 from ioulab.training.inputs import dataset_digest
+from ioulab.training.run_folder import RunFolder
 from ioulab.training.spec import RunSpec
 
 if TYPE_CHECKING:
     from ioulab.study.report.result import StudyResult
 
 log = logging.getLogger(__name__)
+OnRun = Callable[[dict[str, Any]], object]
 
 
 class _RunIsMissingError(Exception):
@@ -44,16 +50,18 @@ class Study:
         """Check the arms and the splits, and only then choose the folder."""
         self.definition = definition
         self.options = definition.options
-        hyps = [arm.hyp for arm in definition.arms]
-        context = StudyContext.resolve(self.options, hyps, len(hyps) * len(definition.seeds), definition.store)
-        dataset = context.inputs.dataset
-        self.arms = [Arm(arm.name, context.spec.fitted(arm.hyp, dataset)) for arm in definition.arms]
-        self.codes = {arm.name: context.code.of_run(context.spec.with_hyp(arm.hyp, 0)) for arm in self.arms}
+        runs = len(definition.arms) * len(definition.seeds)
+        context = StudyContext.resolve(self.options, definition.arms, runs, definition.store)
+        dataset = context.dataset
+        specs = dict(zip((arm.name for arm in definition.arms), context.specs, strict=True))
+        self.arms = [dataclasses.replace(arm, hyp=specs[arm.name].hyp) for arm in definition.arms]
+        self.values = arm_values(context.specs, dataset)
+        self.codes = {name: context.code.of_run(spec) for name, spec in specs.items()}
         self.test_split = TestSplit.read(context.spec.settings, dataset.names) if definition.split == "test" else None
         self.score_name = f"score-test-{dataset_digest(self.test_split.dataset)}.json" if self.test_split else VAL_SCORE
         self.folder, self.context = context.choose_folder(definition.store, self._contents, self._suits_code)
 
-    def run(self, command_for: Callable[[CompareOptions], str]) -> StudyResult:
+    def run(self, command_for: Callable[[CompareOptions], str], on_run: OnRun | None = None) -> StudyResult:
         """Train what is missing, and publish the result. `command_for` spells the command that has those options."""
         folder = self.folder
         with locked(folder.path):
@@ -63,15 +71,17 @@ class Study:
             self._log_plan()
             with contextlib.closing(Executor(self.context, folder.path, self.test_split)) as executor:
                 rounds = self._rounds(folder, self.context, finder)
-                outcome = rounds.run(lambda *needed: self._complete(executor, finder, *needed), self._write_record)
+                outcome = rounds.run(partial(self._complete, executor, finder, on_run), self._write_record)
 
             from ioulab.study.report.outputs import publish  # matplotlib and tabulate are slow to import
             from ioulab.study.report.result import StudyInfo, StudyResult
 
-            trained_on = self.context.inputs.dataset
+            trained_on = self.context.dataset
             scored_on = self.test_split.dataset if self.test_split else trained_on
             info = StudyInfo(
                 settings=self.context.spec.settings,
+                trained_on=trained_on,
+                timing_device=self.context.local_device,
                 dataset=scored_on,
                 split=self.definition.split,
                 seeds=list(self.definition.seeds[: max(map(len, outcome.tasks))]),
@@ -82,7 +92,7 @@ class Study:
                 dataset_warnings=tuple(dict.fromkeys((*trained_on.warnings, *scored_on.warnings))),
                 other_code=finder.of_other_code,
             )
-            result = StudyResult.of(folder.path, info, outcome)
+            result = StudyResult.of(folder.path, info, self.arms, self.values, outcome)
             publish(result, self.options.noplots)
         if all(arm.diverged == len(arm.scores) for arm in result.arms):
             raise IoULabError("every run diverged. Lower lr0 or the box gain, or check your own loss.")
@@ -91,12 +101,12 @@ class Study:
     def _rounds(self, folder: StudyFolder, context: StudyContext, finder: RunFinder) -> Rounds:
         return Rounds(self.definition, context, self.arms, self.codes, self.score_name, finder, _recorded_looks(folder))
 
-    def _contents(self, spec: RunSpec, key_of: KeyOf) -> list[str]:
+    def _contents(self, specs: Sequence[RunSpec], key_of: KeyOf) -> list[str]:
         """Return the key of the study's question (its baseline, its split and any tuning), and those of its runs."""
-        question = key_of(spec.with_hyp(self.arms[0].hyp, 0), self.score_name, self.options.tune_gain)
+        question = key_of(specs[0].with_settings(seed=0), self.score_name, self.options.tune_gain)
         return [
             question,
-            *(key_of(spec.with_hyp(arm.hyp, seed)) for arm in self.arms for seed in self.definition.seeds),
+            *(key_of(spec.with_settings(seed=seed)) for spec in specs for seed in self.definition.seeds),
         ]
 
     def _suits_code(self, folder: StudyFolder, context: StudyContext) -> bool:
@@ -124,27 +134,31 @@ class Study:
     def _write_record(self, looks: Looks) -> None:
         state = {
             "automatic": self.context.machine_settings(),
-            "contents": self._contents(self.context.spec, current_key),
+            "contents": self._contents(self.context.specs, current_key),
         }
         self.folder.write(self.definition.to_dict() | state | looks.to_dict())
 
     def _log_plan(self) -> None:
         settings = self.context.spec.settings
-        length = f"{counted(settings.epochs, 'epoch')} {settings.geometry}"
-        log.info("Each run: %s, batch %d, %s", length, settings.batch_size, settings.precision)
-        baseline, *others = self.arms
-        diffs = [HypDiff.between(baseline.hyp.to_dict(), arm.hyp.to_dict()) for arm in others]
-        log.info("\n%s\n", format_table(arms_table(self.arms, diffs), text_columns=2))
-        for arm, diff in zip(others, diffs, strict=True):
-            if caution := diff.caution():
-                log.warning("%s differs from the baseline in more than one thing: %s.", printable(arm.name), caution)
+        specs = self.context.specs
+        log.info("Each run: %s, batch %d, %s", training_length(specs), settings.batch_size, settings.precision)
+        names = [arm.name for arm in self.arms]
+        log.info("\n%s\n", format_table(arms_table(names, specs, self.values), text_columns=2))
+        for name, caution in zip(names, cautions(self.values), strict=True):
+            if caution:
+                log.warning("%s differs from the baseline in more than one thing: %s.", printable(name), caution)
         log.info("Saving to %s", self.folder.path)
 
-    def _complete(self, executor: Executor, finder: RunFinder, tasks: Sequence[RunTask], later_runs: int) -> None:
+    def _complete(
+        self, executor: Executor, finder: RunFinder, on_run: OnRun | None, tasks: Sequence[RunTask], later_runs: int
+    ) -> None:
         """Train and score the tasks that have no score yet. `later_runs` more may follow in the same processes."""
         missing = [task for task in tasks if not task.score_file.exists()]
         if len(missing) < len(tasks):
             log.info("%d of %s are done already.", len(tasks) - len(missing), counted(len(tasks), "run"))
+        for task in tasks:
+            if task.score_file.exists():
+                _call_back(on_run, task, was_stored=True)
         if not missing:
             return
         if changes := [finder.passed_over[task.folder] for task in missing if task.folder in finder.passed_over]:
@@ -154,11 +168,12 @@ class Study:
                 printable(str(CodeChanges.join(changes))),
                 counted(len(changes), "run"),
             )
-        progress = Progress([task.folder for task in missing], self.context.spec.settings.epochs)
+        progress = Progress({task.folder: task.spec.settings.epochs for task in missing})
         if not executor.is_started:
             runs = len(missing) + later_runs
             is_open_ended = self.options.seeds == "auto" and later_runs > 0
-            epochs = progress.total + later_runs * progress.epochs_per_run
+            mean_epochs = statistics.fmean(spec.settings.epochs for spec in self.context.specs)
+            epochs = progress.total + round(later_runs * mean_epochs)
             plan = executor.start(runs, epochs, bound="at most" if is_open_ended else "about")
             log.info("%s%s to train, %s", "Up to " if is_open_ended else "", counted(runs, "run"), plan)
         with progress.shown():
@@ -166,6 +181,21 @@ class Study:
                 progress.finish(task.folder)
                 ending = _ending(Score.read(task.score_file))
                 log.info("[%d/%d] %s: %s%s", count, len(missing), printable(task.label), ending, progress.time_left())
+                _call_back(on_run, task, was_stored=False)
+
+
+def _call_back(on_run: OnRun | None, task: RunTask, was_stored: bool) -> None:
+    """Give the caller a run's result. A run that only tunes a gain is none of the study's own."""
+    if on_run and task.split != TUNING:
+        score = Score.read(task.score_file)
+        run = {
+            "arm": task.arm,
+            "seed": task.spec.settings.seed,
+            **score.to_row(),
+            "P": score.precision,
+            "R": score.recall,
+        }
+        on_run(run | {"weights": RunFolder(task.folder).last, "was_stored": was_stored})
 
 
 def _recorded_looks(folder: StudyFolder) -> Looks:

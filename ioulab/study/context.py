@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,28 +11,26 @@ from typing import Any, Protocol
 import torch
 
 from ioulab import __version__
-from ioulab.config.hyp import Hyp
+from ioulab.checkpoints.checkpoint import Checkpoint
 from ioulab.config.options.training import CompareOptions, TrainOptions
 from ioulab.datasets.held_out import with_held_out_val, with_ungrouped_val
+from ioulab.datasets.records import Dataset
 from ioulab.errors import IoULabError
-from ioulab.plugins import block_plugins, check_defined_in_files, loss_plugins
 from ioulab.study import format1
+from ioulab.study.arm_specs import read_checkpoints, resolve_arms, try_first_runs
+from ioulab.study.arms import Arm
+from ioulab.study.capacity import batch_fits
 from ioulab.study.code import Code
 from ioulab.study.store import FORMAT_KEY, StudyFolder, StudyRecord, StudyStore
-from ioulab.system.concurrency import quietly
 from ioulab.system.devices import has_bfloat16, several_devices
 from ioulab.system.machine import cores
 from ioulab.training import startup_log
-from ioulab.training.auto_settings import choose_epochs
 from ioulab.training.ddp import is_under_torchrun
-from ioulab.training.initial_weights import initial_network
-from ioulab.training.inputs import RunInputs, TrainingData, read_inputs, with_dataset_digest
-from ioulab.training.resolve import resolve_spec
+from ioulab.training.inputs import read_inputs
 from ioulab.training.spec import ROLES, RunSpec, digest_of
 
 log = logging.getLogger(__name__)
 StudyOptions = CompareOptions | TrainOptions
-VALIDATIONS = 10  # per run, for its learning curve
 UNSEEN_GPU = {"threads": 1, "precision": "float16", "workers": 8}  # what suits any GPU of a cluster
 MACHINE_SETTINGS = tuple(name for name, role in ROLES.items() if role.follows_machine)
 
@@ -51,17 +48,19 @@ def current_key(spec: RunSpec, *more: object) -> str:
 
 @dataclass(frozen=True)
 class StudyContext:
-    """A study's inputs and its one resolved spec, from which each run differs in its hyp and its seed alone."""
+    """A study's inputs and each arm's resolved spec, from which the arm's runs differ in their seed alone."""
 
     options: StudyOptions
-    inputs: RunInputs
-    spec: RunSpec
+    dataset: Dataset
+    checkpoints: dict[str, Checkpoint]  # that the arms start from, by their settings' `weights`
+    specs: list[RunSpec]  # by arm
     devices: list[torch.device]
     code: Code
+    has_cfg: bool  # the command or an arm names a model yaml
 
     @classmethod
-    def resolve(cls, options: StudyOptions, hyps: Sequence[Hyp], runs: int, store: StudyStore) -> StudyContext:
-        """Read the inputs, and resolve the settings of that many runs. The first hyp chooses the batch size."""
+    def resolve(cls, options: StudyOptions, arms: Sequence[Arm], runs: int, store: StudyStore) -> StudyContext:
+        """Read the inputs, and resolve the settings of that many runs."""
         if is_under_torchrun():
             raise IoULabError("a study or a search spreads its own runs over the devices. Start it without torchrun.")
         if options.cluster:
@@ -74,22 +73,31 @@ class StudyContext:
         log.info("IoULab %s, torch %s", __version__, torch.__version__)
         is_ungrouped = bool(store.resumed and _has_ungrouped_split(store.resumed.read(store.kind)))
         divide = with_ungrouped_val if is_ungrouped else with_held_out_val
-        inputs = read_inputs(options.data, options.weights, options.skip_bad, options.single_cls, divide)
-        startup_log.log_dataset(inputs.dataset)
+        checkpoints = read_checkpoints(options, arms)
+        dataset = read_inputs(options.data, None, options.skip_bad, options.single_cls, divide).dataset
+        startup_log.log_dataset(dataset)
 
-        run_options = _run_options(options, runs, gpus_are_elsewhere)
-        spec = resolve_spec(run_options, hyps[0], inputs, torch.device("cpu") if gpus_are_elsewhere else devices[0])
-        spec = with_dataset_digest(
-            spec.with_settings(device=str(devices[0]), ungrouped_split=is_ungrouped), inputs.dataset
-        )
-        plugin_files = [*block_plugins(spec.model), *(file for hyp in hyps for file in loss_plugins(hyp.loss))]
-        check_defined_in_files(plugin_files, options.plugin)
-        _try_first_run(spec, inputs)
-        return cls(options, inputs, spec, devices, Code.read(spec.plugins))
+        run_options = _with_machine_defaults(options, runs, gpus_are_elsewhere)
+        probed_device = torch.device("cpu") if gpus_are_elsewhere else devices[0]
+        specs = resolve_arms(run_options, arms, dataset, checkpoints, probed_device)
+        specs = [spec.with_settings(device=str(devices[0]), ungrouped_split=is_ungrouped) for spec in specs]
+        try_first_runs(arms, specs, dataset, checkpoints)
+        has_cfg = any(arm.applied_to(options).cfg for arm in arms)
+        return cls(options, dataset, checkpoints, specs, devices, Code.read(specs[0].plugins), has_cfg)
+
+    @property
+    def spec(self) -> RunSpec:
+        """Return the first arm's spec. Its machine settings are those of all arms."""
+        return self.specs[0]
+
+    @property
+    def local_device(self) -> torch.device:
+        """Return the device on which this process can measure a network. A cluster's login node has no GPU."""
+        return torch.device("cpu") if self.options.cluster == "slurm" else self.devices[0]
 
     def format1_key(self, spec: RunSpec, *more: object) -> str:
         """Give the key under which release 0.2.0 stored the run."""
-        return format1.run_key(spec, self.options.cfg is not None, *more)
+        return format1.run_key(spec, self.has_cfg, *more)
 
     def machine_settings(self) -> dict[str, Any]:
         """Return the settings that follow the machine, which a study keeps from its start."""
@@ -98,7 +106,7 @@ class StudyContext:
     def choose_folder(
         self,
         store: StudyStore,
-        contents: Callable[[RunSpec, KeyOf], list[str]],
+        contents: Callable[[Sequence[RunSpec], KeyOf], list[str]],
         suits_code: Callable[[StudyFolder, StudyContext], bool],
     ) -> tuple[StudyFolder, StudyContext]:
         """Return the folder to write to, and the context with the settings that an earlier study there began with.
@@ -107,9 +115,15 @@ class StudyContext:
         nothing else, so that no result is overwritten, and if `suits_code` accepts the code that trained its runs.
         """
         for folder, record in store.own_folders():
-            continued = dataclasses.replace(self, spec=self._spec_begun_in(record))
+            continued = dataclasses.replace(self, specs=self._specs_begun_in(record))
             stored = set(record["contents"])
-            wanted = set(contents(continued.spec, self.format1_key if record[FORMAT_KEY] == 1 else current_key))
+            key_of = self.format1_key if record[FORMAT_KEY] == 1 else current_key
+            wanted = set(contents(continued.specs, key_of))
+            if stored & wanted and not self._has_room_for(
+                [spec for spec in continued.specs if key_of(spec) not in stored]
+            ):
+                log.info("The batch size of %s is too large for a new arm, so all arms get a smaller one.", folder.path)
+                wanted = set()
             if stored <= wanted and suits_code(folder, continued):
                 continued._warn_of_emulation(folder)
                 return folder, continued
@@ -119,13 +133,27 @@ class StudyContext:
                 return (folder if store.exist_ok else store.new_folder()), (continued if stored & wanted else self)
         return store.new_folder(), self
 
-    def _spec_begun_in(self, record: StudyRecord) -> RunSpec:
-        """Return the spec with an earlier study's value for each setting that both commands left automatic."""
+    def _specs_begun_in(self, record: StudyRecord) -> list[RunSpec]:
+        """Return the specs with an earlier study's value for each setting that both commands left automatic."""
         saved = format1.machine_settings(record["automatic"]) if record[FORMAT_KEY] == 1 else record["automatic"]
         saved = saved | {"ungrouped_split": _has_ungrouped_split(record)}
         commands = (self.options.to_dict(), record["options"])
         left_open = [name for name in saved if all(command.get(name) in (None, -1) for command in commands)]
-        return self.spec.with_settings(**{name: saved[name] for name in left_open})
+        kept = {name: saved[name] for name in left_open}
+        specs = []
+        for spec in self.specs:
+            own = {}
+            if (spec.model.document, spec.digests.weights) != (self.spec.model.document, self.spec.digests.weights):
+                own["spares_pretrained"] = spec.settings.spares_pretrained  # the record has the first arm's
+            if spec.settings.rect or spec.settings.multi_scale:
+                own["compile"] = False
+            specs.append(spec.with_settings(**kept | own))
+        return specs
+
+    def _has_room_for(self, new_arms: Sequence[RunSpec]) -> bool:
+        """Tell whether those arms fit the device with the batch size that they would take from an earlier study."""
+        larger = [spec for spec in new_arms if spec.settings.batch_size > self.spec.settings.batch_size]
+        return all(batch_fits(spec, self.dataset, self.local_device) for spec in larger)
 
     def _warn_of_emulation(self, folder: StudyFolder) -> None:
         is_here = self.options.cluster != "slurm"
@@ -143,22 +171,11 @@ def _has_ungrouped_split(record: StudyRecord) -> bool:
     return bool(record["automatic"].get("ungrouped_split", True))
 
 
-def _run_options(options: StudyOptions, runs: int, gpus_are_elsewhere: bool) -> StudyOptions:
-    """Return the options with a study's own defaults, where they are not those of a single run."""
+def _with_machine_defaults(options: StudyOptions, runs: int, gpus_are_elsewhere: bool) -> StudyOptions:
+    """Return the options with the threads, and the like, that suit that many runs."""
     # The threads never follow --jobs, which must change no result.
     threads = min(max(cores() // runs, 1), torch.get_num_threads())
     defaults: dict[str, Any] = dict(UNSEEN_GPU) if gpus_are_elsewhere else {"threads": threads}
-    defaults["patience"] = 0  # stopping early would flatter a run, as picking its best epoch does
-    defaults["val_period"] = 1 if options.patience else math.ceil(choose_epochs(options) / VALIDATIONS)
-    changes = {key: value for key, value in defaults.items() if getattr(options, key) is None}
-    weights = options.weights.absolute() if options.weights else None  # a job may start in another folder
-    return dataclasses.replace(options, noplots=True, weights=weights, **changes)
-
-
-def _try_first_run(spec: RunSpec, inputs: RunInputs) -> None:
-    """Build a run's network, so that its errors and warnings come once, and before the study has a folder."""
-    data = TrainingData.build(spec, inputs)
-    startup_log.warn_of_small_boxes(data.train_images)
-    with quietly(logging.WARNING):
-        network = initial_network(spec, inputs, data)
-    startup_log.log_model(spec, network)
+    return dataclasses.replace(
+        options, **{key: value for key, value in defaults.items() if getattr(options, key) is None}
+    )

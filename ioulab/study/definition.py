@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ioulab.config.hyp import build_hyp
 from ioulab.config.options.training import HYP_FLAGS, LAST_SEED, CompareOptions, RunOptions
 from ioulab.errors import IoULabError
 from ioulab.plugins import load_plugins
 from ioulab.schema import entries
-from ioulab.study.arms import Arm, read_arms
+from ioulab.study.arm_reader import read_arms
+from ioulab.study.arms import Arm
 from ioulab.study.store import StudyRecord, StudyStore
-from ioulab.system.files import safe_name, unique_names, write_atomically
+from ioulab.system.files import write_atomically
 from ioulab.system.run_folders import Ledger
 from ioulab.system.yaml_files import yaml_text
 
@@ -23,8 +24,9 @@ Options = TypeVar("Options", bound=RunOptions)
 SEEDS = 5
 MAX_SEEDS = 10
 MARGIN = 0.01
-ARM_OPTIONS = ("hyp", "box_loss", "loss", *HYP_FLAGS)
-PATH_OPTIONS = ("data", "cfg", "weights", "hyp")
+ARM_OPTIONS = ("hyp", "box_loss", "loss", "arms", "vary", *HYP_FLAGS)
+PATH_OPTIONS = ("data", "cfg", "weights", "hyp", "arms")
+OWN_ARMS = "study-arms.yaml"
 
 
 @dataclass(frozen=True)
@@ -64,21 +66,19 @@ class StudyDefinition:
     def repeating_options(self, folder: Path, machine_settings: dict[str, Any]) -> CompareOptions:
         """Return the options that repeat the study on any machine.
 
-        If the hyp files have changed since the study began, its own copies are written to the folder and named.
+        If no file holds the arms as the study began with them, they are written to the folder, and that file is named.
         """
         place: dict[str, Any] = {"project": self.store.project, "name": self.store.name, "exist_ok": False}
         fixed = {key: machine_settings[key] for key in ("batch_size", "precision", "threads")}
         place |= {"resume": None, "jobs": None, "reuse": False}
         options = CompareOptions(**self.options.to_dict() | place | fixed)
         with contextlib.suppress(IoULabError, OSError):
-            if _stored_arms(read_arms(options)) == _stored_arms(self.arms):
+            if not isinstance(options.arms, dict) and _stored_arms(read_arms(options)) == _stored_arms(self.arms):
                 return options
-        names = [f"hyp.{name}.yaml" for name in unique_names([safe_name(arm.name) for arm in self.arms])]
-        ledger = Ledger(folder)
-        for name, arm in zip(names, self.arms, strict=True):
-            with ledger.writing(name) as path:
-                write_atomically(path, yaml_text(arm.hyp.written_values()))
-        return dataclasses.replace(options, hyp=tuple(folder / name for name in names), box_loss=(), loss=None)
+        with Ledger(folder).writing(OWN_ARMS) as path:
+            rows = {arm.name: {**arm.options, **arm.hyp.written_values()} for arm in self.arms}
+            write_atomically(path, yaml_text(rows))
+        return dataclasses.replace(options, arms=folder / OWN_ARMS, hyp=(), box_loss=(), loss=None, vary=())
 
     def to_dict(self) -> StudyRecord:
         """Return the definition as the study's record holds it."""
@@ -97,13 +97,24 @@ def define_study(options: CompareOptions) -> StudyDefinition:
     record = store.resumed.read("study")
     options = resumed_options(options, record)
     if not given.keys() & set(ARM_OPTIONS):
-        return StudyDefinition(options, [Arm(arm["name"], build_hyp(arm["hyp"])) for arm in record["arms"]], store)
+        return StudyDefinition(options, _resumed_arms(record), store)
     # Arms that are given in one way replace those that were saved in the other.
-    if "hyp" in given and "box_loss" not in given:
+    if "arms" not in given and ("box_loss" in given or len(given.get("hyp", ())) > 1):
+        options = dataclasses.replace(options, arms=None)
+    if "arms" in given:
+        shared_hyp = options.hyp if "hyp" in given or len(options.hyp) == 1 else ()
+        options = dataclasses.replace(options, hyp=shared_hyp, box_loss=given.get("box_loss", ()))
+    elif "hyp" in given and "box_loss" not in given:
         options = dataclasses.replace(options, box_loss=(), loss=given.get("loss"))
     elif "hyp" not in given and len(options.hyp) > 1 and given.keys() & {"box_loss", "loss"}:
         options = dataclasses.replace(options, hyp=options.hyp[:1])
     return StudyDefinition(options, read_arms(options), store)
+
+
+def _resumed_arms(record: StudyRecord) -> list[Arm]:
+    """Return the arms as the study began with them, whatever has become of the files that named them."""
+    arms = [Arm.from_dict(stored) for stored in record["arms"]]
+    return [dataclasses.replace(arm, options=_with_paths_from_here(arm.options, record)) for arm in arms]
 
 
 def stored_command(store: StudyStore, options: RunOptions) -> StudyRecord:
@@ -122,8 +133,12 @@ def resumed_options(options: Options, record: StudyRecord) -> Options:
     """Return the saved options, with those that this command gives in their place."""
     if record["plugins"] and not options.plugin:
         raise IoULabError(f"its runs use plugins. If you trust them, add --plugin {' '.join(record['plugins'])}.")
-    paths = {key: _from_here(record["options"][key], Path(record["working_folder"])) for key in PATH_OPTIONS}
-    return type(options)(**record["options"] | paths | options.given())
+    return type(options)(**_with_paths_from_here(record["options"], record) | options.given())
+
+
+def _with_paths_from_here(saved: Mapping[str, Any], record: StudyRecord) -> dict[str, Any]:
+    began_in = Path(record["working_folder"])
+    return {key: _from_here(value, began_in) if key in PATH_OPTIONS else value for key, value in saved.items()}
 
 
 def _from_here(saved: Any, began_in: Path) -> Any:
@@ -131,9 +146,9 @@ def _from_here(saved: Any, began_in: Path) -> Any:
     if isinstance(saved, list):
         return [_from_here(path, began_in) for path in saved]
     if isinstance(saved, str) and began_in != Path.cwd() and (began_in / saved).exists():
-        return began_in / saved
+        return str(began_in / saved)
     return saved
 
 
 def _stored_arms(arms: list[Arm]) -> list[dict[str, Any]]:
-    return [{"name": arm.name, "hyp": arm.hyp.written_values()} for arm in arms]
+    return [arm.to_dict() for arm in arms]

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from ioulab.datasets.image_cache import pack_images
+from ioulab.imaging.letterbox import InputGeometry
 from ioulab.study.capacity import runs_at_once, seconds_per_epoch
 from ioulab.study.context import StudyContext
 from ioulab.study.pools import AnyTask, OwnProcess, Pool, ProcessPool
@@ -31,7 +32,6 @@ class Executor:
         self.test_split = test_split
         self.options = context.options
         self.folder = folder.absolute()
-        self.packed_images = self.folder / f".images{DRAFT_SUFFIX}"
         self.inputs_file = self.folder / f".inputs{DRAFT_SUFFIX}"
         self.is_on_slurm = context.options.cluster == "slurm"
         self._pool: Pool | None = None
@@ -48,9 +48,9 @@ class Executor:
         spec, packed_images = self._share_images(len(devices))
         specs = [spec.with_settings(device=device) for device in devices]
         context = self.context
-        shared = SharedInputs.of(context.inputs.dataset, self.test_split, context.code, packed_images)
+        shared = SharedInputs.of(context.dataset, self.test_split, context.code, packed_images)
         if len(specs) == 1 and not self.options.cluster and not context.code.may_differ_from_memory(spec.plugins):
-            self._pool = OwnProcess(Worker(specs[0], shared, context.inputs.pretrained))
+            self._pool = OwnProcess(Worker(specs[0], shared, context.checkpoints))
             return plan
         shared.write(self.inputs_file)
         if self.options.cluster:
@@ -72,7 +72,7 @@ class Executor:
             if self._pool:
                 self._pool.close()
         finally:
-            self.packed_images.unlink(missing_ok=True)
+            self._remove_packed_images()
             self.inputs_file.unlink(missing_ok=True)
 
     def _worker_devices(self, runs: int) -> list[str]:
@@ -80,7 +80,7 @@ class Executor:
         devices = self.context.devices
         if self.is_on_slurm:
             return [devices[0].type] * min(self.options.jobs or CLUSTER_JOBS, runs)
-        count = min(self.options.jobs or runs_at_once(self.context), runs)
+        count = min(self.options.jobs or runs_at_once(self.context.specs, self.context.dataset, devices), runs)
         return [str(devices[index % len(devices)]) for index in range(count)]
 
     def _describe(self, devices: list[str], runs: int, epochs: int, bound: str) -> str:
@@ -89,19 +89,31 @@ class Executor:
         threads = self.context.spec.settings.threads
         places = ", ".join(describe_device(torch.device(device), threads) for device in dict.fromkeys(devices))
         rounds = math.ceil(runs / len(devices))
-        seconds = seconds_per_epoch(self.context) * epochs / runs * rounds
+        seconds = seconds_per_epoch(self.context.specs, self.context.dataset) * epochs / runs * rounds
         return f"{len(devices)} at once on {places}: {bound} {duration(seconds)}"
 
-    def _share_images(self, workers: int) -> tuple[RunSpec, Path | None]:
-        """Decode the images once, into a file that every worker maps, if they fit in memory. Return the spec to use."""
+    def _share_images(self, workers: int) -> tuple[RunSpec, dict[InputGeometry, Path]]:
+        """Decode the images once, into a file per size that every worker maps, if they fit in memory.
+
+        Return the spec that the workers are to use, and those files.
+        """
         spec = self.context.spec
-        dataset = self.context.inputs.dataset
-        self.packed_images.unlink(missing_ok=True)  # a killed study's
+        dataset = self.context.dataset
+        self._remove_packed_images()  # a killed study's
         if self.is_on_slurm or spec.settings.cache not in ("ram", "device"):
-            return spec, None
-        if cached_bytes(dataset, spec.settings.geometry) <= ram_cache_limit():
-            pack_images(self.packed_images, all_records(dataset), spec.settings.geometry)
-            return spec, self.packed_images
+            return spec, {}
+        geometries = dict.fromkeys(spec.settings.geometry for spec in self.context.specs)
+        if sum(cached_bytes(dataset, geometry) for geometry in geometries) <= ram_cache_limit():
+            files = {
+                geometry: self.folder / f".images{index}{DRAFT_SUFFIX}" for index, geometry in enumerate(geometries)
+            }
+            for geometry, file in files.items():
+                pack_images(file, all_records(dataset), geometry)
+            return spec, files
         if spec.settings.cache == "ram" and workers > 1:  # each worker would fill the memory
-            return spec.with_settings(cache="none"), None
-        return spec, None
+            return spec.with_settings(cache="none"), {}
+        return spec, {}
+
+    def _remove_packed_images(self) -> None:
+        for file in self.folder.glob(f".images*{DRAFT_SUFFIX}"):
+            file.unlink()

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ioulab.system.concurrency import progress
@@ -22,19 +22,18 @@ def duration(seconds: float) -> str:
 class Progress:
     """Counts the epochs that some runs have left."""
 
-    def __init__(self, folders: Iterable[Path], epochs_per_run: int) -> None:
-        self.unfinished = set(folders)
-        self.epochs_per_run = epochs_per_run
+    def __init__(self, epochs_by_folder: Mapping[Path, int]) -> None:
+        self.unfinished = dict(epochs_by_folder)
         self.total = self.epochs_left()
         self.start = time.monotonic()
 
     def finish(self, folder: Path) -> None:
         """Stop counting a run, which may have ended before its last epoch."""
-        self.unfinished.remove(folder)
+        del self.unfinished[folder]
 
     def epochs_left(self) -> int:
         """Return the epochs that the unfinished runs have yet to train."""
-        return sum(self.epochs_per_run - RunFolder(folder).epochs_done() for folder in list(self.unfinished))
+        return sum(epochs - RunFolder(folder).epochs_done() for folder, epochs in list(self.unfinished.items()))
 
     def time_left(self) -> str:
         """Return the end of a log line that estimates the time left, or nothing when all is done."""

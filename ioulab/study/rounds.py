@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ioulab.config.hyp import build_hyp
 from ioulab.datasets.records import fingerprint
 from ioulab.study.arms import Arm
 from ioulab.study.code import Code
@@ -20,7 +19,7 @@ from ioulab.study.score import Basis, Score
 from ioulab.study.store import RUNS
 from ioulab.study.worker import TUNING, tuning_dataset
 from ioulab.training.inputs import dataset_digest
-from ioulab.training.spec import Digests
+from ioulab.training.spec import Digests, RunSpec
 
 GAIN_FACTORS = (1.0, 0.4, 2.5)  # of equal scores, the first wins
 TUNING_SEED = 2**31  # none of a study's own
@@ -33,7 +32,6 @@ Complete = Callable[[Sequence[RunTask], int], None]  # gives each task a score; 
 class Outcome:
     """Holds a study's runs when its last round is over."""
 
-    arms: list[Arm]  # with the box gains that they were trained with
     tasks: list[list[RunTask]]  # by arm and by seed
     scores: list[list[Score]]
     gain_scores: GainScores
@@ -73,7 +71,7 @@ class Rounds:
             record(dataclasses.replace(looks, rounds=tuple(seeds for seeds in rounds if seeds <= max(counts))))
             if is_automatic:
                 counts = self._next_counts(scores, looks, rounds)
-        return Outcome(arms, tasks, scores, gain_scores, looks)
+        return Outcome(tasks, scores, gain_scores, looks)
 
     def _next_counts(self, scores: list[list[Score]], looks: Looks, rounds: Sequence[int]) -> list[int]:
         from ioulab.study.report.verdicts import Judge, next_seed_counts  # SciPy is slow to import
@@ -102,25 +100,30 @@ class Rounds:
 
     def _task(self, arm: Arm, seed: int) -> RunTask:
         label = f"{arm.name} seed {seed}"
-        spec = self.context.spec.with_hyp(arm.hyp, seed)
+        spec = self._specs[arm.name].with_hyp(arm.hyp, seed)
         code = self.codes[arm.name]
         folder = self.finder.folder(label, (spec.key, self.context.format1_key(spec)), code, self.score_name)
-        return RunTask(label, spec, code, folder, self.definition.split, folder / self.score_name)
+        return RunTask(arm.name, label, spec, code, folder, self.definition.split, folder / self.score_name)
 
     def _tuning_task(self, arm: Arm) -> RunTask:
         """Return a run that is trained on part of the training split, and scored on the rest of it."""
         label = f"{arm.name} gain {arm.hyp.loss.box:g}"
-        whole = self.context.spec.with_hyp(arm.hyp, TUNING_SEED)
-        spec = dataclasses.replace(whole, digests=self._tuning_digests)
+        whole = self._specs[arm.name].with_hyp(arm.hyp, TUNING_SEED)
+        spec = dataclasses.replace(
+            whole, digests=dataclasses.replace(self._tuning_digests, weights=whole.digests.weights)
+        )
         code = self.codes[arm.name]
         folder = self.finder.folder(label, (spec.key, self.context.format1_key(whole, TUNING)), code, VAL_SCORE)
-        return RunTask(label, spec, code, folder, TUNING, folder / VAL_SCORE)
+        return RunTask(arm.name, label, spec, code, folder, TUNING, folder / VAL_SCORE)
+
+    @cached_property
+    def _specs(self) -> dict[str, RunSpec]:
+        return {arm.name: spec for arm, spec in zip(self.arms, self.context.specs, strict=True)}
 
     @cached_property
     def _tuning_digests(self) -> Digests:
-        dataset = tuning_dataset(self.context.inputs.dataset, self.context.spec)
-        digests = self.context.spec.digests
-        return dataclasses.replace(digests, labels=fingerprint(dataset), dataset=dataset_digest(dataset))
+        dataset = tuning_dataset(self.context.dataset, self.context.spec)
+        return Digests(fingerprint(dataset), dataset_digest(dataset))
 
     def _tune_gains(self, complete: Complete) -> tuple[list[Arm], GainScores]:
         """Return the arms with their best box gains, and the score of each gain that was tried."""
@@ -150,4 +153,7 @@ def _distinct(tasks: Iterable[RunTask]) -> list[RunTask]:
 
 def _with_gain(arm: Arm, factor: float) -> Arm:
     gain = float(f"{arm.hyp.loss.box * factor:.6g}")
-    return Arm(arm.name, build_hyp(arm.hyp.to_dict() | {"box": gain}))
+    loss = dataclasses.replace(arm.hyp.loss, box=gain)
+    return dataclasses.replace(
+        arm, hyp=dataclasses.replace(arm.hyp, loss=loss, written=arm.hyp.written | {"box": gain})
+    )

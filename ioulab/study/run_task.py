@@ -30,6 +30,7 @@ TEST_CACHE_SHARE = 0.1  # of the memory for images, since other workers score at
 class RunTask:
     """Trains what is left of a run, and scores its last epoch. Performing it again does no harm."""
 
+    arm: str  # its name
     label: str
     spec: RunSpec
     code: Code

@@ -8,16 +8,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ioulab.errors import IoULabError
-from ioulab.evaluation.matching import Matching
+from ioulab.evaluation.matching import AT_IOU_50, COCO_KEYS, Matching
 from ioulab.evaluation.metrics import Metrics
 from ioulab.evaluation.resampling import image_f1, resampled_ap
 from ioulab.evaluation.views import MIRRORED_VIEWS, SHIFTED_VIEWS
 from ioulab.system.files import write_json
-from ioulab.training.history import EpochRow
+from ioulab.training.history import SECONDS, EpochRow
 from ioulab.utils.boxes import Detections, Floats
 
 SPARE_BOXES_SHOWN = 100  # on an image, beyond its number of objects
@@ -39,6 +40,11 @@ class Score:
     # mAP50-95 on each view. Study format 1 has none, and a run that never trained on mirrored images has no mirrored.
     shifted: list[float] = field(default_factory=list)
     mirrored: list[float] = field(default_factory=list)
+    # Study format 3 brought these.
+    precision: float | None = None  # with the recall, at the confidence that has the best mean F1
+    recall: float | None = None
+    ap50_by_class: list[float | None] = field(default_factory=list)
+    pr_curve: list[float] = field(default_factory=list)  # the mean precision at each of COCO's recalls, at IoU 0.5
 
     @classmethod
     def of(cls, history: list[EpochRow], matching: Matching, metrics: Metrics) -> Score:
@@ -58,6 +64,10 @@ class Score:
                 for record, detections in zip(matching.records, matching.image_detections, strict=True)
             ],
             detection_limit=metrics.detection_limit,
+            precision=metrics.overall.P,
+            recall=metrics.overall.R,
+            ap50_by_class=[class_metrics.AP50 for class_metrics in metrics.classes],
+            pr_curve=matching.precision[AT_IOU_50].mean(axis=1).round(5).tolist(),
         )
 
     @classmethod
@@ -80,6 +90,17 @@ class Score:
     def metric(self, key: str) -> float:
         """Return one of COCO's metrics. A run that diverged finds nothing, so it gets 0."""
         return self.coco.get(key, 0.0)
+
+    @property
+    def seconds(self) -> float:
+        """Return the time that the run's epochs took, with their validations."""
+        return sum(epoch[SECONDS] for epoch in self.history)
+
+    def to_row(self) -> dict[str, Any]:
+        """Return the run's own columns of runs.csv. COCO's -1, for a size with no objects, becomes None."""
+        row: dict[str, Any] = {"status": "diverged" if self.diverged else "done", "epochs": len(self.history)}
+        row |= {key: None if self.metric(key) < 0 else self.metric(key) for key in COCO_KEYS}
+        return row | {"seconds": round(self.seconds)}
 
     def detections(self, image_index: int) -> Detections:
         """Return the boxes to show on one image."""

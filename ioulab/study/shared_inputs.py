@@ -9,6 +9,7 @@ from pathlib import Path
 from ioulab.datasets.loading import load_dataset
 from ioulab.datasets.records import Dataset, Record
 from ioulab.evaluation.predictions import align_classes
+from ioulab.imaging.letterbox import InputGeometry
 from ioulab.study.code import Code
 from ioulab.system.files import write_atomically
 from ioulab.training.spec import RunSettings
@@ -36,11 +37,13 @@ class SharedInputs:
     dataset: Dataset
     test_split: TestSplit | None
     code: Code
-    packed_images: Path | None
+    packed_images: dict[InputGeometry, Path]  # empty if the images do not fit in memory
     image_stamps: dict[Path, tuple[int, int]]  # of the images that each run reads from their own files
 
     @classmethod
-    def of(cls, dataset: Dataset, test_split: TestSplit | None, code: Code, packed_images: Path | None) -> SharedInputs:
+    def of(
+        cls, dataset: Dataset, test_split: TestSplit | None, code: Code, packed_images: dict[InputGeometry, Path]
+    ) -> SharedInputs:
         """Gather the inputs, and note the state of the images that are not packed."""
         records = [] if packed_images else all_records(dataset)
         if test_split:

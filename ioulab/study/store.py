@@ -20,10 +20,11 @@ log = logging.getLogger(__name__)
 Kind = Literal["study", "search"]
 StudyRecord = dict[str, Any]  # study.json
 FORMAT_KEY = "ioulab_study_format"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD = "study.json"
 RUNS = "runs"
 WINNER = "winner.pt"
+COSTS = "costs.json"
 OUTPUTS: dict[Kind, tuple[str, ...]] = {
     "study": (RECORD, WINNER, "summary.csv", "runs.csv", "table.md", "table.tex", "report.html", "differences.png"),
     "search": (RECORD, "hyp_start.yaml", "hyp_evolve.yaml", "evolve.csv", "evolve.png", "evolve_progress.png"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import cv2
@@ -13,6 +13,8 @@ from ioulab.datasets.image_cache import map_images
 from ioulab.datasets.records import Dataset
 from ioulab.datasets.splits import hold_out, hold_out_ungrouped
 from ioulab.errors import IoULabError, memory_advice
+from ioulab.imaging.images import Pixels
+from ioulab.imaging.letterbox import InputGeometry
 from ioulab.plugins import load_plugins
 from ioulab.study.code import changed_input
 from ioulab.study.shared_inputs import SharedInputs, all_records
@@ -34,12 +36,12 @@ Task = Callable[["Worker"], None]
 class Worker:
     """Performs one task after another on one device."""
 
-    def __init__(self, spec: RunSpec, shared: SharedInputs, pretrained: Checkpoint | None = None) -> None:
-        """`spec` is the study's, with this worker's device. `pretrained` is given if this process has read it."""
+    def __init__(self, spec: RunSpec, shared: SharedInputs, checkpoints: Mapping[str, Checkpoint] = {}) -> None:
+        """`spec` is the first arm's, with this worker's device. `checkpoints` are those that this process has read."""
         self.spec = spec
         self.shared = shared
-        self._pretrained = pretrained
-        self._inputs: RunInputs | None = None
+        self._checkpoints = dict(checkpoints)
+        self._images: dict[InputGeometry, dict[Path, Pixels]] = {}
 
     def take_over_process(self) -> None:
         """Set up a process that was started for this worker alone."""
@@ -58,7 +60,7 @@ class Worker:
     def open_run(self, spec: RunSpec, folder: Path, is_tuning: bool = False) -> Run:
         """Open the run of that spec in that folder, from where it stopped if it has begun."""
         spec = spec.with_settings(device=self.spec.settings.device, cache=self.spec.settings.cache)
-        inputs = self.inputs()
+        inputs = self._inputs_of(spec)
         if is_tuning:
             inputs = dataclasses.replace(inputs, dataset=tuning_dataset(inputs.dataset, spec))
         last = RunFolder(folder).last
@@ -72,23 +74,23 @@ class Worker:
         self.shared.code.check_unchanged()  # again, as building the run has imported more
         return run
 
-    def inputs(self) -> RunInputs:
-        """Return the study's dataset and weights, with the images that all workers share."""
-        if self._inputs is None:
-            dataset = self.shared.dataset
-            packed = self.shared.packed_images
-            decoded = map_images(packed, all_records(dataset), self.spec.settings.geometry) if packed else {}
-            self._inputs = RunInputs(dataset, self._pretrained or self._read_weights(), decoded)
-        return self._inputs
+    def _inputs_of(self, spec: RunSpec) -> RunInputs:
+        """Return the study's dataset and the run's weights, with the images that all workers share."""
+        dataset = self.shared.dataset
+        geometry = spec.settings.geometry
+        packed = self.shared.packed_images.get(geometry)
+        if packed and geometry not in self._images:
+            self._images[geometry] = map_images(packed, all_records(dataset), geometry)
+        return RunInputs(dataset, self._pretrained(spec), self._images.get(geometry, {}))
 
-    def _read_weights(self) -> Checkpoint | None:
-        if not self.spec.settings.weights:
-            return None
-        weights = Path(self.spec.settings.weights)
-        checkpoint = load_checkpoint(weights)
-        if files_digest([weights]) != self.spec.digests.weights:
-            raise changed_input(weights)
-        return checkpoint
+    def _pretrained(self, spec: RunSpec) -> Checkpoint | None:
+        weights = spec.settings.weights
+        if weights and weights not in self._checkpoints:
+            checkpoint = load_checkpoint(Path(weights))
+            if files_digest([Path(weights)]) != spec.digests.weights:
+                raise changed_input(weights)
+            self._checkpoints[weights] = checkpoint
+        return self._checkpoints.get(weights)
 
 
 def tuning_dataset(dataset: Dataset, spec: RunSpec) -> Dataset:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import logging
 from collections.abc import Mapping
@@ -54,12 +53,6 @@ def dataset_digest(dataset: Dataset) -> str:
     records = [record for split in dataset.splits.values() for record in split]
     scoring = hashlib.sha256(b"".join(record.crowds.tobytes() + record.areas.tobytes() for record in records))
     return digest_of(fingerprint(dataset), scoring.hexdigest(), images_digest(dataset))
-
-
-def with_dataset_digest(spec: RunSpec, dataset: Dataset) -> RunSpec:
-    """Return the spec with the digest of the images' bytes, which is read now if the spec lacks it."""
-    digests = dataclasses.replace(spec.digests, dataset=spec.digests.dataset or dataset_digest(dataset))
-    return dataclasses.replace(spec, digests=digests)
 
 
 def is_quick_to_read(dataset: Dataset) -> bool:

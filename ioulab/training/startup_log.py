@@ -48,10 +48,8 @@ def log_model(spec: RunSpec, network: Network) -> None:
     scale = network.spec.settings.scale
     at_scale = f" at scale {scale}" if scale else ""  # a name with no letter gets the first scale
     parameters = counted(network.parameter_count(), "parameter")
-    size = spec.settings.imgsz
-    log.info(
-        "Model: %s%s, %s, %g GFLOPs at %d px", spec.settings.cfg, at_scale, parameters, gflops(network, size), size
-    )
+    operations = f"{gflops(network, spec.settings.imgsz):g} GFLOPs at {spec.settings.imgsz} px"
+    log.info("Model: %s%s, %s, %s", spec.settings.cfg, at_scale, parameters, operations)
 
 
 def log_recipe(spec: RunSpec, data: TrainingData) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -24,6 +25,7 @@ from ioulab.config.options.common import (
 from ioulab.errors import IoULabError, SettingError
 from ioulab.schema import Rule, Settings, convert, setting
 from ioulab.system.files import TRAINING_RUNS
+from ioulab.utils.box_loss_names import parse_box_loss
 from ioulab.utils.families import BOX_LOSS_FAMILIES
 
 LATEST = "latest"
@@ -215,18 +217,56 @@ def _parse_seeds(value: Any) -> int | str:
         raise IoULabError(f"expected auto or a whole number from 1 to {SEED_LIMIT}, not {value!r}.") from None
 
 
+def _parse_arms(written: object) -> Path | dict[str, Any] | None:
+    if isinstance(written, Mapping):
+        return {str(name): dict(row) if isinstance(row, Mapping) else row for name, row in written.items()}
+    if not isinstance(written, str | os.PathLike):
+        raise IoULabError("expected a file, or a dict from each arm's name to its changes.")
+    return optional_path(written)
+
+
+def _parse_vary(written: object) -> tuple[str, ...]:
+    """Return the words of --vary. From Python, a dict of each key's values is spelt as those words."""
+    if not isinstance(written, Mapping):
+        return tuple(convert(written, tuple[str, ...], Rule("")))
+    words = []
+    for key, values in written.items():
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise IoULabError(f"{key} needs a list of values.")
+        texts = [_spelt_value(value) for value in values]
+        if any("," in text for text in texts):
+            raise IoULabError(f"a value of {key} has a comma in it. Give such arms with `arms`.")
+        words.append(f"{key}={','.join(texts)}")
+    return tuple(words)
+
+
+def _spelt_value(value: object) -> str:
+    if isinstance(value, Mapping):
+        return parse_box_loss(value)
+    return (" ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)) or "none"
+
+
 @dataclass(frozen=True)
 class CompareOptions(ExecutorOptions, RunOptions):
     """Holds the options of compare."""
 
     hyp: tuple[Path, ...] = setting(
-        (), "one hyp file per arm, the baseline first; with --box-loss, one file that all arms share"
+        (), "one hyp file per arm, the baseline first; with --box-loss, --arms or --vary, one file that all arms share"
     )
     box_loss: tuple[str, ...] = setting(
-        (), "one arm per box loss, the baseline first; default without --hyp: ciou iou giou diou eiou"
+        (), "one arm per box loss, the baseline first; with no other arms: ciou iou giou diou eiou"
     )
     loss: str | None = setting(
         None, "the loss family for --box-loss; v4 adds v3 as the baseline", choices=BOX_LOSS_FAMILIES
+    )
+    arms: Path | dict[str, Any] | None = setting(
+        None, "a yaml file with a line per arm, the baseline first, as in 'big: {imgsz: 640}'", parse=_parse_arms
+    )
+    vary: tuple[str, ...] = setting(
+        (),
+        "one arm per value of an option or a hyp key, as in imgsz=320,640; several keys are crossed",
+        parse=_parse_vary,
+        adds_up=True,
     )
     seeds: int | Literal["auto"] | None = setting(
         None,

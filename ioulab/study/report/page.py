@@ -9,7 +9,7 @@ from ioulab.datasets.records import Record
 from ioulab.imaging.drawing import Marks, Panel, annotate
 from ioulab.imaging.images import read_image
 from ioulab.imaging.pages.rendering import data_url, figure_png, picture_url, render_page
-from ioulab.study.arms import arms_table
+from ioulab.study.arm_diff import arms_table
 from ioulab.study.report import charts, summary, wording
 from ioulab.study.report.result import ArmResult, StudyResult
 from ioulab.system.files import write_atomically
@@ -45,7 +45,7 @@ def write_report(study: StudyResult, path: Path, main_figure: Path) -> None:
     page = render_page(
         Path(__file__).with_name("report.html"),
         study=study,
-        arms=arms_table([arm.arm for arm in study.arms], [arm.hyp_diff for arm in study.arms[1:]]),
+        arms=arms_table(*zip(*((arm.name, arm.spec, arm.values) for arm in study.arms), strict=True)),
         wording=wording,
         summary=summary,
         charts={name: data_url(png, "png") for name, png in pngs.items()},

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ioulab.checkpoints.checkpoint import is_intact
 from ioulab.datasets.records import Dataset
 from ioulab.evaluation.resampling import interval
-from ioulab.study.arms import Arm, HypDiff
+from ioulab.study.arm_diff import ArmValues, cautions
+from ioulab.study.arms import Arm
 from ioulab.study.code import CodeChanges
+from ioulab.study.design import Design
 from ioulab.study.looks import Looks
+from ioulab.study.report.costs import Cost, measure_costs
+from ioulab.study.report.effects import Effect, main_effects
 from ioulab.study.report.verdicts import Difference, Judge, Verdict
 from ioulab.study.rounds import Outcome
 from ioulab.study.score import Basis, Score
 from ioulab.training.run_folder import RunFolder
-from ioulab.training.spec import RunSettings
+from ioulab.training.spec import RunSettings, RunSpec
 from ioulab.utils.boxes import Floats
 
 IMAGES_TO_RESAMPLE = 10  # with fewer, the resamples are so alike that their interval would read as certainty
@@ -28,8 +34,10 @@ IMAGES_TO_RESAMPLE = 10  # with fewer, the resamples are so alike that their int
 class StudyInfo:
     """Holds the conditions that all of a study's runs share."""
 
-    settings: RunSettings  # the same for every run, except the seed
-    dataset: Dataset
+    settings: RunSettings  # the first arm's; those that follow the machine hold for all arms
+    trained_on: Dataset
+    timing_device: torch.device
+    dataset: Dataset  # that scores the runs
     split: str
     seeds: list[int]  # of the arm that has the most
     seeds_are_automatic: bool
@@ -72,13 +80,16 @@ class ArmResult:
     """Holds one arm's runs and their scores. A metric's `key` is COCO's: 'AP' is mAP50-95, and 'AP50' is mAP50."""
 
     arm: Arm
+    spec: RunSpec  # of its first seed, with the box gain that it was trained with
+    values: ArmValues
     runs: list[Path]  # seed by seed
     scores: list[Score]
     judged_ap: Floats  # seed by seed, on the study's basis; NaN for a run that diverged
     verdict: Verdict
-    hyp_diff: HypDiff  # from the first arm
+    caution: str  # why its difference from the first arm may have several causes, if it may
     gains_tried: Mapping[float, Score]  # by box gain; empty without --tune-gain
     comparison: Comparison | None = None  # None for the baseline and for an unstable arm
+    cost: Cost | None = None  # None if no run of its network has left weights
 
     @property
     def name(self) -> str:
@@ -100,7 +111,7 @@ class ArmResult:
         """Return each seed's checkpoint of the epoch that was scored."""
         return [RunFolder(run).last for run in self.runs]
 
-    @property
+    @cached_property
     def usable_weights(self) -> Path | None:
         """Return the checkpoint of the first seed that did not diverge and whose file is intact.
 
@@ -135,32 +146,44 @@ class StudyResult:
     arms: list[ArmResult]  # in the order in which they were given
     basis: Basis
     looks: Looks
+    design: Design
+    effects: list[Effect]  # of a crossed study
     choice: ArmResult | None  # the arm to use, or None if every arm is unstable
     bound: float | None  # with 95% confidence, no other stable arm beats the choice by more mAP50-95
     has_learnt: bool  # if not, there are no verdicts, and the choice is not worth shipping
 
     @classmethod
-    def of(cls, folder: Path, info: StudyInfo, outcome: Outcome) -> StudyResult:
-        """Judge the arms."""
+    def of(
+        cls, folder: Path, info: StudyInfo, given: Sequence[Arm], values: Sequence[ArmValues], outcome: Outcome
+    ) -> StudyResult:
+        """Judge the arms, and measure what they cost. `given` and `values` are from before any gain was tuned."""
         basis = Basis.of(outcome.scores)
         judge = Judge(basis.by_arm(outcome.scores), outcome.looks, info.margin)
         plain_judge = Judge(Basis.PLAIN.by_arm(outcome.scores), outcome.looks, info.margin)
         arms = []
-        for index, arm in enumerate(outcome.arms):
+        specs = [tasks[0].spec for tasks in outcome.tasks]
+        for index, (arm, caution) in enumerate(zip(given, cautions(values), strict=True)):
             result = ArmResult(
-                arm=arm,
+                arm=replace(arm, hyp=specs[index].hyp),
+                spec=specs[index],
+                values=values[index],
                 runs=[folder / task.folder.relative_to(folder.absolute()) for task in outcome.tasks[index]],
                 scores=outcome.scores[index],
                 judged_ap=judge.scores[index],
                 verdict=judge.verdicts[index],
-                hyp_diff=_hyp_diff(outcome.arms[0], arm, ignores_gain=bool(outcome.gain_scores)),
+                caution=caution,
                 gains_tried=outcome.gain_scores.get(arm.name, {}),
             )
             if index in judge.stable and index != judge.baseline:
                 result = replace(result, comparison=_compare(index, judge, plain_judge, outcome.scores, info.images))
             arms.append(result)
+        weights = [arm.usable_weights for arm in arms]
+        costs = measure_costs(folder, specs, weights, info.dataset.splits[info.split], info.timing_device)
+        arms = [replace(arm, cost=cost) for arm, cost in zip(arms, costs, strict=True)]
+        design = Design.of(given, specs, values)
+        effects = main_effects(design, judge)
         choice = None if judge.choice is None else arms[judge.choice]
-        return cls(folder, info, arms, basis, outcome.looks, choice, judge.bound, judge.has_learnt)
+        return cls(folder, info, arms, basis, outcome.looks, design, effects, choice, judge.bound, judge.has_learnt)
 
     def __repr__(self) -> str:
         arms = ", ".join(f"{arm.name} mAP50-95 {arm.mean():.3f} ({arm.verdict})" for arm in self.arms)
@@ -179,14 +202,6 @@ class StudyResult:
     def with_verdict(self, verdict: Verdict) -> list[ArmResult]:
         """Return the arms that have that verdict."""
         return [arm for arm in self.arms if arm.verdict == verdict]
-
-
-def _hyp_diff(first: Arm, arm: Arm, ignores_gain: bool) -> HypDiff:
-    first_hyp = first.hyp.to_dict()
-    own_hyp = arm.hyp.to_dict()
-    if ignores_gain:  # a gain that was tuned for each arm is part of its loss, and not a second difference
-        del first_hyp["box"], own_hyp["box"]
-    return HypDiff.between(first_hyp, own_hyp)
 
 
 def _compare(arm: int, judge: Judge, plain_judge: Judge, scores: Sequence[Sequence[Score]], images: int) -> Comparison:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,17 +60,23 @@ class SharedVariance:
         self.erratic = None if erratic is None else distinct[erratic]
         sharing = distinct if erratic is None else np.delete(distinct, erratic, axis=0)
         self.sharing_arms = len(sharing)
-        self.gap_variance = 2 * _residual_variance(sharing) if len(sharing) > 1 else 0.0
+        self.run_variance = _residual_variance(sharing) if len(sharing) > 1 else 0.0
 
     def gap(self, arm: Floats, other: Floats) -> Gap:
-        """Return the gap of one arm's scores over another's."""
-        differences = arm - other
+        """Return the gap of one arm's scores over another's, or with (arms, seeds) the gap of two groups' means."""
+        groups = np.atleast_2d(arm, other)
+        differences = groups[0].mean(axis=0) - groups[1].mean(axis=0)
+        weights: defaultdict[bytes, float] = defaultdict(float)  # of each distinct arm in the differences
+        for group, sign in zip(groups, (1, -1), strict=True):
+            for row in group:
+                weights[row.tobytes()] += sign / len(group)
         own_variance = float(differences.var(ddof=1))
-        has_erratic_arm = self.erratic is not None and any(np.array_equal(self.erratic, row) for row in (arm, other))
+        has_erratic_arm = self.erratic is not None and self.erratic.tobytes() in weights
         if has_erratic_arm or not differences.any():
-            return Gap(float(differences.mean()), math.sqrt(own_variance), len(arm), sharing_arms=2)
-        deviation = math.sqrt(max(own_variance, self.gap_variance))
-        return Gap(float(differences.mean()), deviation, len(arm), self.sharing_arms)
+            return Gap(float(differences.mean()), math.sqrt(own_variance), len(differences), sharing_arms=2)
+        shared_variance = self.run_variance * sum(weight**2 for weight in weights.values())
+        deviation = math.sqrt(max(own_variance, shared_variance))
+        return Gap(float(differences.mean()), deviation, len(differences), self.sharing_arms)
 
 
 def _residual_variance(scores: Floats) -> float:

@@ -60,8 +60,18 @@ class Judge:
         gap = self.gap(arm)
         if gap is None:
             return Difference(float(self.differences_by_seed(arm).mean()))
-        reach = self._half_interval(gap)
-        return Difference(gap.mean, gap.mean - reach, gap.mean + reach)
+        return self.weigh(gap, self.comparisons)[0]
+
+    def weigh(self, gap: Gap, comparisons: int) -> tuple[Difference, Verdict]:
+        """Return the interval and the verdict of a gap that is one of that many which are tested together."""
+        reach = self._half_interval(gap, comparisons)
+        difference = Difference(gap.mean, gap.mean - reach, gap.mean + reach)
+        if not self.has_learnt:
+            return difference, "no verdict"
+        if abs(gap.mean) > reach:
+            return difference, "better" if gap.mean > 0 else "worse"
+        low, high = self.equivalence_interval(gap)
+        return difference, "equivalent" if -self.margin < low and high < self.margin else UNDECIDED
 
     def gap(self, arm: int, other: int | None = None) -> Gap | None:
         """Return a stable arm's gap over another, which is the baseline unless given. One seed gives None."""
@@ -91,8 +101,9 @@ class Judge:
             return None
         correction = 1 if self.choice == self.baseline else self.comparisons
         reach = gap.reach(self.looks.at(gap.seeds).margin_alpha / correction)
-        if self.baseline in (arm, self.choice) and gap.mean + self._half_interval(gap) < 0:
-            reach = min(reach, self._half_interval(gap))  # a verdict has shown this arm to be behind
+        verdict_reach = self._half_interval(gap, self.comparisons)
+        if self.baseline in (arm, self.choice) and gap.mean + verdict_reach < 0:
+            reach = min(reach, verdict_reach)  # a verdict has shown this arm to be behind
         return gap.mean + reach
 
     @property
@@ -109,15 +120,10 @@ class Judge:
         if arm == self.baseline:
             return "baseline"
         gap = self.gap(arm)
-        if gap is None or not self.has_learnt:
-            return "no verdict"
-        if abs(gap.mean) > self._half_interval(gap):
-            return "better" if gap.mean > 0 else "worse"
-        low, high = self.equivalence_interval(gap)
-        return "equivalent" if -self.margin < low and high < self.margin else UNDECIDED
+        return "no verdict" if gap is None else self.weigh(gap, self.comparisons)[1]
 
-    def _half_interval(self, gap: Gap) -> float:
-        return gap.reach(self.looks.at(gap.seeds).alpha / self.comparisons / 2)
+    def _half_interval(self, gap: Gap, comparisons: int) -> float:
+        return gap.reach(self.looks.at(gap.seeds).alpha / comparisons / 2)
 
     def _common_seeds(self, arm: int, other: int) -> int:
         return min(len(self.scores[arm]), len(self.scores[other]))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ioulab.evaluation.limits import is_crowded, limit_notice
+from ioulab.study.arm_diff import training_length
 from ioulab.study.code import CodeChanges
 from ioulab.study.report.result import IMAGES_TO_RESAMPLE, ArmResult, Comparison, StudyResult
 from ioulab.study.report.verdicts import UNDECIDED
@@ -111,12 +112,12 @@ def _undecided(study: StudyResult) -> Iterator[str]:
 def caveats(study: StudyResult) -> Iterator[str]:
     """Yield what a reader must know before acting on the result."""
     yield from provenance(study)
-    epochs = study.info.settings.epochs
     for arm in study.arms:
+        epochs = arm.spec.settings.epochs
         if stopped := sum(len(score.history) < epochs for score in arm.finished):
             yield f"{arm.name} stopped early in {stopped} of {counted(len(arm.scores), 'run')}, by --patience."
-        if caution := arm.hyp_diff.caution():
-            yield f"{arm.name} differs from {study.arms[0].name} in more than one thing: {caution}."
+        if arm.caution:
+            yield f"{arm.name} differs from {study.arms[0].name} in more than one thing: {arm.caution}."
     if study.compared and study.info.images < IMAGES_TO_RESAMPLE:
         yield f"The scores come from only {counted(study.info.images, 'image')}, so they say little about other images."
     if wider := [arm for arm, comparison in study.compared if _passes_the_margin(arm, comparison, study.info.margin)]:
@@ -180,17 +181,18 @@ def caption(study: StudyResult) -> str:
     fewest = min(len(arm.scores) for arm in study.arms)
     seeds = counted(fewest, "seed") if fewest == len(info.seeds) else f"{fewest} to {len(info.seeds)} seeds"
     recipes = listed(list(dict.fromkeys(arm.arm.hyp.recipe.recipe for arm in study.arms)))
-    epochs = counted(settings.epochs, "epoch")
+    length = training_length([arm.spec for arm in study.arms])
+    models = " or ".join(dict.fromkeys(map(_model, study.arms)))
     tuned = ", box gains tuned" if study.baseline.gains_tried else ""
     return (
         f"COCO mAP in points at the last epoch, on {images} of {dataset_name(study)}{one_class}, over {seeds}. "
-        f"Model {_model(study)}, recipe {recipes}, {epochs} {settings.geometry}, batch {settings.batch_size}{tuned}."
+        f"Model {models}, recipe {recipes}, {length}, batch {settings.batch_size}{tuned}."
     )
 
 
-def _model(study: StudyResult) -> str:
-    model = Path(study.info.settings.cfg).name
-    weights = Path(study.info.settings.weights).name
+def _model(arm: ArmResult) -> str:
+    model = Path(arm.spec.settings.cfg).name
+    weights = Path(arm.spec.settings.weights).name
     if not weights:
         return model
     return f"{model} fine-tuned" if model == weights else f"{model} fine-tuned from {weights}"
