@@ -8,6 +8,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import ROOT, snapshot, table
 
@@ -17,6 +18,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
 CHECKPOINT_FORMAT_1 = "1e8a2d1"
 STUDY_AND_EXPORT_FORMAT_1 = "b93c10f"
+STUDY_FORMAT_2_AND_ANCHOR_FREE = "c7b2610"
 # Small enough to train and export in a moment. The depthwise layer trains otherwise since 0.3.0, when it is pretrained.
 MODEL = """
 anchors: [[8, 8, 16, 16], [24, 24, 40, 40]]
@@ -45,6 +47,15 @@ formats = ["onnx", "openvino", *(["torchscript"] if hasattr(torch.jit, "trace") 
 ioulab.export(best, include=formats, dynamic=True)
 flags = ["--data", sys.argv[1], "--cfg", "model.yaml", "--img", "64", "--epochs", "1", "--device", "cpu", "--noplots"]
 sys.exit(main(["train", *flags, "--evolve", "2", "--jobs", "1"]))
+"""
+ANCHOR_FREE = """
+import json, sys, ioulab
+settings = dict(data=sys.argv[1], cfg="model.yaml", imgsz=64, noplots=True, device="cpu")
+best = ioulab.train(hyp={"loss": "v8"}, epochs=1, **settings).best
+json.dump(ioulab.load(best, conf=0.001, max_det=5)(sys.argv[2]).boxes.tolist(), open("boxes.json", "w"))
+ioulab.export(best, opset=17)
+ioulab.compare(loss="v8", box_loss=["ciou", "eiou"], seeds=2, jobs=1, epochs=1, tune_gain=True, **settings)
+ioulab.train(name="cut", hyp={"loss": "v8"}, epochs=2, on_epoch=lambda row: sys.exit(), **settings)
 """
 
 
@@ -92,7 +103,7 @@ def test_runs_of_format_1_open_predict_and_resume(cli, tiny_data, val_images):
 @pytest.mark.parametrize("name", ["scratch", "tuned"])
 def test_a_study_of_format_1_is_reported_again_and_extended(cli, old_runs, name):
     study = old_runs / "compare" / name
-    runs = [run | {"views_AP": ""} for run in table(study / "runs.csv")]
+    runs = [{"views_AP": "", "P": "", "R": ""} | run for run in table(study / "runs.csv")]
     means = [(row["arm"], row["AP"], row["AP_sd"], row["AP_diff"]) for row in table(study / "summary.csv")]
     (study / "summary.csv").unlink()
     for _ in range(2):  # the second time, the record is of today's format
@@ -106,6 +117,24 @@ def test_a_study_of_format_1_is_reported_again_and_extended(cli, old_runs, name)
     assert [look["seeds"] for look in json.loads((study / "study.json").read_text())["looks"]] == [2, 3]
     assert len(table(study / "runs.csv")) == 6
     assert sorted(path.name for path in study.parent.iterdir()) == ["scratch", "tuned"]
+
+
+def test_anchor_free_models_and_a_study_of_format_2_open(cli, tiny_data, val_images):
+    stored_by(STUDY_FORMAT_2_AND_ANCHOR_FREE, ANCHOR_FREE, Path("old"), tiny_data)
+    boxes = np.array(json.loads(Path("old/boxes.json").read_text()))
+    for name in ("best.pt", "best.onnx"):
+        detector = ioulab.load(Path("old/runs/train/exp/weights", name), conf=0.001, max_det=5)
+        assert detector(val_images / "val0000.jpg").boxes == pytest.approx(boxes, abs=0.05)
+    assert cli("train", "--resume", "old/runs/train/cut").code == 0
+    assert len(table("old/runs/train/cut/results.csv")) == 2
+
+    study = Path("old/runs/compare/exp")
+    before = table(study / "summary.csv")
+    outcome = cli("compare", "--resume", study, "--jobs", 1)
+    assert (outcome.code, "to train" in outcome.out) == (0, False), outcome
+    for old_row, row in zip(before, table(study / "summary.csv"), strict=True):
+        assert all(row[key] == value for key, value in old_row.items() if key != "warnings")
+        assert (row["P"], int(row["params"]) > 0) == ("", True)
 
 
 def test_a_search_of_format_1_goes_on(cli, old_runs):

@@ -262,8 +262,8 @@ def test_a_resumed_study_keeps_its_arms_its_report_and_true_curves(cli, tiny_dat
     Path("mine.yaml").write_text("box_loss: siou")
     outcome = ioulab.compare(resume=True, seeds=2, jobs=1)
     assert outcome.baseline.arm.hyp.loss.box_loss == "eiou"
-    assert "runs/compare/exp/hyp.mine.yaml" in outcome.info.command
-    assert "eiou" in Path("runs/compare/exp/hyp.mine.yaml").read_text()
+    assert "runs/compare/exp/study-arms.yaml" in outcome.info.command
+    assert Path("runs/compare/exp/study-arms.yaml").read_text() == "mine:\n  box_loss: eiou\n"
     outcome.baseline.scores[1].history[0]["metrics/mAP_0.5:0.95"] = 0.5  # which the other seed has no figure beside
     assert list(learning_curves(outcome).axes[0].lines[0].get_xdata()) == [2]
     cli("compare", "--resume", "--noplots")

@@ -14,7 +14,7 @@ from test_study_inputs import MODEL, STUDY
 import ioulab
 from ioulab.datasets.shapes import draw_dataset
 from ioulab.study import run_task
-from ioulab.study.report import page, wording
+from ioulab.study.report import pictures, wording
 from ioulab.study.score import Basis, Score
 from ioulab.training.trainer import DivergedError
 
@@ -63,10 +63,12 @@ def test_automatic_seeds_end_with_an_answer(compare):
     assert "same command with --max-seeds 10." in outcome.out
     report = html.unescape((STUDY / "report.html").read_text(encoding="utf-8"))
     assert f"<h1>{headline[0]}" in report
-    assert "cells/shapes.yaml, over 3 to 5 seeds. Model model.yaml" in report
+    assert "cells/shapes.yaml, over 3 to 5 seeds. Model model," in report
     assert "The scores come from only 2 images" in report
     assert not re.search(r"\btie", re.sub(r"base64,[^\"]*", "", report))
-    assert re.search("Arm.*Verdict.*Difference.*mAP50-95.*Views", (STUDY / "table.md").read_text(encoding="utf-8"))
+    assert re.search(
+        r"\| IoU .*† ± .*† is significantly worse", (STUDY / "table.md").read_text(encoding="utf-8"), re.DOTALL
+    )
     assert "65.0 ± 0.1" in report
 
     before = (STUDY / "summary.csv").read_bytes()
@@ -141,7 +143,7 @@ def test_examples_show_objects_and_a_difference(compare):
     study = ioulab.compare(resume=True, noplots=True)
     for arm, f1 in zip(study.arms, ([1.0, 0.6], [0.0, 0.5]), strict=True):
         arm.scores[0].image_f1[:] = f1
-    assert [example.name for example in page._examples(study)] == ["val0001.jpg"]
+    assert [example.name for example in pictures.examples(study)] == ["val0001.jpg"]
 
 
 def test_views_are_mirrored_only_if_every_arm_trained_on_mirrored_images():

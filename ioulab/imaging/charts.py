@@ -1,8 +1,10 @@
-"""Matplotlib figures that touch no global state: no pyplot, no back end, no rcParams."""
+"""Matplotlib figures that leave no global state: no pyplot, no back end, no rcParams."""
 
+import io
 from pathlib import Path
 from typing import BinaryIO
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
@@ -29,11 +31,28 @@ def new_figure(width: float, height: float, rows: int = 1, columns: int = 1) -> 
 
 def save_figure(figure: Figure, path: Path | BinaryIO, dpi: int = DPI) -> None:
     """Save the figure to a file in the format of its suffix, or to a buffer as PNG."""
+    _give_fonts(figure)
+    figure.savefig(path, dpi=dpi)
+
+
+def figure_pdf(figure: Figure) -> bytes:
+    """Return the figure as a PDF file. Its fonts are embedded as TrueType, as publishers refuse Type 3."""
+    has_only_truetype = all(file.lower().endswith(".ttf") for file in _give_fonts(figure))
+    buffer = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42 if has_only_truetype else 3}):  # savefig has no argument for that
+        figure.savefig(buffer, format="pdf", metadata={"CreationDate": None})
+    return buffer.getvalue()
+
+
+def _give_fonts(figure: Figure) -> set[str]:
+    """Give each text beyond ASCII a font that has its letters, and return those fonts' files."""
+    files = set()
     for text in figure.findobj(Text):
         if not text.get_text().isascii():
             _, font_file = legible(text.get_text())
             text.set_fontproperties(FontProperties(fname=font_file, size=text.get_fontsize()))
-    figure.savefig(path, dpi=dpi)
+            files.add(font_file)
+    return files
 
 
 def chart_colour(index: int) -> str:

@@ -71,6 +71,10 @@ def _arm_of(name: str, parts: Sequence[_Part], shared: Mapping[str, Any], option
         if error.key not in owners:
             raise
         raise owners[error.key].error(str(error)) from None
+    except IoULabError as error:
+        if not parts[0].is_strict:
+            raise
+        raise parts[0].error(str(error)) from None
     for key, reason in arm.hyp.unread_keys().items():
         if key in owners and owners[key].is_strict:
             raise owners[key].error(f"{key}: {reason}. Remove it, or change the setting that it belongs to.")

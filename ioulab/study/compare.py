@@ -24,9 +24,10 @@ from ioulab.study.run_finder import RunFinder, holds_other_code
 from ioulab.study.run_task import RunTask
 from ioulab.study.score import Score
 from ioulab.study.shared_inputs import TestSplit
-from ioulab.study.store import RECORD, StudyFolder
+from ioulab.study.store import OUTPUTS, RECORD, StudyFolder
 from ioulab.study.worker import TUNING
 from ioulab.system.files import locked
+from ioulab.system.run_folders import Ledger
 from ioulab.system.tables import counted, format_table, printable
 from ioulab.training.inputs import dataset_digest
 from ioulab.training.run_folder import RunFolder
@@ -65,6 +66,7 @@ class Study:
         """Train what is missing, and publish the result. `command_for` spells the command that has those options."""
         folder = self.folder
         with locked(folder.path):
+            Ledger(folder.path).reserve(OUTPUTS["study"])  # an earlier release's folder has reserved fewer
             is_reopened = self._is_resumed_and_finished(folder, self.context)
             finder = RunFinder(folder.path, self.options.reuse or is_reopened, copies=not is_reopened)
             self._write_record(_recorded_looks(folder))
@@ -81,7 +83,7 @@ class Study:
             info = StudyInfo(
                 settings=self.context.spec.settings,
                 trained_on=trained_on,
-                timing_device=self.context.local_device,
+                local_device=self.context.local_device,
                 dataset=scored_on,
                 split=self.definition.split,
                 seeds=list(self.definition.seeds[: max(map(len, outcome.tasks))]),

@@ -88,7 +88,10 @@ class Score:
         return not self.coco
 
     def metric(self, key: str) -> float:
-        """Return one of COCO's metrics. A run that diverged finds nothing, so it gets 0."""
+        """Return one of COCO's metrics, or 'P' or 'R'. A run that diverged finds nothing, so it gets 0."""
+        if key in ("P", "R") and not self.diverged:
+            value = self.precision if key == "P" else self.recall
+            return math.nan if value is None else value
         return self.coco.get(key, 0.0)
 
     @property

@@ -25,8 +25,18 @@ RECORD = "study.json"
 RUNS = "runs"
 WINNER = "winner.pt"
 COSTS = "costs.json"
+REPORT = "report.html"
+MAIN_CHART = "differences.png"
+CHARTS = "charts"
+CHART_NAMES = (
+    *("differences", "effects", "latency", "map", "map50", "box_loss", "pr_curves"),
+    *("iou_thresholds", "iou_differences", "sizes", "classes", "errors"),
+)
+PICTURES = (REPORT, MAIN_CHART, *(f"{CHARTS}/{name}.{kind}" for name in CHART_NAMES for kind in ("png", "pdf")))
+PAPER_TABLES = tuple(f"{name}.{kind}" for name in ("table", "table_classes") for kind in ("md", "tex", "csv"))
+TEXTS = ("summary.csv", "runs.csv", "effects.csv", "methods.txt", "methods.tex", *PAPER_TABLES)
 OUTPUTS: dict[Kind, tuple[str, ...]] = {
-    "study": (RECORD, WINNER, "summary.csv", "runs.csv", "table.md", "table.tex", "report.html", "differences.png"),
+    "study": (RECORD, WINNER, COSTS, *TEXTS, *PICTURES),
     "search": (RECORD, "hyp_start.yaml", "hyp_evolve.yaml", "evolve.csv", "evolve.png", "evolve_progress.png"),
 }
 

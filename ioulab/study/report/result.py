@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from ioulab.checkpoints.checkpoint import is_intact
-from ioulab.datasets.records import Dataset
+from ioulab.datasets.records import Dataset, counted_objects
 from ioulab.evaluation.resampling import interval
 from ioulab.study.arm_diff import ArmValues, cautions
 from ioulab.study.arms import Arm
 from ioulab.study.code import CodeChanges
 from ioulab.study.design import Design
 from ioulab.study.looks import Looks
-from ioulab.study.report.costs import Cost, measure_costs
+from ioulab.study.report.costs import Cost, measure_costs, unbeaten
 from ioulab.study.report.effects import Effect, main_effects
 from ioulab.study.report.verdicts import Difference, Judge, Verdict
 from ioulab.study.rounds import Outcome
@@ -36,7 +36,7 @@ class StudyInfo:
 
     settings: RunSettings  # the first arm's; those that follow the machine hold for all arms
     trained_on: Dataset
-    timing_device: torch.device
+    local_device: torch.device  # on which the report runs a network
     dataset: Dataset  # that scores the runs
     split: str
     seeds: list[int]  # of the arm that has the most
@@ -77,7 +77,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class ArmResult:
-    """Holds one arm's runs and their scores. A metric's `key` is COCO's: 'AP' is mAP50-95, and 'AP50' is mAP50."""
+    """Holds one arm's runs and their scores. A metric's `key` is 'P', 'R' or COCO's, in which 'AP' is mAP50-95."""
 
     arm: Arm
     spec: RunSpec  # of its first seed, with the box gain that it was trained with
@@ -123,6 +123,20 @@ class ArmResult:
     def by_seed(self, key: str = "AP") -> Floats:
         """Return the metric of each run that did not diverge."""
         return np.array([score.metric(key) for score in self.finished])
+
+    def has(self, key: str) -> bool:
+        """Tell whether the metric has a mean. Runs of releases before 0.4.0 have no 'P' and 'R'."""
+        return bool(self.finished) and not np.isnan(self.by_seed(key)).any()
+
+    def class_means(self, key: str, classes: int) -> Floats:
+        """Return the mean 'AP' or 'AP50' of each of that many classes, or NaN where there is none."""
+        by_seed = [score.by_class if key == "AP" else score.ap50_by_class for score in self.finished]
+        return np.array(by_seed, float).mean(axis=0) if by_seed and all(by_seed) else np.full(classes, np.nan)
+
+    @property
+    def training_seconds(self) -> float | None:
+        """Return the mean time of a run that did not diverge, beside whatever else ran then."""
+        return float(np.mean([score.seconds for score in self.finished])) if self.finished else None
 
     def mean(self, key: str = "AP") -> float:
         """Return the metric's mean over the runs that did not diverge, or 0 if all did."""
@@ -178,7 +192,7 @@ class StudyResult:
                 result = replace(result, comparison=_compare(index, judge, plain_judge, outcome.scores, info.images))
             arms.append(result)
         weights = [arm.usable_weights for arm in arms]
-        costs = measure_costs(folder, specs, weights, info.dataset.splits[info.split], info.timing_device)
+        costs = measure_costs(folder, specs, weights, info.dataset.splits[info.split], info.local_device)
         arms = [replace(arm, cost=cost) for arm, cost in zip(arms, costs, strict=True)]
         design = Design.of(given, specs, values)
         effects = main_effects(design, judge)
@@ -198,6 +212,25 @@ class StudyResult:
     def compared(self) -> list[tuple[ArmResult, Comparison]]:
         """Return each stable arm but the baseline, with its comparison."""
         return [(arm, arm.comparison) for arm in self.arms if arm.comparison]
+
+    @property
+    def scored_classes(self) -> list[int]:
+        """Return the classes that have objects in the images which score the runs."""
+        return list(map(int, np.unique(counted_objects(self.info.dataset.splits[self.info.split])[2])))
+
+    @property
+    def timed_on(self) -> str | None:
+        """Return the machine on which the arms were timed."""
+        return next((arm.cost.machine for arm in self.arms if arm.cost), None)
+
+    @property
+    def unbeaten(self) -> list[ArmResult]:
+        """Return the stable arms that no other beats on both mean mAP50-95 and latency, or none if costs are equal."""
+        timed = [(arm, arm.cost) for arm in self.arms if arm.cost and not arm.diverged]
+        if len({cost for _, cost in timed}) < 2:
+            return []
+        flags = unbeaten([arm.mean() for arm, _ in timed], [cost.ms for _, cost in timed])
+        return [arm for (arm, _), is_unbeaten in zip(timed, flags, strict=True) if is_unbeaten]
 
     def with_verdict(self, verdict: Verdict) -> list[ArmResult]:
         """Return the arms that have that verdict."""

@@ -1,17 +1,14 @@
-"""A study's tables: for the terminal and the report, for spreadsheets, and for a paper."""
+"""A study's tables: for the terminal and the report, and for spreadsheets."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import astuple
 
-from tabulate import tabulate
-
-from ioulab.evaluation.matching import COCO_KEYS
+from ioulab.study.progress import duration
 from ioulab.study.report.result import ArmResult, Comparison, StudyResult
-from ioulab.study.report.wording import caption, legend, points, provenance, signed_points, span
+from ioulab.study.report.titles import level_title
+from ioulab.study.report.wording import points, provenance, signed_points, span
 from ioulab.study.score import Basis, Score
-from ioulab.system.tables import alignments, csv_text, printable, spreadsheet_text
-from ioulab.training.history import SECONDS
+from ioulab.system.tables import csv_text, spreadsheet_text
 
 TEXT_COLUMNS = 2  # of the main table and the table of seeds; the other columns align right
 GAINS_TEXT_COLUMNS = 3
@@ -25,19 +22,6 @@ DIFFERENCE_COLUMNS = (
     "seeds_for_one_point",
 )
 VIEWS_COLUMNS = ("views_AP", "views_AP_diff", "views_AP_diff_low", "views_AP_diff_high")
-LATEX_ESCAPES = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-}
 
 
 def main_table(study: StudyResult) -> list[list[str]]:
@@ -72,6 +56,39 @@ def _main_row(arm: ArmResult) -> dict[str, str]:
         "Diverged": str(arm.diverged),
         "Recipe": _recipe(arm),
     }
+
+
+def effects_table(study: StudyResult) -> list[list[str]]:
+    """Return the table of each factor's effect in a crossed study."""
+    rows = [["Change", "Verdict", "Effect", "95% over seeds", "Range"]]
+    for effect in study.effects:
+        change = f"{level_title(effect.factor, effect.level)}, against {level_title(effect.factor, 0)}"
+        difference = effect.difference
+        interval = span(difference.low, difference.high)
+        rows.append([change, effect.verdict, signed_points(difference.mean), interval, span(*effect.spread)])
+    return rows
+
+
+def costs_table(study: StudyResult) -> list[list[str]]:
+    """Return the table of each arm's precision, recall and costs."""
+    unbeaten = {arm.name for arm in study.unbeaten}
+    rows = [["Arm", "P", "R", "Parameters", "GFLOPs", "ms", "Training", "Unbeaten"]]
+    for arm in study.arms:
+        cost = arm.cost
+        accuracy = [points(arm.mean(key)) if arm.has(key) else "-" for key in ("P", "R")]
+        costs = [f"{cost.params:,}", f"{cost.gflops:g}", f"{cost.ms:g}"] if cost else ["-", "-", "-"]
+        training = "-" if arm.training_seconds is None else duration(arm.training_seconds)
+        rows.append([arm.name, *accuracy, *costs, training, "yes" if arm.name in unbeaten else "-"])
+    return rows if unbeaten else [row[:-1] for row in rows]
+
+
+def classes_table(study: StudyResult) -> list[list[str]]:
+    """Return the table of each arm's mean mAP50-95 on each class that has objects."""
+    names = study.info.dataset.names
+    arms = [arm for arm in study.arms if arm.finished]
+    means = [arm.class_means("AP", len(names)) for arm in arms]
+    rows = [[names[class_id], *(points(by_class[class_id]) for by_class in means)] for class_id in study.scored_classes]
+    return [["Class", *(arm.name for arm in arms)], *rows]
 
 
 def gains_table(study: StudyResult) -> list[list[str]]:
@@ -118,7 +135,31 @@ def summary_csv(study: StudyResult) -> str:
         row["verdict"] = arm.verdict
         row |= _views_cells(arm) if study.basis is not Basis.PLAIN else dict.fromkeys(VIEWS_COLUMNS)
         row["warnings"] = " ".join(provenance(study))
-        rows.append(row)
+        rows.append(row | _cost_cells(arm))
+    return _csv(rows)
+
+
+def _cost_cells(arm: ArmResult) -> dict[str, object]:
+    cost = arm.cost
+    cells: dict[str, object] = {key: arm.mean(key) if arm.has(key) else None for key in ("P", "R")}
+    values = (cost.params, f"{cost.gflops:g}", f"{cost.ms:g}", cost.machine) if cost else (None, None, None, None)
+    cells |= zip(("params", "GFLOPs", "ms", "machine"), values, strict=True)
+    return cells | {"train_seconds": None if arm.training_seconds is None else f"{arm.training_seconds:.1f}"}
+
+
+def effects_csv(study: StudyResult) -> str:
+    """Return the text of effects.csv, which has a row for each level of each factor but its first."""
+    rows = []
+    for effect in study.effects:
+        factor = effect.factor
+        row: dict[str, object] = {
+            "factor": " ".join(factor.keys),
+            "level": " ".join(map(str, factor.levels[effect.level])),
+            "against": " ".join(map(str, factor.levels[0])),
+        }
+        row |= zip(("effect", "low", "high"), astuple(effect.difference), strict=True)
+        row |= zip(("least", "most"), effect.spread, strict=True)
+        rows.append(row | {"verdict": effect.verdict})
     return _csv(rows)
 
 
@@ -141,20 +182,10 @@ def runs_csv(study: StudyResult) -> str:
     for arm in study.arms:
         runs = zip(study.info.seeds, arm.scores, arm.weights, arm.judged_ap.tolist(), strict=False)
         for seed, score, weights, judged_ap in runs:
-            row: dict[str, object] = {
-                "arm": arm.name,
-                "recipe": _recipe(arm),
-                "seed": seed,
-                "status": "diverged" if score.diverged else "done",
-                "epochs": len(score.history),
-            }
-            for key in COCO_KEYS:
-                value = score.metric(key)
-                row[key] = None if value < 0 else value  # COCO gives -1 for a size with no objects
-            row["seconds"] = round(sum(epoch[SECONDS] for epoch in score.history))
+            row: dict[str, object] = {"arm": arm.name, "recipe": _recipe(arm), "seed": seed, **score.to_row()}
             row["weights"] = weights.relative_to(study.folder).as_posix()
             row["views_AP"] = None if study.basis is Basis.PLAIN or score.diverged else judged_ap
-            rows.append(row)
+            rows.append(row | {"P": score.precision, "R": score.recall})
     return _csv(rows)
 
 
@@ -168,50 +199,3 @@ def _csv_cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.6f}"
     return spreadsheet_text(value) if isinstance(value, str) else value
-
-
-def markdown(study: StudyResult) -> str:
-    """Return the main table and its caption as Markdown."""
-    header, *rows = main_table(study)
-    cells = [[_markdown_text(cell) for cell in row] for row in rows]
-    table = tabulate(cells, header, "pipe", colalign=alignments(rows, TEXT_COLUMNS), disable_numparse=True)
-    return f"{table}\n\n{_markdown_text(_notes(study))}\n"
-
-
-def _notes(study: StudyResult) -> str:
-    """Return the text that goes with the main table wherever it is pasted."""
-    return " ".join(filter(None, (caption(study), legend(study), *provenance(study))))
-
-
-def _markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", printable(text))
-
-
-def latex(study: StudyResult) -> str:
-    """Return the main table and its caption as LaTeX.
-
-    tabulate's booktabs format leaves | as it is, and a [ or * that starts a row would be read as part of the last.
-    """
-    table = main_table(study)
-    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in table)
-    columns = "".join(alignment[0] for alignment in alignments(table, TEXT_COLUMNS))
-    lines = [
-        r"% Needs \usepackage{booktabs,graphicx}",
-        r"\begin{table*}",
-        r"\centering",
-        rf"\caption{{{_latex_text(_notes(study))}}}",
-        rf"\resizebox{{\textwidth}}{{!}}{{\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        header,
-        r"\midrule",
-        *rows,
-        r"\bottomrule",
-        r"\end{tabular}}",
-        r"\end{table*}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _latex_text(text: str) -> str:
-    escaped = printable(text).translate(str.maketrans(LATEX_ESCAPES))
-    return re.sub(r"(?<!\S)-(?=\d)", "$-$", escaped)  # a minus sign, not a hyphen

@@ -8,12 +8,15 @@ from ioulab.evaluation.limits import is_crowded, limit_notice
 from ioulab.study.arm_diff import training_length
 from ioulab.study.code import CodeChanges
 from ioulab.study.report.result import IMAGES_TO_RESAMPLE, ArmResult, Comparison, StudyResult
+from ioulab.study.report.titles import model_title, value_title
 from ioulab.study.report.verdicts import UNDECIDED
 from ioulab.study.score import Basis
 from ioulab.system.tables import counted, listed
 
 POINTS = 100
-WHAT_TO_VARY = "the image size (--img), the epochs, pretrained --weights, a larger model, or more labelled images"
+WHAT_TO_VARY = (
+    "the image size, the epochs, pretrained weights, the model or the amount of data, as in --vary imgsz=320,640"
+)
 
 
 def points(value: float) -> str:
@@ -174,28 +177,61 @@ def dataset_name(study: StudyResult) -> str:
 
 def caption(study: StudyResult) -> str:
     """State the conditions under which a table's numbers hold."""
+    return f"COCO mAP in points at the last epoch, {scored_on(study)}. {conditions(study)}"
+
+
+def scored_on(study: StudyResult) -> str:
+    """Name the images and the seeds that a table's means are over."""
     info = study.info
-    settings = info.settings
+    one_class = ", with all classes as one" if info.settings.single_cls else ""
     images = counted(info.images, f"{info.split} image")
-    one_class = ", with all classes as one" if settings.single_cls else ""
+    return f"on {images} of {dataset_name(study)}{one_class}, over {seed_counts(study)}"
+
+
+def seed_counts(study: StudyResult) -> str:
+    """Say how many seeds the arms have."""
     fewest = min(len(arm.scores) for arm in study.arms)
-    seeds = counted(fewest, "seed") if fewest == len(info.seeds) else f"{fewest} to {len(info.seeds)} seeds"
+    most = len(study.info.seeds)
+    return counted(most, "seed") if fewest == most else f"{fewest} to {most} seeds"
+
+
+def conditions(study: StudyResult) -> str:
+    """Say in one sentence how the arms were trained."""
+    models = " or ".join(dict.fromkeys(map(model_of, study.arms)))
     recipes = listed(list(dict.fromkeys(arm.arm.hyp.recipe.recipe for arm in study.arms)))
     length = training_length([arm.spec for arm in study.arms])
-    models = " or ".join(dict.fromkeys(map(_model, study.arms)))
-    tuned = ", box gains tuned" if study.baseline.gains_tried else ""
-    return (
-        f"COCO mAP in points at the last epoch, on {images} of {dataset_name(study)}{one_class}, over {seeds}. "
-        f"Model {models}, recipe {recipes}, {length}, batch {settings.batch_size}{tuned}."
+    shares = sorted({arm.spec.settings.fraction for arm in study.arms})
+    share = (
+        "" if shares == [1] else f" on {' or '.join(value_title('fraction', share) for share in shares)} of the data"
     )
+    tuned = ", box gains tuned" if study.baseline.gains_tried else ""
+    return f"Model {models}, recipe {recipes}, {length}{share}, batch {study.info.settings.batch_size}{tuned}."
 
 
-def _model(arm: ArmResult) -> str:
-    model = Path(arm.spec.settings.cfg).name
+def model_of(arm: ArmResult) -> str:
+    """Name an arm's network, and the weights that it starts from."""
+    model = model_title(Path(arm.spec.settings.cfg).name)
     weights = Path(arm.spec.settings.weights).name
     if not weights:
         return model
     return f"{model} fine-tuned" if model == weights else f"{model} fine-tuned from {weights}"
+
+
+def effects_note(study: StudyResult) -> str:
+    """Explain the table of effects."""
+    seeds = counted(min(len(arm.scores) for arm in study.arms), "seed")
+    return (
+        f"Each factor's effect in mAP points, averaged over the other factors and over {seeds}. "
+        "Range is the least and the most that it gains at any one setting of those factors."
+    )
+
+
+def costs_note(study: StudyResult) -> str:
+    """Explain the table of costs."""
+    note = f"ms is one image with resizing and NMS, in PyTorch on {study.timed_on}, timed while no run went on."
+    if study.unbeaten:
+        note += " Unbeaten: no other arm has both a higher mean mAP50-95 and a lower time. That is no test."
+    return note
 
 
 def basis_note(study: StudyResult) -> str:

@@ -1,0 +1,106 @@
+"""Names as a paper prints them: CIoU for ciou, and YOLO11n for yolo11n.yaml."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Any
+
+from ioulab.errors import IoULabError
+from ioulab.study.arm_diff import SCRATCH
+from ioulab.study.design import Factor
+from ioulab.utils.box_loss_names import parse_mix
+from ioulab.utils.iou import BOX_LOSSES
+
+LOSS_WORDS = {"nwd": "NWD", "alpha": "α"}  # noqa: RUF001
+MODEL_WORDS = {"tiny": "tiny", "timm": "timm", "simam": "SimAM", "bifpn": "BiFPN", "dysample": "DySample"}
+KEY_TITLES = {"cfg": "Model", "weights": "Weights", "box_loss": "Box loss", "loss": "Loss family", "fraction": "Data"}
+KEY_TITLES |= {"imgsz": "Image size", "tile": "Tile", "epochs": "Epochs", "freeze": "Frozen layers"}
+LONGEST_ACRONYM = 4
+
+
+def loss_title(box_loss: str, exact: bool = False) -> str:
+    """Spell a box loss or a mix. Unless it must be `exact`, a mix in equal shares is spelt without its weights."""
+    mix = parse_mix(box_loss)
+    unspoken = 1 / len(mix) if len(set(mix.values())) == 1 and not exact else 1
+    terms = [
+        _loss_name(name) if weight == unspoken else f"{weight:g} {_loss_name(name)}" for name, weight in mix.items()
+    ]
+    return " + ".join(terms)
+
+
+def _loss_name(name: str) -> str:
+    return name if BOX_LOSSES[name].plugin else "-".join(map(_loss_word, name.split("_")))
+
+
+def _loss_word(word: str) -> str:
+    if parts := re.fullmatch(r"(\w*)iou(\d?)", word):
+        letters, version = parts.groups()
+        return f"{letters.upper()}IoU" + (f" v{version}" if version else "")
+    return LOSS_WORDS.get(word, word.capitalize())
+
+
+def model_title(file_name: str) -> str:
+    """Spell a model yaml's name. One that is no YOLO's stays as its author wrote it."""
+    stem = file_name.removesuffix(".yaml").removesuffix(".yml")
+    if not re.match(r"yolov?\d", stem) or Path(stem).suffix == ".pt":
+        return stem
+    family, *changes = stem.removeprefix("yolo").split("-")
+    return "-".join([f"YOLO{family}", *map(_model_word, changes)])
+
+
+def _model_word(word: str) -> str:
+    return MODEL_WORDS.get(word, word.upper() if len(word) <= LONGEST_ACRONYM and word.islower() else word)
+
+
+def arm_title(name: str) -> str:
+    """Spell the box losses and the models in an arm's name."""
+    return ", ".join(map(_part_title, name.split(", ")))
+
+
+def _part_title(part: str) -> str:
+    with contextlib.suppress(IoULabError):
+        return loss_title(part) if part.islower() else part
+    return model_title(part)
+
+
+def key_title(key: str) -> str:
+    """Return the heading of a column that holds an option's or a hyp key's values."""
+    return KEY_TITLES.get(key, key)
+
+
+def value_title(key: str, value: Any) -> str:
+    """Spell a value that stands under its key's heading."""
+    if value is None:
+        return "-"
+    if key == "box_loss":
+        return loss_title(value)
+    if key == "cfg":
+        return model_title(value)
+    if key == "fraction":
+        return f"{100 * value:g}%"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def level_title(factor: Factor, level: int) -> str:
+    """Spell one level of a factor so that it needs no heading, as in 'EIoU' or '320 px'."""
+    pairs = zip(factor.keys, factor.levels[level], strict=True)
+    return ", ".join(_standalone(key, value) for key, value in pairs if value is not None) or f"no {factor.keys[0]}"
+
+
+def component_title(factor: Factor, level: int) -> str:
+    """Name what a level adds to the baseline, for a column of ticks: 'CA' for YOLO11n-CA against YOLO11n."""
+    title = level_title(factor, level)
+    return title.removeprefix(f"{level_title(factor, 0)}-") if factor.keys == ("cfg",) else title
+
+
+def _standalone(key: str, value: Any) -> str:
+    shown = value_title(key, value)
+    if key == "weights":
+        return "from scratch" if value == SCRATCH else shown
+    if isinstance(value, bool):
+        return key if value else f"no {key}"
+    patterns = {"imgsz": "{} px", "epochs": "{} epochs", "fraction": "{} of the data", "loss": "{} loss"}
+    patterns |= dict.fromkeys(("cfg", "box_loss", "optimizer"), "{}")
+    return patterns[key].format(shown) if key in patterns else f"{key} {shown}"
