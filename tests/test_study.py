@@ -53,6 +53,10 @@ def copied(reference, cli):
     return Path(shutil.copytree(reference, "runs/compare/exp"))
 
 
+def untimed_summary(study):
+    return [row | dict.fromkeys(("ms", "train_seconds")) for row in table(study / "summary.csv")]
+
+
 def start(arguments, **options):
     command = [sys.executable, ROOT / "compare.py", *arguments[1:]]
     return subprocess.Popen(
@@ -81,7 +85,7 @@ def test_a_study_that_is_killed_resumes_to_the_same_summary_whatever_its_jobs(cl
         wait_for(lambda: all(not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE for worker in workers))
     assert not Path("runs/compare/exp/summary.csv").exists()
     assert cli("compare", "--resume", "--jobs", 1, "--noplots").code == 0
-    assert Path("runs/compare/exp/summary.csv").read_bytes() == (reference / "summary.csv").read_bytes()
+    assert untimed_summary(Path("runs/compare/exp")) == untimed_summary(reference)
     assert not list(Path("runs").rglob("*.part"))
 
 
@@ -103,7 +107,7 @@ def test_submitit_gives_the_same_summary_though_a_job_is_preempted(cli, trained,
         output = process.communicate(timeout=200)[0]
     assert process.returncode == 0, output
     assert any("Requeued job" in log.read_text() for log in Path("runs/compare/exp/jobs").glob("*_log.*"))
-    assert Path("runs/compare/exp/summary.csv").read_bytes() == (reference / "summary.csv").read_bytes()
+    assert untimed_summary(Path("runs/compare/exp")) == untimed_summary(reference)
 
 
 def test_only_what_is_new_is_run(cli, trained, copied):

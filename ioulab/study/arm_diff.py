@@ -8,18 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ioulab.datasets.records import Dataset
-from ioulab.schema import entries
 from ioulab.study.arms import OWN_OPTIONS
 from ioulab.system.files import unique_names
 from ioulab.system.tables import counted
 from ioulab.training.spec import RunSpec
-from ioulab.utils.box_loss_names import constants_of
+from ioulab.utils.box_loss_names import constant_keys
 from ioulab.utils.families import FAMILY_KEYS, differ_in_box_term_alone
-from ioulab.utils.iou import Constants
 
 ArmValues = dict[str, Any]  # an arm's value for each option that it may set, and for each hyp key that it reads
 SCRATCH = "none"
-BOX_TERM = {"loss", "box_loss", "xy_loss", *(entry.key for entry in entries(Constants))}
 FAMILY_DEFAULTS = {"loss", "box", "obj", "cls", *FAMILY_KEYS} - {"box_loss"}
 
 
@@ -83,8 +80,7 @@ class ArmDiff:
             keys -= FAMILY_DEFAULTS
         elif "loss" in keys and not differ_in_box_term_alone(*self.keys["loss"]):
             return "another loss family changes the assignment, the decode and the gains at once"
-        # Here, two families differ only in their box term. A plugin's loss may bring constants of its own.
-        box_term = BOX_TERM.union(*map(constants_of, filter(None, self.keys.get("box_loss", ()))))
+        box_term = {"loss", "box_loss", "xy_loss", *constant_keys()}  # here, two families differ only in that
         if "optimizer" in keys:  # the keys that only one of the optimizers reads are part of that change
             one_sided = {key for key, pair in self.keys.items() if None in pair}
             keys -= one_sided - {*box_term, *FAMILY_KEYS}

@@ -181,7 +181,7 @@ def _levels(key: str, written: Sequence[str]) -> list[_Part]:
         raise error(f"{key} needs two different values or more, each once, as in {key}=a,b. The baseline's is first.")
     if len(written) > ARM_LIMIT:
         raise error(f"a study has at most {ARM_LIMIT} arms.")
-    values = [_value(key, text.split() if key == "freeze" else text, Path(), error) for text in written]
+    values = [_value(key, text.split() if key == "freeze" and " " in text else text, Path(), error) for text in written]
     names = [text if key in SELF_EXPLANATORY else f"{key}={text}" for text in written]
     if key in FILE_KEYS:
         stems = [_file_label(key, value) for value in values]
@@ -215,7 +215,7 @@ def _value(key: str, written: Any, folder: Path, error: Callable[[str], IoULabEr
     """Return an option's value, with 'none' for its default. A file is looked for in `folder` first."""
     if key not in (*OWN_OPTIONS, "hyp"):
         return written
-    if written is None or written in NO_VALUE or written == ["none"]:
+    if written is None or written in NO_VALUE:
         return getattr(CompareOptions, key) if key != "hyp" else None
     if key not in FILE_KEYS:
         return written

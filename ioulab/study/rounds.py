@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ioulab.config.hyp import build_hyp
 from ioulab.datasets.records import fingerprint
 from ioulab.study.arms import Arm
 from ioulab.study.code import Code
@@ -127,7 +128,7 @@ class Rounds:
 
     def _tune_gains(self, complete: Complete) -> tuple[list[Arm], GainScores]:
         """Return the arms with their best box gains, and the score of each gain that was tried."""
-        variants = {arm.name: [_with_gain(arm, factor) for factor in GAIN_FACTORS] for arm in self.arms}
+        variants = {arm.name: [self._with_gain(arm, factor) for factor in GAIN_FACTORS] for arm in self.arms}
         tasks = {name: [self._tuning_task(variant) for variant in of_arm] for name, of_arm in variants.items()}
         later_runs = len(self.arms) * len(self.definition.seeds)
         complete(_distinct(task for of_arm in tasks.values() for task in of_arm), later_runs)
@@ -141,6 +142,10 @@ class Rounds:
 
         return [max(of_arm, key=tuning_ap) for of_arm in variants.values()], scores
 
+    def _with_gain(self, arm: Arm, factor: float) -> Arm:
+        hyp = build_hyp(arm.hyp.written | {"box": float(f"{arm.hyp.loss.box * factor:.6g}")})
+        return dataclasses.replace(arm, hyp=self._specs[arm.name].fitted(hyp, self.context.dataset))
+
 
 def _distinct(tasks: Iterable[RunTask]) -> list[RunTask]:
     """Return the first task of each folder, as arms that are alike share their runs."""
@@ -149,11 +154,3 @@ def _distinct(tasks: Iterable[RunTask]) -> list[RunTask]:
         if task.folder not in by_folder:
             by_folder[task.folder] = task
     return list(by_folder.values())
-
-
-def _with_gain(arm: Arm, factor: float) -> Arm:
-    gain = float(f"{arm.hyp.loss.box * factor:.6g}")
-    loss = dataclasses.replace(arm.hyp.loss, box=gain)
-    return dataclasses.replace(
-        arm, hyp=dataclasses.replace(arm.hyp, loss=loss, written=arm.hyp.written | {"box": gain})
-    )

@@ -113,4 +113,4 @@ def _labels_panel(study: StudyResult, record: Record, image: Pixels) -> tuple[st
 
 def _annotated(image: Pixels, marks: Marks) -> str:
     panel = Panel(image, marks).fitted(EXAMPLE_PIXELS)
-    return picture_url(annotate(panel.pixels, panel.marks, 2))
+    return picture_url(annotate(panel.pixels, panel.marks))

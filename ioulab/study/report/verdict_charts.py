@@ -101,8 +101,16 @@ def latency(study: StudyResult) -> Figure:
         if arm.cost and not arm.diverged:
             style = ArmStyle(arm, index)
             spread = POINTS * (arm.sd() or 0)
-            keywords = style.line | {"linestyle": "", "markersize": 4, "elinewidth": 0.8, "label": style.label}
-            axes.errorbar(arm.cost.ms, POINTS * arm.mean(), spread, **keywords)
+            axes.errorbar(
+                arm.cost.ms,
+                POINTS * arm.mean(),
+                spread,
+                fmt=style.marker,
+                color=style.colour,
+                markersize=4,
+                elinewidth=0.8,
+                label=style.label,
+            )
     front = sorted((arm.cost.ms, POINTS * arm.mean()) for arm in unbeaten if arm.cost)
     times, aps = zip(*front, strict=True)
     axes.plot(times, aps, color=GREY, linewidth=0.8, drawstyle="steps-post", zorder=1)
