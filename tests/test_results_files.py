@@ -114,7 +114,7 @@ def test_the_labels_settle_ids_that_fit_two_numberings_or_else_the_user_does(sco
     assert scored(dataset, entries) == scored(dataset, entries, category_ids=flag)
     assert scored(dataset, entries)[1] > 0.6
     with pytest.raises(ioulab.IoULabError, match="Say which with --category-ids dataset or from-1"):
-        scored(dataset, entries[:2])
+        scored(dataset, entries[:2], image_ids="names")
 
 
 MISREADINGS = {
@@ -126,6 +126,7 @@ MISREADINGS = {
     "two classes swapped": ({"categories": (0, 2, 1)}, "another order.*'(dog|fox)' lie on '(fox|dog)'"),
     "an unknown category": ({"categories": (0, 1, 7)}, "do not fit the dataset's 3 classes.*have no 7"),
     "counted images": ({"image_id": lambda index: index + 1}, "12 images that the val split lacks: '1'.*'photo0'"),
+    "a part of the split": ({"image_id": lambda index: f"photo{index % 3}"}, "no detection in 9 of.*--image-ids"),
     "one more image": ({"image_id": lambda index: f"photo{index + 1}"}, "'photo12'.*--skip-bad"),
 }
 

@@ -30,6 +30,7 @@ from ioulab.utils.boxes import Detections, Ints
 log = logging.getLogger(__name__)
 UNKNOWN = -1
 SHOWN_IDS = 3
+MOST_UNCOVERED = 1 / 3  # of the images; a detector at a low confidence has a box in nearly all
 CUT_SCORE = 0.02  # a file with no lower score was written for detection, not for mAP
 MEANINGS = {  # of the values of --image-ids and --category-ids
     "dataset": "the dataset's own ids",
@@ -56,7 +57,11 @@ def place_results(results: ResultsFile, dataset: Dataset, split: str, options: V
     for sample in samples.values():
         sample.check_box_form()
     image_key = _choose(
-        results.path, "--image-ids", options.image_ids, image_readings, lambda key: samples[key].fault_in_places()
+        results.path,
+        "--image-ids",
+        options.image_ids,
+        image_readings,
+        lambda key: _fault_in_coverage(records, image_readings[key]) or samples[key].fault_in_places(),
     )
     images = image_readings[image_key]
     reading = f"images by {MEANINGS[image_key]}"
@@ -217,11 +222,26 @@ def _some(values: Sequence[str]) -> str:
     return f"{shown} and so on" if len(values) > SHOWN_IDS else shown
 
 
+def _uncovered_count(records: Sequence[Record], images: Ints) -> int:
+    """Count the images that have objects, and none of the file's detections."""
+    covered = set(images.tolist())
+    return sum(index not in covered and not record.ignored.all() for index, record in enumerate(records))
+
+
+def _fault_in_coverage(records: Sequence[Record], images: Ints) -> str | None:
+    """Say so if the file seems to be for a part of the split, such as the images that a run held out."""
+    missing = _uncovered_count(records, images)
+    if missing <= MOST_UNCOVERED * len(records):
+        return None
+    return (
+        f"it has no detection in {missing:,} of the split's {counted(len(records), 'image')}, so it may be for a part "
+        "of them. Give a --data whose split has only the images that the tool ran on"
+    )
+
+
 def _warn_of_gaps(results: ResultsFile, records: Sequence[Record], images: Ints) -> None:
     """Warn of what lowers the file's mAP through no fault of its model."""
-    covered = set(images.tolist())
-    missing = sum(index not in covered and not record.ignored.all() for index, record in enumerate(records))
-    if missing:
+    if missing := _uncovered_count(records, images):
         log.warning(
             "%s has no detection in %s of the split's %s. Their objects count as missed.",
             results.path,

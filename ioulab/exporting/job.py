@@ -126,6 +126,8 @@ class _Exporter:
         self.reference_ap = 0.0
         shape = "any batch and size" if options.dynamic else f"batch {options.batch_size} and that size only"
         log.info("%s: loss %s, %s, for %s", checkpoint, model.loss, geometry, shape)
+        if point:
+            log.info("The export remembers --conf %s", options.conf_thres)
         if self.samples:
             self.samples.log_detection_limit(self.reference, geometry)
 
