@@ -52,8 +52,8 @@ ANCHOR_FREE = """
 import json, sys, ioulab
 settings = dict(data=sys.argv[1], cfg="model.yaml", imgsz=64, noplots=True, device="cpu")
 best = ioulab.train(hyp={"loss": "v8"}, epochs=1, **settings).best
-json.dump(ioulab.load(best, conf=0.001, max_det=5)(sys.argv[2]).boxes.tolist(), open("boxes.json", "w"))
-ioulab.export(best, opset=17)
+detectors = {path.name: ioulab.load(path, conf=0.001, max_det=5) for path in (best, *ioulab.export(best, opset=17))}
+json.dump({name: find(sys.argv[2]).boxes.tolist() for name, find in detectors.items()}, open("boxes.json", "w"))
 ioulab.compare(loss="v8", box_loss=["ciou", "eiou"], seeds=2, jobs=1, epochs=1, tune_gain=True, **settings)
 ioulab.train(name="cut", hyp={"loss": "v8"}, epochs=2, on_epoch=lambda row: sys.exit(), **settings)
 """
@@ -121,10 +121,10 @@ def test_a_study_of_format_1_is_reported_again_and_extended(cli, old_runs, name)
 
 def test_anchor_free_models_and_a_study_of_format_2_open(cli, tiny_data, val_images):
     stored_by(STUDY_FORMAT_2_AND_ANCHOR_FREE, ANCHOR_FREE, Path("old"), tiny_data)
-    boxes = np.array(json.loads(Path("old/boxes.json").read_text()))
+    boxes = json.loads(Path("old/boxes.json").read_text())
     for name in ("best.pt", "best.onnx"):
         detector = ioulab.load(Path("old/runs/train/exp/weights", name), conf=0.001, max_det=5)
-        assert detector(val_images / "val0000.jpg").boxes == pytest.approx(boxes, abs=0.05)
+        assert detector(val_images / "val0000.jpg").boxes == pytest.approx(np.array(boxes[name]), abs=0.05)
     assert cli("train", "--resume", "old/runs/train/cut").code == 0
     assert len(table("old/runs/train/cut/results.csv")) == 2
 
