@@ -36,7 +36,7 @@ def ablation(names, components):
     scores = [Cell("88.8", "10.8", verdict) for verdict in ("better", "worse", "unstable")] * rows
     metrics = [Column(title, scores[:rows], unit="%") for title in ("P", "R", "mAP50", "mAP50-95")]
     costs = [Column(title, [Cell("123.45")] * rows) for title in ("Params", "GFLOPs", "FPS")]
-    return PaperTable([*lead, *ticks, *metrics, *costs], "Mean ± sd, in 100% of a_b.")
+    return PaperTable([*lead, *ticks, *metrics, *costs], "Mean ± sd, in 100% of a_b.", "A note. " * 70)
 
 
 def by_class(classes, arms):
@@ -87,7 +87,7 @@ def test_letters_that_pdflatex_lacks_are_kept_and_pointed_out():
         ("wiou3", "WIoU v3"),
         ("0.5*ciou + 0.5*nwd", "CIoU + NWD"),
         ("0.7*ciou + 0.3*nwd", "0.7 CIoU + 0.3 NWD"),
-        ("yolo11n-ca, eiou", "YOLO11n-CA, EIoU"),
+        ("yolo11n-ca/eiou", "YOLO11n-CA/EIoU"),
         ("yolov3-tiny", "YOLOv3-tiny"),
         ("yolov5n.pt", "yolov5n.pt"),
         ("+WIoU", "+WIoU"),

@@ -36,10 +36,10 @@ def test_factors_are_crossed_and_each_model_gets_its_family():
     words = ("--vary", "cfg=yolov5n.yaml,yolo11n.yaml", "--vary", "box_loss=ciou,eiou")
     arms = read_arms(options_of(*words))
     assert [(arm.name, arm.options["cfg"], arm.hyp.loss.label) for arm in arms] == [
-        ("yolov5n, ciou", "yolov5n.yaml", "v5 ciou"),
-        ("yolov5n, eiou", "yolov5n.yaml", "v5 eiou"),
-        ("yolo11n, ciou", "yolo11n.yaml", "v8 ciou"),
-        ("yolo11n, eiou", "yolo11n.yaml", "v8 eiou"),
+        ("yolov5n/ciou", "yolov5n.yaml", "v5 ciou"),
+        ("yolov5n/eiou", "yolov5n.yaml", "v5 eiou"),
+        ("yolo11n/ciou", "yolo11n.yaml", "v8 ciou"),
+        ("yolo11n/eiou", "yolo11n.yaml", "v8 eiou"),
     ]
     assert options_of(*flags_for(options_of(*words))) == options_of(*words)
     from_python = CompareOptions(vary={"cfg": [Path("yolov5n.yaml"), "yolo11n.yaml"], "box_loss": ("ciou", "eiou")})

@@ -48,7 +48,7 @@ def read_arms(options: CompareOptions) -> list[Arm]:
     if options.loss:
         shared["loss"] = options.loss  # type: ignore[assignment]
     combinations = list(itertools.product(*dimensions))
-    names = unique_names([", ".join(part.name for part in parts if part.name) for parts in combinations])
+    names = unique_names(["/".join(part.name for part in parts if part.name) for parts in combinations])
     arms = [_arm_of(name, parts, shared, options) for name, parts in zip(names, combinations, strict=True)]
     for key in factors:
         if all(key in arm.hyp.unread_keys() for arm in arms):

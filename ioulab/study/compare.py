@@ -88,6 +88,7 @@ class Study:
                 split=self.definition.split,
                 seeds=list(self.definition.seeds[: max(map(len, outcome.tasks))]),
                 seeds_are_automatic=self.options.seeds == "auto",
+                names_are_generated=bool(self.options.vary) and not self.options.arms and len(self.options.hyp) < 2,
                 max_seeds=self.definition.max_seeds,
                 margin=self.definition.margin,
                 command=command_for(self.definition.repeating_options(folder.path, self.context.machine_settings())),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +13,6 @@ from matplotlib.figure import Figure
 
 from ioulab.imaging.charts import as_text, chart_colour, new_figure
 from ioulab.study.report.result import ArmResult, StudyResult
-from ioulab.study.report.titles import arm_title
 
 WIDTH = 3.4  # inches
 FONT_SIZE = 8
@@ -42,7 +42,7 @@ class ArmStyle:
     @property
     def label(self) -> str:
         """Return the arm's name for a chart."""
-        return as_text(arm_title(self.arm.name))
+        return as_text(self.arm.title)
 
     @property
     def colour(self) -> str:
@@ -87,8 +87,9 @@ def with_legend(figure: Figure, entries: Sequence[tuple[Artist, str]] | None = N
     """Put a legend above the axes, and make the figure taller by it. By default it has all that has a label."""
     handles, labels = zip(*entries, strict=True) if entries else figure.axes[0].get_legend_handles_labels()
     column_characters = max(map(len, labels)) + 8  # with the handle and the gap
-    columns = max(LEGEND_CHARACTERS // column_characters, 1)
-    figure.set_figheight(figure.get_figheight() + LEGEND_ROW_HEIGHT * -(-len(labels) // columns))
+    rows = math.ceil(len(labels) / max(LEGEND_CHARACTERS // column_characters, 1))
+    columns = math.ceil(len(labels) / rows)
+    figure.set_figheight(figure.get_figheight() + LEGEND_ROW_HEIGHT * rows)
     spacing = {"columnspacing": 1, "handlelength": 2.4, "handletextpad": 0.5, "borderpad": 0}
     figure.legend(
         handles, labels, loc="outside upper center", ncols=columns, frameon=False, fontsize=SMALL_FONT_SIZE, **spacing

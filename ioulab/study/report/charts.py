@@ -11,7 +11,6 @@ from ioulab.evaluation.matching import ERROR_TYPES
 from ioulab.imaging.charts import INK, as_text
 from ioulab.study.report.chart_style import ArmStyle, column_figure, shown_arms, with_legend
 from ioulab.study.report.result import ArmResult, StudyResult
-from ioulab.study.report.titles import arm_title
 from ioulab.study.report.wording import POINTS
 from ioulab.study.score import Score
 from ioulab.training.history import AP, AP50
@@ -74,7 +73,7 @@ def by_threshold(study: StudyResult, relative: bool) -> Figure:
         if relative:
             values -= _threshold_aps(study.baseline)[: len(values)]
         _plot_band(axes, THRESHOLDS.tolist(), POINTS * values, style)
-    against = f"mAP points against\n{as_text(arm_title(study.baseline.name))}"
+    against = f"mAP points against\n{as_text(study.baseline.title)}"
     axes.set(xlabel="IoU threshold", ylabel=against if relative else "mAP (%)")
     return with_legend(figure)
 

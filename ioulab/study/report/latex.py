@@ -9,7 +9,8 @@ from ioulab.study.report.paper_tables import Cell, Column, PaperTable
 
 # Widths are in points, for 8-point type.
 EM = 8
-NARROWEST_PAGE = 345  # the text of a one-column article, or of Springer's LNCS
+NARROW_PAGE = 345  # the text of a one-column article, or of Springer's LNCS
+WIDE_PAGE = 469  # that of a two-column article; IEEE's is wider
 TIGHT_PADDING = 2  # on each side of a cell
 USUAL_PADDING = 6
 LONGEST_TEXT = 80  # beyond which a name wraps
@@ -20,14 +21,26 @@ ROWS_PER_FLOAT = 42
 HEADER_ROWS = 4  # the height of a header with its rules and the gap above it
 FLOATS_IN_QUEUE = 10  # LaTeX fails with too many
 ALIGNMENTS = {"text": "l", "tick": "c", "number": "r"}
+TABULAR = r"\begin{tabular}"
 PACKAGES = r"% Needs \usepackage{amssymb,booktabs,graphicx}"
 
 
 def latex_table(table: PaperTable) -> str:
     """Return the table as one float or several. A starred float spans a page of one column or of two."""
+    narrow = _floats(table, NARROW_PAGE)
+    wide = _floats(table, WIDE_PAGE)
+    if wide.count(TABULAR) == narrow.count(TABULAR):
+        return with_preamble_note(narrow, PACKAGES)
+    choice = [rf"\ifdim\textwidth>{WIDE_PAGE - 1}pt", wide, r"\else % the same for a narrow page", narrow, r"\fi"]
+    return with_preamble_note("\n".join(choice), PACKAGES)
+
+
+def _floats(table: PaperTable, page_width: int) -> str:
+    """Lay the table out for a page whose text has at least that width."""
     lead = [column for column in table.columns if column.kind != "number"]
-    turns_ticks = _width(table.columns, turns_ticks=False) > NARROWEST_PAGE
-    blocks = [[*lead, *numbers] for numbers in _in_blocks(table.columns[len(lead) :], _width(lead, turns_ticks))]
+    turns_ticks = _width(table.columns, turns_ticks=False) > page_width
+    room = page_width - _width(lead, turns_ticks) - 2 * TIGHT_PADDING
+    blocks = [[*lead, *numbers] for numbers in _in_blocks(table.columns[len(lead) :], room)]
     roomy_width = max(_width(block, turns_ticks, USUAL_PADDING) for block in blocks)
     lines = []
     for index, tabulars in enumerate(_in_floats(blocks, turns_ticks)):
@@ -36,10 +49,13 @@ def latex_table(table: PaperTable) -> str:
         lines += [r"\begin{table*}", r"\centering"]
         lines.append(rf"\caption{{{latex_text(table.caption)}}}" if index == 0 else r"\textit{Continued}\par")
         lines += [r"\smallskip", r"\footnotesize"]
-        if roomy_width > NARROWEST_PAGE:
+        if roomy_width > page_width:
             lines.append(rf"\ifdim\linewidth<{roomy_width:.0f}pt \setlength{{\tabcolsep}}{{{TIGHT_PADDING}pt}}\fi")
-        lines += ["\n\\par\\medskip\n".join(tabulars), r"\end{table*}"]
-    return with_preamble_note("\n".join(lines), PACKAGES)
+        lines.append("\n\\par\\medskip\n".join(tabulars))
+        if index == 0 and table.notes:
+            lines.append(rf"\par\smallskip\parbox{{\linewidth}}{{\scriptsize {latex_text(table.notes)}}}")
+        lines.append(r"\end{table*}")
+    return "\n".join(lines)
 
 
 def with_preamble_note(latex: str, *notes: str) -> str:
@@ -49,14 +65,11 @@ def with_preamble_note(latex: str, *notes: str) -> str:
     return "\n".join([*notes, latex]) + "\n"
 
 
-def _in_blocks(numbers: Sequence[Column], lead_width: float) -> list[list[Column]]:
-    """Divide the columns of numbers so that each block fits beside the leading columns. A group stays together."""
+def _in_blocks(numbers: Sequence[Column], room: float) -> list[list[Column]]:
+    """Divide the columns of numbers so that each block fits that room. A group stays together."""
     blocks: list[list[Column]] = [[]]
     for group in _groups(numbers):
-        if (
-            blocks[-1]
-            and lead_width + _width([*blocks[-1], *group], turns_ticks=False) + 2 * TIGHT_PADDING > NARROWEST_PAGE
-        ):
+        if blocks[-1] and _width([*blocks[-1], *group], turns_ticks=False) > room:
             blocks.append([])
         blocks[-1] += group
     return blocks
@@ -94,7 +107,7 @@ def _in_floats(blocks: Sequence[Sequence[Column]], turns_ticks: bool) -> Iterato
 def _tabular(columns: Sequence[Column], rows: Sequence[Sequence[str]], turns_ticks: bool) -> str:
     alignments = "".join(ALIGNMENTS[column.kind] for column in columns)
     header = [_heading(column, turns_ticks) for column in columns]
-    lines = [rf"\begin{{tabular}}{{@{{}}{alignments}@{{}}}}", r"\toprule", *_group_lines(columns), _row(header)]
+    lines = [rf"{TABULAR}{{@{{}}{alignments}@{{}}}}", r"\toprule", *_group_lines(columns), _row(header)]
     return "\n".join([*lines, r"\midrule", *map(_row, rows), r"\bottomrule", r"\end{tabular}"])
 
 

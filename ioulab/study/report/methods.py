@@ -1,6 +1,7 @@
 """A paragraph for a paper's methods section: what was run, and how it was tested."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
@@ -64,14 +65,12 @@ def _level(study: StudyResult, factor_index: int, level: int) -> str:
 
 def _training(study: StudyResult) -> Iterator[str]:
     settings = study.info.settings
-    models = _either(study, wording.model_of)
-    start = "" if any(arm.spec.is_pretrained for arm in study.arms) else " from scratch"
     length = training_length([arm.spec for arm in study.arms])
     optimizers = _either(study, lambda arm: arm.spec.hyp.recipe.optimizer)
     rates = _either(study, lambda arm: f"{arm.spec.hyp.recipe.lr0:g}")
     recipes = _either(study, lambda arm: arm.spec.hyp.recipe.recipe)
     yield (
-        f"Each run trained {models}{start} for {length}, with batch size {settings.batch_size} in "
+        f"Each run {_either(study, _start)} for {length}, with batch size {settings.batch_size} in "
         f"{settings.precision}, under IoULab's {recipes} recipe ({optimizers}, peak learning rate {rates})."
     )
     losses = [arm.spec.hyp.loss for arm in study.arms]
@@ -89,6 +88,14 @@ def _training(study: StudyResult) -> Iterator[str]:
         yield f"Seeds were added in rounds until a configuration was decided, up to {study.info.max_seeds}."
 
 
+def _start(arm: ArmResult) -> str:
+    model = titles.model_title(Path(arm.spec.settings.cfg).name)
+    weights = Path(arm.spec.settings.weights).name
+    if weights:
+        return f"fine-tuned {model}" if model == weights else f"fine-tuned {model} from {weights}"
+    return f"trained {model} {'on a pretrained backbone' if arm.spec.is_pretrained else 'from scratch'}"
+
+
 def _scoring(study: StudyResult) -> Iterator[str]:
     info = study.info
     is_held_out = info.split == "val" and info.dataset.held_out
@@ -101,7 +108,7 @@ def _scoring(study: StudyResult) -> Iterator[str]:
         "confidence with the best mean F1."
     )
     if unstable := study.with_verdict("unstable"):
-        names = listed([titles.arm_title(arm.name) for arm in unstable])
+        names = listed([arm.title for arm in unstable])
         yield f"Runs of {names} diverged; they are left out of the means, and those configurations were not tested."
 
 
@@ -112,10 +119,11 @@ def _testing(study: StudyResult) -> Iterator[str]:
         yield "No difference was tested for significance."
         return
     over_views = "" if study.basis is Basis.PLAIN else f" averaged over {study.basis.value}"
+    baseline = "the baseline" if study.baseline is study.arms[0] else study.baseline.title
     looks = study.looks
     levels = listed([f"{100 * look.alpha:.3g}% at {look.seeds} seeds" for look in looks.taken])
     yield (
-        f"Each configuration was compared with {titles.arm_title(study.baseline.name)} on mAP50-95{over_views}, by a "
+        f"Each configuration was compared with {baseline} on mAP50-95{over_views}, by a "
         "two-sided t test paired by seed. Its variance was pooled over the configurations, unless the pair's own was "
         f"larger, and it had Bonferroni's correction for {counted(looks.comparisons, 'comparison')}. "
         f"The family-wise error rate of 5% was spent over successive analyses ({levels})."

@@ -51,18 +51,20 @@ class Column:
 
 @dataclass(frozen=True)
 class PaperTable:
-    """Holds a table and its caption."""
+    """Holds a table, its caption, and the notes below it."""
 
     columns: Sequence[Column]
     caption: str
+    notes: str = ""
 
 
 def ablation_table(study: StudyResult) -> PaperTable:
     """Return the table with a row per arm: its components, its accuracy and its costs."""
     components = _component_columns(study)
-    names = Column("Method", [Cell(titles.arm_title(arm.name)) for arm in study.arms], "text")
-    only_repeat_values = all("=" in part for arm in study.arms for part in arm.name.split(", "))
-    lead = components if components and only_repeat_values else [names, *components]
+    names = Column("Method", [Cell(arm.title) for arm in study.arms], "text")
+    rows = list(zip(*(column.cells for column in components), strict=True))
+    are_told_apart = len(set(rows)) == len(study.arms)
+    lead = components if study.info.names_are_generated and are_told_apart else [names, *components]
     metrics = [
         Column(title, [_metric_cell(arm, key) for arm in study.arms], unit="%") for key, title in METRICS.items()
     ]
@@ -75,8 +77,10 @@ def ablation_table(study: StudyResult) -> PaperTable:
         cost_column("GFLOPs", lambda cost: _three_digits(cost.gflops)),
         cost_column("FPS", lambda cost: f"{1000 / cost.ms:.0f}" if cost.ms < 100 else f"{1000 / cost.ms:.2g}"),
     ]
+    spread = "Mean ± standard deviation" if any(arm.sd() is not None for arm in study.arms) else "Results"
+    caption = f"{spread} at the last epoch, {wording.scored_on(study)}."
     has_ticks = any(column.kind == "tick" for column in components)
-    return PaperTable([*lead, *metrics, *costs], _ablation_caption(study, has_ticks))
+    return PaperTable([*lead, *metrics, *costs], caption, _ablation_notes(study, has_ticks))
 
 
 def _three_digits(value: float) -> str:
@@ -96,7 +100,7 @@ def _component_columns(study: StudyResult) -> list[Column]:
     if any(len(factor.keys) > MOST_KEYS_IN_A_COMPONENT for factor in factors):
         return []
     columns = [column for factor in factors for column in _factor_columns(factor, len(factors) == 1)]
-    names = [titles.arm_title(arm.name) for arm in study.arms]
+    names = [arm.title for arm in study.arms]
     columns = [column for column in columns if [cell.text for cell in column.cells] != names]
     return columns if len(columns) <= MOST_COMPONENTS else []
 
@@ -123,10 +127,8 @@ def _factor_columns(factor: Factor, is_alone: bool) -> list[Column]:
     ]
 
 
-def _ablation_caption(study: StudyResult, has_ticks: bool) -> str:
-    has_spread = any(arm.sd() is not None for arm in study.arms)
-    spread = "Mean ± standard deviation" if has_spread else "Results"
-    sentences = [f"{spread} at the last epoch, {wording.scored_on(study)}.", wording.conditions(study)]
+def _ablation_notes(study: StudyResult, has_ticks: bool) -> str:
+    sentences = [wording.conditions(study)]
     if has_ticks:
         first = listed([titles.level_title(factor, 0) for factor in study.design.factors])
         sentences.append(f"A tick marks a change from the first row, which has {first}.")
@@ -137,7 +139,7 @@ def _ablation_caption(study: StudyResult, has_ticks: bool) -> str:
 
 
 def _marks_legend(study: StudyResult) -> list[str]:
-    baseline = "the first row" if study.baseline is study.arms[0] else titles.arm_title(study.baseline.name)
+    baseline = "the first row" if study.baseline is study.arms[0] else study.baseline.title
     over_views = "" if study.basis is Basis.PLAIN else f", on mAP50-95 averaged over {study.basis.value}"
     test = f"paired test at the 5% level{over_views}"
     meanings = [
@@ -159,7 +161,7 @@ def class_table(study: StudyResult) -> PaperTable:
     """Return the table of each arm's AP50 and AP on each class. The longer of the two lists gives the rows."""
     class_ids = study.scored_classes
     class_names = [study.info.dataset.names[class_id] for class_id in class_ids]
-    arm_names = [titles.arm_title(arm.name) for arm in study.arms]
+    arm_names = [arm.title for arm in study.arms]
     class_count = len(study.info.dataset.names)
     means = {
         key: np.array([arm.class_means(key, class_count)[class_ids] for arm in study.arms]) for key in ("AP50", "AP")
@@ -173,7 +175,5 @@ def class_table(study: StudyResult) -> PaperTable:
         for title, values in means.items():
             cells = [Cell(MISSING if np.isnan(value) else wording.points(value)) for value in values[:, index]]
             columns.append(Column(title, cells, group=group))
-    caption = (
-        f"AP50 and AP (IoU 0.50 to 0.95) by class in percent, {wording.scored_on(study)}. These means are not tested."
-    )
-    return PaperTable(columns, " ".join([caption, *wording.provenance(study)]))
+    caption = f"AP50 and AP (IoU 0.50 to 0.95) by class in percent, {wording.scored_on(study)}."
+    return PaperTable(columns, caption, " ".join(["These means are not tested.", *wording.provenance(study)]))

@@ -20,6 +20,7 @@ from ioulab.study.design import Design
 from ioulab.study.looks import Looks
 from ioulab.study.report.costs import Cost, measure_costs, unbeaten
 from ioulab.study.report.effects import Effect, main_effects
+from ioulab.study.report.titles import arm_titles
 from ioulab.study.report.verdicts import Difference, Judge, Verdict
 from ioulab.study.rounds import Outcome
 from ioulab.study.score import Basis, Score
@@ -41,6 +42,7 @@ class StudyInfo:
     split: str
     seeds: list[int]  # of the arm that has the most
     seeds_are_automatic: bool
+    names_are_generated: bool  # by --vary, so they only repeat the arms' values
     max_seeds: int
     margin: float
     command: str  # that repeats the study
@@ -80,6 +82,7 @@ class ArmResult:
     """Holds one arm's runs and their scores. A metric's `key` is 'P', 'R' or COCO's, in which 'AP' is mAP50-95."""
 
     arm: Arm
+    title: str  # its name as a paper prints it
     spec: RunSpec  # of its first seed, with the box gain that it was trained with
     values: ArmValues
     runs: list[Path]  # seed by seed
@@ -176,9 +179,12 @@ class StudyResult:
         plain_judge = Judge(Basis.PLAIN.by_arm(outcome.scores), outcome.looks, info.margin)
         arms = []
         specs = [tasks[0].spec for tasks in outcome.tasks]
+        design = Design.of(given, specs, values)
+        titles = arm_titles([arm.name for arm in given], design, info.names_are_generated)
         for index, (arm, caution) in enumerate(zip(given, cautions(values), strict=True)):
             result = ArmResult(
                 arm=replace(arm, hyp=specs[index].hyp),
+                title=titles[index],
                 spec=specs[index],
                 values=values[index],
                 runs=[folder / task.folder.relative_to(folder.absolute()) for task in outcome.tasks[index]],
@@ -194,7 +200,6 @@ class StudyResult:
         weights = [arm.usable_weights for arm in arms]
         costs = measure_costs(folder, specs, weights, info.dataset.splits[info.split], info.local_device)
         arms = [replace(arm, cost=cost) for arm, cost in zip(arms, costs, strict=True)]
-        design = Design.of(given, specs, values)
         effects = main_effects(design, judge)
         choice = None if judge.choice is None else arms[judge.choice]
         return cls(folder, info, arms, basis, outcome.looks, design, effects, choice, judge.bound, judge.has_learnt)

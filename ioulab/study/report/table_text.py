@@ -23,7 +23,7 @@ def markdown(table: PaperTable) -> str:
     )
     alignments = [ALIGNMENTS[column.kind] for column in table.columns]
     body = tabulate(rows, header, "pipe", colalign=alignments, disable_numparse=True)
-    return f"{body}\n\n{_markdown_text(table.caption)}\n"
+    return f"{body}\n\n{_markdown_text(table.caption)} {_markdown_text(table.notes)}\n"
 
 
 def _markdown_cell(cell: Cell, column: Column) -> str:

@@ -2,12 +2,13 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ioulab.errors import IoULabError
 from ioulab.study.arm_diff import SCRATCH
-from ioulab.study.design import Factor
+from ioulab.study.design import Design, Factor
 from ioulab.utils.box_loss_names import parse_mix
 from ioulab.utils.iou import BOX_LOSSES
 
@@ -54,7 +55,19 @@ def _model_word(word: str) -> str:
 
 def arm_title(name: str) -> str:
     """Spell the box losses and the models in an arm's name."""
-    return ", ".join(map(_part_title, name.split(", ")))
+    return "/".join(map(_part_title, name.split("/")))
+
+
+def arm_titles(names: Sequence[str], design: Design, are_generated: bool) -> list[str]:
+    """Return each arm's name for a paper. Names that --vary made up give way to the arms' levels."""
+    if are_generated and all(len(factor.keys) == 1 for factor in design.factors):
+        by_levels = [
+            ", ".join(level_title(factor, factor.level_of_arm[arm]) for factor in design.factors)
+            for arm in range(len(names))
+        ]
+        if len(set(by_levels)) == len(names):
+            return by_levels
+    return list(map(arm_title, names))
 
 
 def _part_title(part: str) -> str:
@@ -101,6 +114,6 @@ def _standalone(key: str, value: Any) -> str:
         return "from scratch" if value == SCRATCH else shown
     if isinstance(value, bool):
         return key if value else f"no {key}"
-    patterns = {"imgsz": "{} px", "epochs": "{} epochs", "fraction": "{} of the data", "loss": "{} loss"}
+    patterns = {"imgsz": "{} px", "epochs": "{} epochs", "fraction": "{} data", "loss": "{} loss"}
     patterns |= dict.fromkeys(("cfg", "box_loss", "optimizer"), "{}")
     return patterns[key].format(shown) if key in patterns else f"{key} {shown}"

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from ioulab.imaging.charts import INK, as_text
 from ioulab.study.report.chart_style import SMALL_FONT_SIZE, ArmStyle, column_figure, with_legend
 from ioulab.study.report.result import StudyResult
-from ioulab.study.report.titles import arm_title, level_title
+from ioulab.study.report.titles import level_title
 from ioulab.study.report.verdicts import UNDECIDED, Difference, Verdict
 from ioulab.study.report.wording import POINTS
 from ioulab.study.score import Basis
@@ -27,7 +27,7 @@ MEAN = Line2D([], [], color=INK, marker="D", markersize=5, linewidth=1.8, marker
 def differences(study: StudyResult) -> Figure:
     """Plot each arm's difference from the baseline, with its two intervals. This is the main chart."""
     styles = [ArmStyle(arm, index) for index, arm in enumerate(study.arms) if arm.comparison]
-    against = as_text(arm_title(study.baseline.name))
+    against = as_text(study.baseline.title)
     figure, axes = _interval_figure(study, len(styles), f"mAP50-95 points against\n{against}")
     for row, (style, (arm, comparison)) in enumerate(zip(styles, study.compared, strict=True)):
         _plot_interval(axes, row, comparison.difference, style.colour)

@@ -197,7 +197,7 @@ def seed_counts(study: StudyResult) -> str:
 
 def conditions(study: StudyResult) -> str:
     """Say in one sentence how the arms were trained."""
-    models = " or ".join(dict.fromkeys(map(model_of, study.arms)))
+    models = " or ".join(dict.fromkeys(map(_model, study.arms)))
     recipes = listed(list(dict.fromkeys(arm.arm.hyp.recipe.recipe for arm in study.arms)))
     length = training_length([arm.spec for arm in study.arms])
     shares = sorted({arm.spec.settings.fraction for arm in study.arms})
@@ -208,7 +208,7 @@ def conditions(study: StudyResult) -> str:
     return f"Model {models}, recipe {recipes}, {length}{share}, batch {study.info.settings.batch_size}{tuned}."
 
 
-def model_of(arm: ArmResult) -> str:
+def _model(arm: ArmResult) -> str:
     """Name an arm's network, and the weights that it starts from."""
     model = model_title(Path(arm.spec.settings.cfg).name)
     weights = Path(arm.spec.settings.weights).name
