@@ -76,7 +76,7 @@ def test_the_getting_started_page_works_from_the_wheel(cli, installed, demo_weig
     pixels = read_image(val_images / "val0000.jpg")
     with contextlib.closing(VideoWriter(Path("clip.mp4"), size_of(pixels), USUAL_RATE)) as video:
         video.write(pixels, 0)
-    shorter = {"320": "128", "10": "1", "3": "2"}
+    shorter = {"320": "128", "10": "1", "3": "2", "imgsz=192,320": "imgsz=64,96"}
     for words in commands_of(ROOT / "docs/getting-started.md"):
         installed(*(shorter.get(word, word) for word in words))
     assert Path("runs/compare/exp/report.html").exists()
