@@ -14,6 +14,7 @@ from ioulab.config.options.validation import ValOptions
 from ioulab.errors import IoULabError, memory_advice
 from ioulab.schema import from_keywords
 from ioulab.system.printing import printed_in_notebook
+from ioulab.system.shell import module_command
 
 if TYPE_CHECKING:
     from ioulab.evaluation.job import Validation
@@ -88,5 +89,10 @@ def val(weights: Any = None, **options: Any) -> Validation | list[Validation]:
 
     checked = from_keywords(ValOptions, {"weights": weights, **options})
     with printed_in_notebook(), memory_advice(checked):
-        results = run_validation(checked)
+        if checked.report:
+            from ioulab.diagnosis.job import run_diagnosis
+
+            results = run_diagnosis(checked, module_command)
+        else:
+            results = run_validation(checked)
     return results if isinstance(weights, list | tuple) else results[0]

@@ -108,6 +108,21 @@ def test_val_with_onnx(run, weights, lamps):
     assert json.loads(Path("runs/val/exp/metrics.json").read_text())["AP"] == pytest.approx(1)
 
 
+def test_the_report_of_a_perfect_export_finds_nothing_and_says_what_it_lacks(run, weights, lamps):
+    printed = run("val", "--weights", weights, "--data", lamps, "--report")
+    assert "No one cause stands out" in Path("runs/val/exp/report.html").read_text(encoding="utf-8")
+    assert "\n1. " not in printed
+    assert "other image sizes, as this export takes only one size" in printed
+    assert "as an export does not tell how it was trained" in printed
+
+
+def test_the_label_audit_with_onnx(run, weights, lamps):
+    Path("labels/3.txt").write_text("")
+    run("check", lamps, "--weights", weights)
+    (row,) = csv.DictReader(Path("runs/check/exp/suspects.csv").read_text().splitlines())
+    assert (Path(row["label_file"]).name, row["kind"], row["model_x1"]) == ("3.txt", "missing", "32.0")
+
+
 @pytest.mark.parametrize("title", [b"tea", b"t\xe9a"], ids=["plain", "a tag that is not UTF-8"])
 def test_detect_reads_and_writes_a_video(run, weights, title):
     with av.open("clip.mp4", "w") as container:

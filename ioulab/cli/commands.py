@@ -75,8 +75,9 @@ def _train_once(options: TrainOptions, invocation: Invocation, dist: "DistContex
         result = run.train()
     log.info("\nTry next:")
     skip_bad = ("--skip-bad",) if run.settings.skip_bad else ()
-    log.info("  %s", invocation.command("val", "--weights", result.best, *plugins, *skip_bad))
     log.info("  %s", invocation.command("detect", "--weights", result.best, "--source", result.sample_source, *plugins))
+    log.info("To see what limits this model:")
+    log.info("  %s", invocation.command("val", "--weights", result.best, "--report", *plugins, *skip_bad))
 
 
 def _suggest_fine_tuning(options: TrainOptions, invocation: Invocation) -> None:
@@ -117,6 +118,29 @@ def _compare(options: CompareOptions, invocation: Invocation) -> None:
         log.info("\n%s is a run of %s. To export it:\n  %s", WINNER, printable(result.choice.name), export)
 
 
+def _val(options: ValOptions, invocation: Invocation) -> None:
+    if options.report:
+        from ioulab.diagnosis.job import run_diagnosis
+
+        run_diagnosis(options, invocation.command)
+    else:
+        from ioulab.evaluation.job import run_validation
+
+        run_validation(options)
+
+
+def _check(options: CheckOptions, _invocation: Invocation) -> None:
+    load_plugins(options.plugin)
+    if options.weights:
+        from ioulab.audit.job import run_audit
+
+        run_audit(options, options.weights)
+    else:
+        from ioulab.datasets.check import run_check
+
+        run_check(options)
+
+
 def _evolve(options: TrainOptions, trials: int, invocation: Invocation) -> None:
     from ioulab.search.job import Search
 
@@ -144,9 +168,7 @@ def _plugin_flags(options: ModelOptions) -> tuple[object, ...]:
 
 COMMANDS = {
     "train": Command("Train a detector with the loss that a hyp file names.", TrainOptions, _train),
-    "val": Command(
-        "Score checkpoints and exports with COCO's mAP.", ValOptions, _job("evaluation.job", "run_validation")
-    ),
+    "val": Command("Score checkpoints and exports with COCO's mAP, and say what limits one.", ValOptions, _val),
     "detect": Command(
         "Find objects in images, videos and streams.", DetectOptions, _job("inference.job", "run_detection")
     ),
@@ -157,8 +179,6 @@ COMMANDS = {
     "simulate": Command(
         "Show how box losses move a box to its target.", SimulateOptions, _job("simulation.job", "run_simulation")
     ),
-    "check": Command(
-        "Report a dataset's faults, counts and box sizes.", CheckOptions, _job("datasets.check", "run_check")
-    ),
+    "check": Command("Report a dataset's faults, counts, box sizes and suspect labels.", CheckOptions, _check),
     "convert": Command("Write a dataset as COCO or YOLO.", ConvertOptions, _job("datasets.convert", "run_conversion")),
 }

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from ioulab.system.shell import as_typed, shell_line
+
+LAUNCHERS = ("train", "val", "detect", "compare", "export")  # the commands that have a script in a checkout
 
 
 @dataclass(frozen=True)
@@ -22,20 +23,17 @@ class Invocation:
     @classmethod
     def of_process(cls, arguments: Sequence[str], by_launcher: bool) -> Invocation:
         """Read the invocation of this process. `by_launcher` says that a script such as train.py started it."""
-        python = _as_typed(sys.orig_argv[0])
+        python = as_typed(sys.orig_argv[0])
         script = Path(sys.argv[0])
         if by_launcher:
             return cls((python,), tuple(arguments), script.parent)
-        prefix = (python, "-m", "ioulab") if script.name == "__main__.py" else (_as_typed(sys.argv[0]),)
+        prefix = (python, "-m", "ioulab") if script.name == "__main__.py" else (as_typed(sys.argv[0]),)
         return cls(prefix, tuple(arguments))
 
     def command(self, name: str, *arguments: object) -> str:
         """Return a command line in the same style, quoted for this system's shell."""
-        command = str(self.launchers / f"{name}.py") if self.launchers else name
-        words = [*self.prefix, command, *map(str, arguments)]
-        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
-
-
-def _as_typed(program: str) -> str:
-    """Return the program's bare name if its folder is on the PATH, or else its path."""
-    return Path(program).name if str(Path(program).parent) in os.get_exec_path() else program
+        if self.launchers is None:
+            return shell_line([*self.prefix, name, *arguments])
+        if name in LAUNCHERS:
+            return shell_line([*self.prefix, self.launchers / f"{name}.py", *arguments])
+        return shell_line([*self.prefix, "-m", "ioulab", name, *arguments])

@@ -29,37 +29,57 @@ from ioulab.utils.loss_settings import LossSettings
 
 log = logging.getLogger(__name__)
 SHEET = "samples.jpg"
+USUAL_IMAGE_SIZE = 640
 PERCENTILES = {"min": 0, "5%": 5, "median": 50, "95%": 95, "max": 100}
 
 
 def run_check(options: CheckOptions) -> None:
     """Log the dataset's statistics, repairs and faults, and draw some of its images. Raise if it has faults."""
-    spec = read_model_spec(options.cfg)
-    scan_report = ScanReport()
-    dataset = load_all_splits(options.data, scan_report)
-    dataset = _without_undecodable_images(dataset, scan_report)
-    log.info("%s: %s", dataset.source, counted(len(dataset.names), "class", "classes"))
-    labelled = [record for records in dataset.splits.values() for record in records if not record.ignored.all()]
-    if len(labelled) > 1 and "train" in dataset.splits and "val" not in dataset.splits:
-        dataset = with_held_out_val(dataset)
-    note_leaks(dataset.splits, scan_report)
+    check = DatasetCheck(options)
+    check.describe(InputGeometry.square(options.imgsz or USUAL_IMAGE_SIZE))
+    check.conclude()
 
-    _log_counts(dataset)
-    if labelled:
-        box_sizes = ImageCache(labelled, InputGeometry.square(options.imgsz)).box_sizes()
-        _log_box_sizes(box_sizes, options.imgsz)
-        _log_anchor_fit(box_sizes, spec)
-        sheet = make_run_folder(options.project, options.name, options.exist_ok, [SHEET]) / SHEET
-        _draw_sheet(sheet, labelled, dataset.names)
-        log.info("Images with their boxes: %s", sheet)
 
-    scan_report.log_repairs(limit=None)
-    if faults := scan_report.all_faults():
-        log.info("\nFaults:%s", indented_list(faults))
-        raise IoULabError(f"{counted(len(faults), 'fault')}. Fix them, or train with --skip-bad.")
-    if not labelled:
-        raise IoULabError("no labels: none of the images has a box.")
-    log.info("No faults.")
+class DatasetCheck:
+    """This reads a dataset and decodes its images. Its `dataset` lacks the images that have faults."""
+
+    def __init__(self, options: CheckOptions) -> None:
+        self._options = options
+        self._spec = read_model_spec(options.cfg)
+        self._scan_report = ScanReport(keeps_sources=options.weights is not None)
+        dataset = load_all_splits(options.data, self._scan_report)
+        self.dataset = _without_undecodable_images(dataset, self._scan_report)
+        records = (record for records in self.dataset.splits.values() for record in records)
+        self._labelled = [record for record in records if not record.ignored.all()]
+
+    def describe(self, geometry: InputGeometry) -> Path | None:
+        """Log the statistics, and draw some images into a new results folder. With no labels there is no folder."""
+        dataset = self.dataset
+        options = self._options
+        log.info("%s: %s", dataset.source, counted(len(dataset.names), "class", "classes"))
+        if len(self._labelled) > 1 and "train" in dataset.splits and "val" not in dataset.splits:
+            dataset = with_held_out_val(dataset)
+        note_leaks(dataset.splits, self._scan_report)
+        _log_counts(dataset)
+        if not self._labelled:
+            return None
+        box_sizes = ImageCache(self._labelled, geometry).box_sizes()
+        _log_box_sizes(box_sizes, max(geometry.frame))
+        _log_anchor_fit(box_sizes, self._spec)
+        folder = make_run_folder(options.project, options.name, options.exist_ok, [SHEET])
+        _draw_sheet(folder / SHEET, self._labelled, dataset.names)
+        log.info("Images with their boxes: %s", folder / SHEET)
+        return folder
+
+    def conclude(self) -> None:
+        """Log the repairs and the faults. Raise if there are faults, or no labels."""
+        self._scan_report.log_repairs(limit=None)
+        if faults := self._scan_report.all_faults():
+            log.info("\nFaults:%s", indented_list(faults))
+            raise IoULabError(f"{counted(len(faults), 'fault')}. Fix them, or train with --skip-bad.")
+        if not self._labelled:
+            raise IoULabError("no labels: none of the images has a box.")
+        log.info("No faults.")
 
 
 def _without_undecodable_images(dataset: Dataset, scan_report: ScanReport) -> Dataset:

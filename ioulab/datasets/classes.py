@@ -83,8 +83,12 @@ def _with_regions_for_each_class(record: Record, class_count: int) -> Record:
     objects = np.flatnonzero(~is_region)
     regions = np.flatnonzero(is_region)
     rows = np.concatenate((objects, regions.repeat(class_count)))
+    source = record.source
+    if source:
+        source = source._replace(locations=tuple(source.locations[row] for row in rows))
     return dataclasses.replace(
         record,
+        source=source,
         boxes=record.boxes[rows],
         classes=np.concatenate((record.classes[objects], np.tile(np.arange(class_count), len(regions)))),
         ignored=(record.ignored | is_region)[rows],

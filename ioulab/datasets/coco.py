@@ -62,7 +62,10 @@ def _read(path: Path, image_folders: list[Path], scan_report: ScanReport) -> Rec
     class_ids = {str(category["id"]): class_id for class_id, category in enumerate(categories)}
     annotations_by_image = defaultdict(list)
     for number, annotation in enumerate(document["annotations"], 1):
-        annotations_by_image[str(annotation["image_id"])].append((f"{path}, annotation {number}", annotation))
+        location = f"{path}, annotation {number}"
+        if scan_report.keeps_sources and "id" in annotation:
+            location += f" (id {annotation['id']})"
+        annotations_by_image[str(annotation["image_id"])].append((location, annotation))
 
     records = []
     for entry in progress(document["images"], "Reading labels"):
@@ -76,7 +79,7 @@ def _read(path: Path, image_folders: list[Path], scan_report: ScanReport) -> Rec
             for box_location, annotation in annotations:
                 with scan_report.catching(image):
                     boxes.append(_box(annotation, class_ids, box_location))
-            records.append(make_record(image, header, boxes, scan_report, entry["id"]))
+            records.append(make_record(image, header, boxes, scan_report, entry["id"], label_file=path))
 
     for image_id, annotations in annotations_by_image.items():  # no image took these
         location, _ = annotations[0]

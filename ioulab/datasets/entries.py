@@ -41,5 +41,5 @@ def read_entries(
             with scan_report.catching(image):
                 header = read_header(image)
                 boxes = read_boxes(entry, image, header.size, context)
-                records.append(make_record(image, header, boxes, scan_report))
+                records.append(make_record(image, header, boxes, scan_report, label_file=path))
     return RecordGroup(records, path, tuple(context.class_ids))

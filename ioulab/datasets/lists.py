@@ -70,7 +70,7 @@ def read_keras(list_file: Path, context: ReadContext) -> RecordGroup:
                 scan_report.faults[image].append(fault)
             seen.add(image)
             boxes = [_keras_box(text, context.class_count, location) for text in (match["boxes"] or "").split()]
-            records.append(make_record(image, read_header(image), boxes, scan_report))
+            records.append(make_record(image, read_header(image), boxes, scan_report, label_file=list_file))
     return RecordGroup(records, list_file)
 
 

@@ -75,7 +75,7 @@ def scan(images: Sequence[Path], labels: ImageLabels, context: ReadContext) -> l
     rows = zip(images, labels.files, labels.other_files, strict=True)
     remaining = iter(progress(rows, "Reading labels", len(images)))
     while chunk := list(islice(remaining, IMAGES_AT_ONCE)):
-        if label_format.read_in_bulk:
+        if label_format.read_in_bulk and not context.scan_report.keeps_sources:
             in_bulk = label_format.read_in_bulk([(image, label) for image, label, _ in chunk], context.class_count)
         else:
             in_bulk = [None] * len(chunk)
@@ -104,5 +104,5 @@ def _read_record(
         else:
             context.scan_report.note("Images with no label file count as background", image)
             boxes = []
-        return make_record(image, header, boxes, context.scan_report)
+        return make_record(image, header, boxes, context.scan_report, label_file=Path(label) if label else None)
     return None

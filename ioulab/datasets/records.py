@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,13 @@ from ioulab.utils.boxes import Flags, Floats, Ints, Size
 SPLITS = ("train", "val", "test")
 CLASS_LIMIT = 20_000
 ANY_CLASS = "__ignore__"  # a reader's name for a region that is ignored for every class; it is labelme's too
+
+
+class LabelSource(NamedTuple):
+    """This says where an image's labels are written."""
+
+    file: Path | None  # None for an image that has no label file
+    locations: tuple[str, ...]  # of each box: the file, and the line or entry in it
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +41,7 @@ class Record:
     file_bytes: int = 0
     tail_crc: int = 0  # see `ImageHeader`
     change_time: int = 0
+    source: LabelSource | None = None  # only if the scan was asked to keep it: see `ScanReport`
 
     def objects(self) -> tuple[Floats, Ints]:
         """Return the boxes and classes that are not ignored."""

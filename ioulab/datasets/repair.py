@@ -1,5 +1,6 @@
 """The checks and repairs that every format's images and boxes go through."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from ioulab.datasets.documents import LABEL_BYTE_LIMIT
 from ioulab.datasets.headers import ImageHeader
 from ioulab.datasets.paths import numbered_lines
-from ioulab.datasets.records import ObjectTable, Record
+from ioulab.datasets.records import LabelSource, ObjectTable, Record
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.errors import IoULabError
 from ioulab.schema import TRUTH
@@ -101,11 +102,13 @@ def make_record(
     boxes: Sequence[RawBox],
     scan_report: ScanReport,
     image_id: int | str | None = None,
+    label_file: Path | None = None,
 ) -> Record:
     """Return the image's record. Boxes are clipped, empty and duplicate ones are dropped, and faults are noted."""
     if len(boxes) > BOX_LIMIT:
         raise too_many_boxes(boxes[BOX_LIMIT].location)
     rows: dict[tuple[object, ...], tuple[float, ...]] = {}
+    locations = []
     for box in boxes:
         try:
             corners = _clipped(box, header.size, scan_report)
@@ -123,8 +126,12 @@ def make_record(
             left, top, right, bottom = corners
             area = box.area if box.area > 0 else (right - left) * (bottom - top)
             rows[content] = (*corners, box.class_id, box.ignored or box.crowd, box.crowd, area)
+            locations.append(box.location)
     table = ObjectTable(np.array(list(rows.values()), float).reshape(-1, ObjectTable.COLUMNS))
-    return table.record(image, header, slice(None), image_id)
+    record = table.record(image, header, slice(None), image_id)
+    if scan_report.keeps_sources:
+        return dataclasses.replace(record, source=LabelSource(label_file, tuple(locations)))
+    return record
 
 
 def _clipped(box: RawBox, size: Size, scan_report: ScanReport) -> Corners | None:

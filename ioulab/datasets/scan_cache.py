@@ -45,6 +45,8 @@ def read_with_cache(
     The result of `read` must depend only on the `settings`, the `files` and the images. `images` is None if only
     reading the files tells which images there are.
     """
+    if scan_report.keeps_sources:
+        return read(scan_report)
     key = repr((__version__, SCAN_FORMAT, str(origin.absolute()), str(origin), settings))
     path = cache_folder() / "labels" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.npz"
     start_time = time.time_ns()

@@ -14,9 +14,13 @@ LOCATIONS_SHOWN = 3
 
 
 class ScanReport:
-    """This collects faults and repairs, so that one scan can report all of them."""
+    """This collects faults and repairs, so that one scan can report all of them.
 
-    def __init__(self) -> None:
+    With `keeps_sources`, each record also says where its labels are written. Such a scan takes no cache or fast path.
+    """
+
+    def __init__(self, keeps_sources: bool = False) -> None:
+        self.keeps_sources = keeps_sources
         self.faults: defaultdict[Path, list[str]] = defaultdict(list)  # the messages, by image
         self.repairs: defaultdict[str, list[str]] = defaultdict(list)  # the locations, by what was done
 

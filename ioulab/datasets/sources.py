@@ -184,7 +184,7 @@ class SourceReader:
         """Read an annotation file with a report of its own, as it may turn out to be about other images."""
         file_format = annotation_file_format(path)
         assert file_format
-        own_report = ScanReport()
+        own_report = ScanReport(self.scan_report.keeps_sources)
         return file_format, file_format.read(path, self._context(own_report)), own_report
 
     def _context(self, scan_report: ScanReport, image_folder: Path | None = None) -> ReadContext:

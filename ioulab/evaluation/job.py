@@ -3,7 +3,7 @@
 import dataclasses
 import glob
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +35,8 @@ from ioulab.utils.boxes import Floats
 
 log = logging.getLogger(__name__)
 THRESHOLDS_FILE = "thresholds.yaml"
+REPORT = "report.html"
+REPORT_HYP = "hyp.yaml"  # for the commands in the report
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Validation:
     resampled: Floats | None = None  # mAP50-95 on resampled images, if there are other models to compare with
     thresholds: Path | None = None  # the file that was written, or that the thresholds came from
     at_thresholds: list[dict[str, Any]] | None = None  # what detection gives with it: for all classes, then for each
+    report: Path | None = None  # the page of --report
+    findings: list[dict[str, Any]] | None = None  # what that page opens with
 
     def __repr__(self) -> str:
         return f"<Validation: mAP50-95 {self.metrics.coco['AP']:.3f}, {self.weights}>"
@@ -64,7 +68,26 @@ class Validation:
         }
         if self.at_thresholds:
             details["at_thresholds"] = self.at_thresholds
+        if self.findings:
+            details["findings"] = self.findings
         return self.metrics.to_dict() | details
+
+
+class Scored(NamedTuple):
+    """This is a model that has just been scored, with all that it takes to run it again."""
+
+    model: LoadedModel
+    predictor: Predictor
+    class_map: dict[int, int]
+    dataset: Dataset
+    split: str
+    matching: Matching
+    metrics: Metrics
+    batch_size: int | None
+    workers: int
+
+
+Examiner = Callable[[Scored, Validation, Ledger], Validation]  # it may write files, and adds to the result
 
 
 class _ModelToScore(NamedTuple):
@@ -74,8 +97,11 @@ class _ModelToScore(NamedTuple):
     point: OperatingPoint | None  # of the file that --conf names, or that an export remembers
 
 
-def run_validation(options: ValOptions) -> list[Validation]:
-    """Score each model or results file on one split, save the results, and return them."""
+def run_validation(options: ValOptions, examine: Examiner | None = None) -> list[Validation]:
+    """Score each model or results file on one split, save the results, and return them.
+
+    `examine` writes --report, which is made of more than scoring and so lies higher in the import order.
+    """
     load_plugins(options.plugin)
     paths = list(options.weights or (latest_weights(),))
     files = {path: read_results(path) for path in paths if is_results_file(path)}
@@ -100,7 +126,7 @@ def run_validation(options: ValOptions) -> list[Validation]:
     subfolders = _subfolders(paths)
     _reserve_outputs(ledger, subfolders, dataset, options)
     results = [
-        _validate(entry, dataset, options, ledger, subfolder)
+        _validate(entry, dataset, options, ledger, subfolder, examine)
         for entry, subfolder in zip(to_score, subfolders, strict=True)
     ]
     if len(results) > 1:
@@ -215,6 +241,8 @@ def _reserve_outputs(ledger: Ledger, subfolders: list[str], dataset: Dataset, op
         ledger.check(subfolder + label for subfolder in subfolders for label in labels)
     if _target(options):  # people edit this file, so it is never reserved
         ledger.check(subfolder + THRESHOLDS_FILE for subfolder in subfolders)
+    if options.report:
+        ledger.check([REPORT, REPORT_HYP])
     names = ["metrics.json"]
     if options.save_json:
         names.append("predictions.json")
@@ -229,7 +257,12 @@ def _label_names(records: Sequence[Record]) -> list[str]:
 
 
 def _validate(
-    entry: _ModelToScore | PlacedResults, dataset: Dataset, options: ValOptions, ledger: Ledger, subfolder: str
+    entry: _ModelToScore | PlacedResults,
+    dataset: Dataset,
+    options: ValOptions,
+    ledger: Ledger,
+    subfolder: str,
+    examine: Examiner | None,
 ) -> Validation:
     """Score one model or results file, log its table, and save its files. Only one of several has a subfolder."""
     folder = ledger.folder / subfolder
@@ -238,6 +271,10 @@ def _validate(
     else:
         matching, result = _score_model(entry, dataset, options, folder)
         result = _with_thresholds(result, entry, dataset, options, ledger, subfolder)
+        if examine:
+            model, predictor, class_map, _ = entry
+            scoring = (dataset, _split(options), matching, result.metrics, options.batch_size, _workers(options))
+            result = examine(Scored(model, predictor, class_map, *scoring), result, ledger)
     if subfolder:
         result = dataclasses.replace(result, resampled=resampled_ap(list(matching.rankings())))
     _save(result, matching, dataset, options)

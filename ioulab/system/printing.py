@@ -46,6 +46,17 @@ def printed_in_notebook() -> Iterator[None]:
         log.propagate = propagate
 
 
+@contextlib.contextmanager
+def unlogged() -> Iterator[None]:
+    """Drop the block's messages, except errors."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def _is_logging_configured() -> bool:
     """Tell whether the user has chosen both which messages to keep and where they go."""
     has_chosen_level = log.level != logging.NOTSET or log.isEnabledFor(logging.INFO)

@@ -15,19 +15,33 @@ from ioulab.config.options.common import (
     IMAGE_SIZE,
     SKIP_BAD_HELP,
     FolderOptions,
+    ModelOptions,
+    parse_tile,
 )
 from ioulab.errors import IoULabError, SettingError
 from ioulab.schema import Settings, setting
 
 
 @dataclass(frozen=True)
-class CheckOptions(FolderOptions):
+class CheckOptions(FolderOptions, ModelOptions):
     """Holds the options of check."""
 
     data: Path = setting(None, DATA_HELP, positional=True)
-    imgsz: int = setting(640, "the training image size, at which boxes are measured", **IMAGE_SIZE)
+    weights: Path | None = setting(None, "a trained checkpoint or an export, with which to find the wrong labels")
+    imgsz: int | None = setting(
+        None, "the training image size, at which boxes are measured; default: that of --weights, or 640", **IMAGE_SIZE
+    )
+    tile: int | None = setting(
+        None, "run --weights on tiles of this size, or 0 for no tiles; default: as in training", parse=parse_tile
+    )
     cfg: Path = setting(DEFAULT_MODEL, "the model yaml whose anchors are checked")
     project: Path = setting(Path("runs/check"), "the parent folder of the results")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("tile", "device"):
+            if getattr(self, key) is not None and self.weights is None:
+                raise SettingError(key, "applies to the model that looks for wrong labels. Add --weights.")
 
 
 def _shares_text(written: object) -> str:

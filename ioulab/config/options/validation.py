@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 VAL_NMS = NmsDefaults(confidence=0.001, iou=0.6, max_detections=300, max_candidates=30_000)  # more for crowded images
 FOR_MODELS = {
     *(entry.key for entry in entries(InferenceOptions)),
-    *("imgsz", "batch_size", "workers", "target_precision", "target_recall"),
+    *("imgsz", "batch_size", "workers", "report", "target_precision", "target_recall"),
 }
 
 
@@ -49,6 +49,7 @@ class ValOptions(FolderOptions, InferenceOptions):
     skip_bad: bool = setting(False, SKIP_BAD_HELP)
     workers: int | None = setting(None, "the number of threads that read images", least=0, most=256)
     verbose: bool = setting(False, "print a row per class even with 50 classes or more")
+    report: bool = setting(False, "say what limits the model and how to test each remedy, and write report.html")
     target_precision: float | None = setting(
         None, "write thresholds.yaml, with which detect has this precision in each class", above=0, most=1
     )
@@ -82,6 +83,10 @@ class ValOptions(FolderOptions, InferenceOptions):
             raise SettingError(thresholds[1], "give only one of a thresholds file, a precision and a recall.")
         if thresholds and self.task == "speed":
             raise SettingError(thresholds[0], "thresholds per class are for scoring. Leave out --task speed.")
+        if self.report and len(self.weights) > 1:
+            raise SettingError("report", "is about one model. Give --weights one file.")
+        if self.report and self.task in ("train", "speed"):
+            raise SettingError("report", "needs images that the model has not trained on. Use --task val or test.")
         self._check_for_results_files(given)
 
     def _check_for_results_files(self, given: dict[str, Any]) -> None:
