@@ -186,6 +186,4 @@ def _number(value: Any, value_type: type, rule: Rule) -> float:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
     return str(value) if isinstance(value, Path) else value

@@ -1,5 +1,6 @@
 """A paper's tables compile at full size whatever they hold, and names are spelt as papers spell them."""
 
+import dataclasses
 import shutil
 import subprocess
 import tempfile
@@ -65,13 +66,16 @@ def test_any_table_fits_a_page_of_one_column_or_two():
         ablation([f"arm {index}" for index in range(100)], []),
         by_class([f"class {index}" for index in range(80)], [*odd_names, *(f"arm {index}" for index in range(30))]),
     ]
-    latex = "".join(map(latex_table, tables))
+    long = ablation([f"arm {index}" for index in range(36)], [])
+    wrapping = Column("Model", [Cell("a name that takes two lines")] * 36, "text")
+    tables.append(dataclasses.replace(long, columns=[long.columns[0], wrapping, *long.columns[1:]]))
+    latex = "".join(latex_table(table, f"table {index}") for index, table in enumerate(tables))
     assert not any(command in latex for command in ("resizebox", "scalebox", "XeLaTeX"))
     compile_latex(latex)
 
 
 def test_letters_that_pdflatex_lacks_are_kept_and_pointed_out():
-    latex = latex_table(ablation(["基线"], []))
+    latex = latex_table(ablation(["基线"], []), "exp")
     assert ("基线 &" in latex, "XeLaTeX" in latex) == (True, True)
     assert latex_text("α-IoU, λ -1") == r"$\alpha$-IoU, $\lambda$ $-$1"  # noqa: RUF001
 
@@ -85,7 +89,7 @@ def test_letters_that_pdflatex_lacks_are_kept_and_pointed_out():
         ("inner_mpdiou", "Inner-MPDIoU"),
         ("shape_iou", "Shape-IoU"),
         ("wiou3", "WIoU v3"),
-        ("0.5*ciou + 0.5*nwd", "CIoU + NWD"),
+        ("ciou + nwd", "CIoU + NWD"),
         ("0.7*ciou + 0.3*nwd", "0.7 CIoU + 0.3 NWD"),
         ("yolo11n-ca/eiou", "YOLO11n-CA/EIoU"),
         ("yolov3-tiny", "YOLOv3-tiny"),

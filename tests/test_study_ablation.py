@@ -88,6 +88,43 @@ def test_the_batch_suits_the_largest_arm_and_a_later_arm_keeps_it_if_it_fits(set
         batches_and_folder(64, 128, batch=8)
 
 
+def test_reordered_arms_keep_their_runs_and_the_table_has_the_values_that_they_trained_with(settings):
+    Path("net.yaml").write_text(
+        MODEL.replace("Conv, [16, 3, 2]], [-1, 1, Conv", "Conv, [16, 3, 2]], [-1, 1, DWConv", 1)
+    )
+    coco, voc = (ioulab.train(name=name, seed=seed, **settings).last for seed, name in enumerate(("coco", "voc")))
+    arms = {"scratch": {}, "a": {"weights": coco}, "b": {"weights": voc, "lr0": 0.001}}
+    first = ioulab.compare(arms=arms, seeds=1, jobs=1, **settings)
+    assert [arm.spec.settings.spares_pretrained for arm in first.arms] == [False, True, True]
+    rows = table(STUDY / "table.csv")
+    assert [row["Weights"] for row in rows] == ["none", "coco/last.pt", "voc/last.pt"]
+    assert (
+        [float(row["lr0"]) for row in rows] == [arm.spec.hyp.recipe.lr0 for arm in first.arms] == [0.02, 0.005, 0.001]
+    )
+    again = ioulab.compare(resume=True, arms=dict(reversed(arms.items())), jobs=1, noplots=True)
+    assert [arm.runs[0].name for arm in again.arms] == [arm.runs[0].name for arm in reversed(first.arms)]
+    with pytest.raises(ioulab.IoULabError, match=r"'scratch' has no weights and no cfg.*last\.pt"):
+        ioulab.compare(vary={"weights": [None, coco]}, **settings | {"cfg": None})
+
+
+def test_a_resumed_study_follows_new_models_new_arms_and_new_classes(settings):
+    Path("free.yaml").write_text(MODEL.replace("[nc, anchors]", "[nc]").replace("anchors:", "#"))
+    first = ioulab.compare(vary={"box_loss": ["ciou", "eiou"]}, seeds=1, jobs=1, **settings | {"cfg": "free.yaml"})
+    second = ioulab.compare(resume=True, cfg="net.yaml", box_loss="ciou", jobs=1, noplots=True)
+    assert [arm.spec.hyp.loss.loss for arm in (*first.arms, *second.arms)] == ["v8", "v8", "v5"]
+    one_class = ioulab.compare(box_loss="ciou", seeds=1, name="exp2", exist_ok=True, single_cls=True, **settings)
+    assert one_class.arms[0].cost.params < second.arms[0].cost.params
+
+
+def test_a_model_with_two_changes_has_both_ticks_and_twins_are_named(settings):
+    for name, channels in (("net-a", 24), ("net-b", 32), ("net-a-b", 40)):
+        Path(f"{name}.yaml").write_text(WIDE.replace("64", str(channels)))
+    arms = {name: {"cfg": f"{name}.yaml"} for name in ("net", "net-a", "net-b", "net-a-b")}
+    ioulab.compare(arms=arms | {"twin": {"cfg": "net.yaml"}}, seeds=1, jobs=1, freeze=1, **settings)
+    assert [row["a"] + row["b"] for row in table(STUDY / "table.csv")] == ["00", "10", "01", "11", "00"]
+    assert re.search("All runs had freeze 1.*net and twin are the same runs", (STUDY / "methods.txt").read_text())
+
+
 @pytest.fixture
 def crossed(cli, settings, monkeypatch):
     """A 2 x 2 study in which the wide network gains 10 points, and EIoU nothing."""

@@ -1,7 +1,9 @@
 """Reading arms from --arms and --vary."""
 
+import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ioulab.cli.flags import flags_for, parse_flags
@@ -78,6 +80,17 @@ def test_a_file_and_a_dict_give_the_same_arms_and_files_are_found_beside_it():
     assert [arm.to_dict() for arm in read_arms(CompareOptions(arms=rows))] == arms[:2]
 
 
+def test_an_arm_takes_anothers_changes_with_a_merge_key():
+    Path("arms.yaml").write_text("a: &a {epochs: 3, lr0: 0.01}\nb: {<<: *a, lr0: 0.02}")
+    assert arms_of("--arms", "arms.yaml")[1] == {"name": "b", "hyp": {"lr0": 0.02}, "options": {"epochs": 3}}
+
+
+def test_numpy_numbers_can_be_stored():
+    options = CompareOptions(arms={"a": {"lr0": np.float32(0.02), "epochs": np.int64(3)}})
+    assert json.dumps(options.to_dict())
+    assert read_arms(options)[0].to_dict() == {"name": "a", "hyp": {"lr0": 0.02}, "options": {"epochs": 3}}
+
+
 def test_a_shared_hyp_file_loses_only_what_an_arm_does_not_read():
     Path("hyp.yaml").write_text("box_loss: nwd\nnwd_pixels: 20\nlr0: 0.03\nmosaic: 0.5")
     arms = arms_of("--hyp", "hyp.yaml", "--vary", "box_loss=nwd,ciou", "optimizer=Muon,SGD")
@@ -103,6 +116,7 @@ def test_an_arm_that_names_its_family_is_not_held_to_the_models():
         (["batch=8,16"], "same for all arms.*--batch-size"),
         (["data=a,b"], "same for all arms"),
         (["box_loss=ciou,xiou"], "--vary: box_loss: unknown box loss"),
+        (["box=0.1,0.2", "--tune-gain"], "--tune-gain chooses"),
         (["nwd_pixels=6,12"], "would change nothing"),
         (["img=64,96", "imgsz=64,96"], "given twice"),
         (["box_loss=iou,giou", "--box-loss", "ciou"], "box_loss: the arms set it already"),
@@ -127,6 +141,7 @@ def test_a_wrong_vary_is_refused(words, message):
         ("b: {seed: 3}", "line 2: b: seed is the same for all arms"),
         ("b: {cfg: [a, b]}", "line 2: b: cfg: expected a file's name"),
         ("b: {cfg: yolo11x-gone.yaml}", "line 2: b: .*not found"),
+        ("b: {cfg: yolo11n.yaml, box: 0.05}", "line 2: b: box: 0.05 suits loss v5"),
         ("b: eiou", "line 2: b: expected an arm's name and its changes"),
         ("a: {epochs: 2}", "line 2: 'a' is given twice"),
     ],

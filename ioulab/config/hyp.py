@@ -217,11 +217,11 @@ def _with_family(values: dict[str, Any], family_of_model: Callable[[], str] | No
     family = family_of_model()
     if family == LossSettings.loss:
         return values
-    _refuse_gains_for_anchors(values, family)
+    refuse_gains_for_anchors(values, family)
     return {"loss": family, **values}
 
 
-def _refuse_gains_for_anchors(values: Mapping[str, Any], family: str) -> None:
+def refuse_gains_for_anchors(values: Mapping[str, Any], family: str) -> None:
     """Raise if a hyp that names no family has the gains of the family with anchors, which are on another scale."""
     usual_gain = FAMILIES[family].defaults["box"]
     gain = pick(LossSettings, {"box": values.get("box", usual_gain)}).box

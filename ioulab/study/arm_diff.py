@@ -4,51 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ioulab.datasets.records import Dataset
+from ioulab.study.arm_values import ArmValues
 from ioulab.study.arms import OWN_OPTIONS
-from ioulab.system.files import unique_names
-from ioulab.system.tables import counted
 from ioulab.training.spec import RunSpec
 from ioulab.utils.box_loss_names import constant_keys
 from ioulab.utils.families import FAMILY_KEYS, differ_in_box_term_alone
 
-ArmValues = dict[str, Any]  # an arm's value for each option that it may set, and for each hyp key that it reads
-SCRATCH = "none"
 FAMILY_DEFAULTS = {"loss", "box", "obj", "cls", *FAMILY_KEYS} - {"box_loss"}
-
-
-def arm_values(specs: Sequence[RunSpec], dataset: Dataset) -> list[ArmValues]:
-    """Return each arm's values. Files go by their content, so that one model has one name however it was given.
-
-    Hyp defaults that follow a run's length or its start are the first arm's, as they are no change of their own.
-    """
-    networks = [repr((spec.model.layers, spec.model.settings, spec.model.anchors)) for spec in specs]
-    models = _names_by_content(networks, [Path(spec.settings.cfg).name for spec in specs])
-    checkpoints = [spec.digests.weights for spec in specs]
-    weights = _names_by_content(checkpoints, [Path(spec.settings.weights).name or SCRATCH for spec in specs])
-    all_values = []
-    for spec, model, checkpoint in zip(specs, models, weights, strict=True):
-        resolved = vars(spec.settings) | {"cfg": model, "weights": checkpoint}
-        resolved["freeze"] = _spelt_layers(spec.settings.frozen_layers)
-        options = {key: resolved[key] for key in OWN_OPTIONS}
-        all_values.append(options | specs[0].fitted(spec.hyp, dataset).to_dict())
-    return all_values
-
-
-def _names_by_content(contents: Sequence[str], names: Sequence[str]) -> list[str]:
-    first_names: dict[str, str] = {}
-    for content, name in zip(contents, names, strict=True):
-        first_names.setdefault(content, name)
-    unique = dict(zip(first_names, unique_names(list(first_names.values())), strict=True))
-    return [unique[content] for content in contents]
-
-
-def _spelt_layers(layers: tuple[int, ...]) -> int | str:
-    """Return frozen layers as --freeze takes them."""
-    return len(layers) if layers == tuple(range(len(layers))) else " ".join(map(str, layers))
 
 
 @dataclass(frozen=True)
@@ -69,7 +33,8 @@ class ArmDiff:
             for key, (old, new) in self.keys.items()
             if new is not None
         ]
-        return ", ".join(shown) or "the same as the baseline"
+        unset = [f"no {key}" for key in self.keys]  # it shows if no value does
+        return ", ".join(shown or unset) or "the same as the baseline"
 
     def caution(self) -> str:
         """Say why a difference in mAP could have several causes, or return an empty string if it has one."""
@@ -96,14 +61,6 @@ def cautions(values: Sequence[ArmValues]) -> list[str]:
         is_a_step = any(not diff.caution() for diff in diffs if diff.keys)
         found.append("" if is_a_step else ArmDiff.between(values[0], own).caution())
     return found
-
-
-def training_length(specs: Sequence[RunSpec]) -> str:
-    """Spell the arms' epochs and image sizes, as in '30 epochs at 320 px or at 640 px'."""
-    epochs = sorted({spec.settings.epochs for spec in specs})
-    counts = [*(f"{count:,}" for count in epochs[:-1]), counted(epochs[-1], "epoch")]
-    geometries = dict.fromkeys(str(spec.settings.geometry) for spec in specs)
-    return f"{' or '.join(counts)} {' or '.join(geometries)}"
 
 
 def arms_table(names: Sequence[str], specs: Sequence[RunSpec], values: Sequence[ArmValues]) -> list[list[str]]:

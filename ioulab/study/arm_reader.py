@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,7 @@ from ioulab.config.options.common import CLASSIC_FIVE
 from ioulab.config.options.training import CompareOptions
 from ioulab.errors import IoULabError, SettingError, suggestion
 from ioulab.schema import keys_by_word
-from ioulab.study.arms import OWN_OPTIONS, Arm, build_arm
+from ioulab.study.arms import OWN_OPTIONS, Arm, build_arm, names_told_apart
 from ioulab.system.files import locate, unique_names
 from ioulab.system.yaml_files import NOTHING, read_yaml
 from ioulab.utils.box_loss_names import parse_box_losses
@@ -25,6 +24,7 @@ from ioulab.utils.families import FAMILIES
 ARM_LIMIT = 100
 FILE_KEYS = ("cfg", "weights", "hyp")
 SELF_EXPLANATORY = ("box_loss", "loss", "optimizer")  # their values name an arm without their key
+MERGE = "<<"  # with an alias, yaml's way to take another arm's changes
 NO_VALUE = (*NOTHING, "none", "scratch")
 
 
@@ -41,12 +41,14 @@ class _Part:
 def read_arms(options: CompareOptions) -> list[Arm]:
     """Return the arms that the options name, with the baseline first."""
     factors = _factors(options.vary)
+    if "box" in factors and options.tune_gain:
+        raise IoULabError("--tune-gain chooses each arm's box gain, so --vary box cannot set it. Leave one out.")
     dimensions = [_rows(options), *factors.values()]
     if (count := math.prod(map(len, dimensions))) > ARM_LIMIT:
         raise IoULabError(f"a study has at most {ARM_LIMIT} arms, and this one would have {count:,}.")
-    shared = {"hyp": options.hyp[0]} if len(options.hyp) == 1 else {}
+    shared: dict[str, Any] = {"hyp": options.hyp[0]} if len(options.hyp) == 1 else {}
     if options.loss:
-        shared["loss"] = options.loss  # type: ignore[assignment]
+        shared["loss"] = options.loss
     combinations = list(itertools.product(*dimensions))
     names = unique_names(["/".join(part.name for part in parts if part.name) for parts in combinations])
     arms = [_arm_of(name, parts, shared, options) for name, parts in zip(names, combinations, strict=True)]
@@ -100,8 +102,6 @@ def _rows(options: CompareOptions) -> list[_Part]:
     if options.vary and not options.box_loss and len(options.hyp) < 2:
         return [_Part("", {})]
     if options.hyp and not (options.box_loss or options.loss):
-        if len(options.hyp) > ARM_LIMIT:
-            raise IoULabError(f"a study has at most {ARM_LIMIT} arms.")
         return [_Part(name, {"hyp": path}) for name, path in zip(_file_names(options.hyp), options.hyp, strict=True)]
     rows = [_Part(name, {"box_loss": name}) for name in parse_box_losses(options.box_loss or CLASSIC_FIVE)]
     if options.loss and (baseline := FAMILIES[options.loss].baseline):
@@ -111,20 +111,8 @@ def _rows(options: CompareOptions) -> list[_Part]:
 
 def _file_names(paths: Sequence[Path]) -> list[str]:
     """Name each arm after its file: 'eiou' for hyp.eiou.yaml. Where names clash, put the folder's name first."""
-    files = [locate(path, "hyp").absolute() for path in paths]
-    return _told_apart(files, [file.stem.removeprefix("hyp.") or file.stem for file in files])
-
-
-def _told_apart(files: Sequence[Path], names: Sequence[str]) -> list[str]:
-    """Return the files' names, each after its folder's where it stands for files in several folders."""
-    folders_of_name = defaultdict(set)
-    for file, name in zip(files, names, strict=True):
-        folders_of_name[name].add(file.parent)
-    folders = [file.parents[1] if file.parent.name == "weights" else file.parent for file in files]  # as in a run
-    return [
-        f"{folder.name}/{name}" if len(folders_of_name[name]) > 1 else name
-        for folder, name in zip(folders, names, strict=True)
-    ]
+    files = [locate(path, "hyp") for path in paths]
+    return names_told_apart(files, [file.stem.removeprefix("hyp.") or file.stem for file in files])
 
 
 def _written_rows(arms: Path | Mapping[str, Any]) -> list[_Part]:
@@ -149,11 +137,15 @@ def _row(name: str, written: object, folder: Path, error: Callable[[str], IoULab
         written = {}
     if not isinstance(written, Mapping):
         raise error(f"expected an arm's name and its changes, such as 'big: {{imgsz: 640}}', not {written!r}.")
-    changes = {}
+    changes = dict(_row(name, written[MERGE], folder, error).changes) if MERGE in written else {}
+    own_keys = set()
     for word, value in written.items():
+        if word == MERGE:
+            continue
         key = _known_key(str(word), error)
-        if key in changes:
+        if key in own_keys:
             raise error(f"{key} is given twice. Keep one.")
+        own_keys.add(key)
         changes[key] = _value(key, value, folder, error)
     return _Part(name.strip(), changes, error, is_strict=True)
 
@@ -179,13 +171,11 @@ def _levels(key: str, written: Sequence[str]) -> list[_Part]:
     error = partial(_error, "--vary")
     if len(set(written)) < max(len(written), 2):
         raise error(f"{key} needs two different values or more, each once, as in {key}=a,b. The baseline's is first.")
-    if len(written) > ARM_LIMIT:
-        raise error(f"a study has at most {ARM_LIMIT} arms.")
     values = [_value(key, text.split() if key == "freeze" and " " in text else text, Path(), error) for text in written]
     names = [text if key in SELF_EXPLANATORY else f"{key}={text}" for text in written]
     if key in FILE_KEYS:
         stems = [_file_label(key, value) for value in values]
-        names = _told_apart([(value or Path("none")).absolute() for value in values], stems)
+        names = names_told_apart([value or Path() for value in values], stems)
     return [_Part(name, {key: value}, error) for name, value in zip(names, values, strict=True)]
 
 

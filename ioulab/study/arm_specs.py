@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ioulab.checkpoints.checkpoint import Checkpoint, load_checkpoint
+from ioulab.config.options.common import DEFAULT_MODEL
 from ioulab.config.options.training import RunOptions
 from ioulab.datasets.records import Dataset
 from ioulab.errors import IoULabError
@@ -47,10 +48,10 @@ def resolve_arms(
 ) -> list[RunSpec]:
     """Return each arm's spec. Whatever is wrong with an arm stops the study here, before it has a folder."""
     _log_idle_options(options, arms)
-    resolved: dict[str, RunSpec] = {}  # arms that differ in their hyp alone are resolved once
+    resolved: dict[str, RunSpec] = {}  # most hyp keys change no setting, so such arms are resolved once
     specs = []
     for arm in arms:
-        key = digest_of(arm.options, arm.hyp.loss.family.head)
+        key = digest_of(arm.options, arm.hyp.loss.family.head, arm.hyp.recipe.recipe)
         if key not in resolved:
             run_options = _run_options(arm.applied_to(options))
             inputs = RunInputs(dataset, checkpoints.get(str(run_options.weights)))
@@ -58,6 +59,7 @@ def resolve_arms(
                 resolved[key] = resolve_spec(run_options, arm.hyp, inputs, device)
         spec = dataclasses.replace(resolved[key], hyp=resolved[key].fitted(arm.hyp, dataset))
         specs.append(spec)
+    _check_default_model([arm.applied_to(options) for arm in arms], arms, specs)
     check_defined_in_files([file for spec in specs for file in spec.plugin_files], options.plugin)
     shared = _shared_settings(specs)
     digest = specs[0].digests.dataset or dataset_digest(dataset)
@@ -98,6 +100,22 @@ def _run_options(options: RunOptions) -> RunOptions:
     changes: dict[str, Any] = {key: value for key, value in defaults.items() if getattr(options, key) is None}
     weights: Path | None = options.weights.absolute() if options.weights else None  # a job may start in another folder
     return dataclasses.replace(options, noplots=True, weights=weights, **changes)
+
+
+def _check_default_model(options: Sequence[RunOptions], arms: Sequence[Arm], specs: Sequence[RunSpec]) -> None:
+    """Refuse to set the default model from scratch against another's checkpoint: the gap would pass for pretraining."""
+    unnamed = [(own, arm, spec) for own, arm, spec in zip(options, arms, specs, strict=True) if not own.cfg]
+    scratch = next(((arm, spec) for own, arm, spec in unnamed if not own.weights), None)
+    for own, _, spec in unnamed:
+        if scratch and own.weights and _body(spec) != _body(scratch[1]):
+            raise IoULabError(
+                f"arm '{scratch[0].name}' has no weights and no cfg, so it would train {DEFAULT_MODEL}, which is not "
+                f"the network of {own.weights}. Name its model with --cfg, or with cfg in that arm."
+            )
+
+
+def _body(spec: RunSpec) -> object:
+    return spec.model.layers[:-1], spec.model.settings.width_multiple
 
 
 def _shared_settings(specs: Sequence[RunSpec]) -> dict[str, Any]:

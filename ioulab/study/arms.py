@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ioulab.config.hyp import Hyp, build_hyp, read_hyp
+from ioulab.config.hyp import Hyp, build_hyp, read_hyp, refuse_gains_for_anchors
 from ioulab.config.options.training import CompareOptions, RunOptions
 from ioulab.errors import IoULabError, SettingError
 from ioulab.schema import pick
@@ -68,6 +69,8 @@ def build_arm(name: str, changes: Mapping[str, Any], options: CompareOptions) ->
     file = changes.get("hyp")
     if "loss" not in hyp_changes:
         base = read_hyp_for_model(file, options)
+        if "box" in hyp_changes and not base.loss.family.has_anchors:
+            refuse_gains_for_anchors(hyp_changes, base.loss.loss)
     else:
         base = _read_for_family(file, options, hyp_changes)
     return Arm(name, varied(base, hyp_changes) if hyp_changes else base, own_options)
@@ -100,3 +103,16 @@ def varied(base: Hyp, change: Mapping[str, Any]) -> Hyp:
             raise
         raise IoULabError(f"the hyp file does not suit {bare.loss.label}: {error}") from None
     return dataclasses.replace(hyp, notes=base.notes)
+
+
+def names_told_apart(files: Sequence[Path], names: Sequence[str]) -> list[str]:
+    """Return the files' names, each after its folder's where it stands for files in several folders."""
+    parents = [file.absolute().parent for file in files]
+    folders = [parent.parent if parent.name == "weights" else parent for parent in parents]  # a run names its weights
+    folders_of_name = defaultdict(set)
+    for folder, name in zip(folders, names, strict=True):
+        folders_of_name[name].add(folder)
+    return [
+        f"{folder.name}/{name}" if len(folders_of_name[name]) > 1 else name
+        for folder, name in zip(folders, names, strict=True)
+    ]

@@ -46,6 +46,8 @@ def runs_at_once(specs: Sequence[RunSpec], dataset: Dataset, devices: Sequence[t
 def batch_fits(spec: RunSpec, dataset: Dataset, device: torch.device) -> bool:
     """Tell whether the run's batch fits the device, by the rule that also holds for a given --batch-size."""
     image_bytes = cached_bytes(dataset, spec.settings.geometry)
+    if spec.settings.cache == "device" and image_bytes >= free_memory(device):
+        return False
     return _batch_bytes(spec, dataset) <= memory_beside_cache(device, spec.settings.cache, image_bytes, SINGLE_PROCESS)
 
 

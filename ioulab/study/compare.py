@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from ioulab.config.options.training import CompareOptions
 from ioulab.errors import IoULabError
-from ioulab.study.arm_diff import arm_values, arms_table, cautions, training_length
+from ioulab.study.arm_diff import arms_table, cautions
+from ioulab.study.arm_values import arm_values, training_length
 from ioulab.study.code import CodeChanges
 from ioulab.study.context import KeyOf, StudyContext, current_key
 from ioulab.study.definition import StudyDefinition

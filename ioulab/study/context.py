@@ -115,14 +115,19 @@ class StudyContext:
         nothing else, so that no result is overwritten, and if `suits_code` accepts the code that trained its runs.
         """
         for folder, record in store.own_folders():
-            continued = dataclasses.replace(self, specs=self._specs_begun_in(record))
             stored = set(record["contents"])
             key_of = self.format1_key if record[FORMAT_KEY] == 1 else current_key
-            wanted = set(contents(continued.specs, key_of))
-            if stored & wanted and not self._has_room_for(
-                [spec for spec in continued.specs if key_of(spec) not in stored]
+            specs = self._specs_begun_in(record)
+            as_before_0_3 = [spec.with_settings(spares_pretrained=False) for spec in specs]
+            if len(stored.intersection(contents(as_before_0_3, key_of))) > len(
+                stored.intersection(contents(specs, key_of))
             ):
-                log.info("The batch size of %s is too large for a new arm, so all arms get a smaller one.", folder.path)
+                specs = as_before_0_3
+            continued = dataclasses.replace(self, specs=specs)
+            wanted = set(contents(specs, key_of))
+            new_arms = [spec for spec in specs if key_of(spec) not in stored]
+            if stored & wanted and not all(map(self._has_room_for, new_arms)):
+                log.info("A new arm does not fit the memory with the settings of %s, so all get others.", folder.path)
                 wanted = set()
             if stored <= wanted and suits_code(folder, continued):
                 continued._warn_of_emulation(folder)
@@ -138,22 +143,22 @@ class StudyContext:
         saved = format1.machine_settings(record["automatic"]) if record[FORMAT_KEY] == 1 else record["automatic"]
         saved = saved | {"ungrouped_split": _has_ungrouped_split(record)}
         commands = (self.options.to_dict(), record["options"])
-        left_open = [name for name in saved if all(command.get(name) in (None, -1) for command in commands)]
+        left_open = [name for name in MACHINE_SETTINGS if all(command.get(name) in (None, -1) for command in commands)]
         kept = {name: saved[name] for name in left_open}
-        specs = []
-        for spec in self.specs:
-            own = {}
-            if (spec.model.document, spec.digests.weights) != (self.spec.model.document, self.spec.digests.weights):
-                own["spares_pretrained"] = spec.settings.spares_pretrained  # the record has the first arm's
-            if spec.settings.rect or spec.settings.multi_scale:
-                own["compile"] = False
-            specs.append(spec.with_settings(**kept | own))
-        return specs
+        specs = [spec.with_settings(**kept) for spec in self.specs]
+        # Compiling needs one input shape.
+        return [
+            spec.with_settings(compile=False) if spec.settings.rect or spec.settings.multi_scale else spec
+            for spec in specs
+        ]
 
-    def _has_room_for(self, new_arms: Sequence[RunSpec]) -> bool:
-        """Tell whether those arms fit the device with the batch size that they would take from an earlier study."""
-        larger = [spec for spec in new_arms if spec.settings.batch_size > self.spec.settings.batch_size]
-        return all(batch_fits(spec, self.dataset, self.local_device) for spec in larger)
+    def _has_room_for(self, spec: RunSpec) -> bool:
+        """Tell whether an arm fits the device with the batch size and the cache that it takes from an earlier study."""
+        own = self.spec.settings
+        needs_more = spec.settings.batch_size > own.batch_size or (
+            spec.settings.cache == "device" and own.cache != "device"
+        )
+        return not needs_more or batch_fits(spec, self.dataset, self.local_device)
 
     def _warn_of_emulation(self, folder: StudyFolder) -> None:
         is_here = self.options.cluster != "slurm"

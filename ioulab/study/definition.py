@@ -24,7 +24,7 @@ Options = TypeVar("Options", bound=RunOptions)
 SEEDS = 5
 MAX_SEEDS = 10
 MARGIN = 0.01
-ARM_OPTIONS = ("hyp", "box_loss", "loss", "arms", "vary", *HYP_FLAGS)
+ARM_OPTIONS = ("hyp", "box_loss", "loss", "arms", "vary", "cfg", "weights", *HYP_FLAGS)  # a model brings its family
 PATH_OPTIONS = ("data", "cfg", "weights", "hyp", "arms")
 OWN_ARMS = "study-arms.yaml"
 
@@ -99,8 +99,8 @@ def define_study(options: CompareOptions) -> StudyDefinition:
     if not given.keys() & set(ARM_OPTIONS):
         return StudyDefinition(options, _resumed_arms(record), store)
     # Arms that are given in one way replace those that were saved in the other.
-    if "arms" not in given and ("box_loss" in given or len(given.get("hyp", ())) > 1):
-        options = dataclasses.replace(options, arms=None)
+    if given.keys() & {"arms", "box_loss"} or len(given.get("hyp", ())) > 1:
+        options = dataclasses.replace(options, arms=given.get("arms"), vary=given.get("vary", ()))
     if "arms" in given:
         shared_hyp = options.hyp if "hyp" in given or len(options.hyp) == 1 else ()
         options = dataclasses.replace(options, hyp=shared_hyp, box_loss=given.get("box_loss", ()))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ioulab.study.arm_diff import ArmValues
+from ioulab.study.arm_values import ArmValues
 from ioulab.study.arms import Arm
 from ioulab.training.spec import RunSpec
 from ioulab.utils.families import default_family

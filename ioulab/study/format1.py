@@ -27,7 +27,7 @@ DECIDING = (
 
 def machine_settings(automatic: dict[str, Any]) -> dict[str, Any]:
     """Turn a record's `automatic` into the settings that its runs had."""
-    return {"cache": "ram", "spares_pretrained": False} | automatic | {"compile": automatic["compile"] == "on"}
+    return {"cache": "ram"} | automatic | {"compile": automatic["compile"] == "on"}
 
 
 def run_key(spec: RunSpec, has_cfg: bool, *more: object) -> str:

@@ -63,7 +63,7 @@ class RunSettings:
     frozen_layers: tuple[int, ...] = _field(decides=True, stored_as="frozen_rows")
     # In fine-tuning: the layers that get no weights, and whether others hold linear or depthwise weights to spare.
     new_layers: tuple[int, ...] = _field(decides=True, stored_as="new_rows")
-    spares_pretrained: bool = _field(False, decides=True, follows_machine=True)
+    spares_pretrained: bool = _field(False, decides=True)
     # In fine-tuning: whether each level of the head gets weights. It follows from the weights, the model and the loss
     # family, which the runs of a study need not share, so it is set as the run starts.
     loaded_levels: tuple[bool, ...] = _field((), decides=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -219,7 +220,8 @@ def _parse_seeds(value: Any) -> int | str:
 
 def _parse_arms(written: object) -> Path | dict[str, Any] | None:
     if isinstance(written, Mapping):
-        return {str(name): dict(row) if isinstance(row, Mapping) else row for name, row in written.items()}
+        named = {str(name): row for name, row in written.items()}
+        return dict(json.loads(json.dumps(named, default=str)))  # paths and NumPy's numbers, as a record holds them
     if not isinstance(written, str | os.PathLike):
         raise IoULabError("expected a file, or a dict from each arm's name to its changes.")
     return optional_path(written)

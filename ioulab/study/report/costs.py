@@ -20,6 +20,7 @@ from ioulab.imaging.images import Pixels, read_image
 from ioulab.inference.detector import Detector
 from ioulab.models.flops import gflops
 from ioulab.models.network import Network
+from ioulab.study.run_task import RunTask
 from ioulab.study.store import COSTS
 from ioulab.system.concurrency import quietly
 from ioulab.system.devices import describe_machine
@@ -44,22 +45,26 @@ class Cost:
 
 def measure_costs(
     folder: Path,
-    specs: Sequence[RunSpec],
+    first_runs: Sequence[RunTask],
     weights: Sequence[Path | None],
     records: Sequence[Record],
     device: torch.device,
 ) -> list[Cost | None]:
     """Return each arm's cost, or None where no run of its network has left weights. Call this when no run goes on.
 
-    The study's folder keeps the costs. A new network has all of them timed again, so that the times can be compared.
+    The study's folder keeps the costs by the name of each arm's first run, which tells its data and its code. A new
+    arm has all of them timed again, so that the times can be compared.
     """
-    keys = [_cost_key(spec) for spec in specs]
+    keys = [_cost_key(run.spec) for run in first_runs]
+    names = [run.folder.name for run in first_runs]
     checkpoints = {key: path for key, path in reversed(list(zip(keys, weights, strict=True))) if path}
     costs = _stored_costs(folder / COSTS)
-    if not checkpoints.keys() <= costs.keys():
-        costs = _measure(checkpoints, read_image(_typical_record(records).path), device)
-        write_json(folder / COSTS, {key: dataclasses.asdict(cost) for key, cost in costs.items()})
-    return [costs.get(key) for key in keys]
+    timeable = {name: key for name, key in zip(names, keys, strict=True) if key in checkpoints}
+    if not timeable.keys() <= costs.keys():
+        by_key = _measure(checkpoints, read_image(_typical_record(records).path), device)
+        costs = {name: by_key[key] for name, key in timeable.items()}
+        write_json(folder / COSTS, {name: dataclasses.asdict(cost) for name, cost in costs.items()})
+    return [costs.get(name) for name in names]
 
 
 def unbeaten(aps: Sequence[float], latencies: Sequence[float]) -> list[bool]:

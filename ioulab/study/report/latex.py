@@ -1,5 +1,6 @@
 """A paper's table as LaTeX. It is never scaled: what is too wide for a page goes on below."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -25,29 +26,31 @@ TABULAR = r"\begin{tabular}"
 PACKAGES = r"% Needs \usepackage{amssymb,booktabs,graphicx}"
 
 
-def latex_table(table: PaperTable) -> str:
+def latex_table(table: PaperTable, label: str) -> str:
     """Return the table as one float or several. A starred float spans a page of one column or of two."""
-    narrow = _floats(table, NARROW_PAGE)
-    wide = _floats(table, WIDE_PAGE)
+    narrow = _floats(table, label, NARROW_PAGE)
+    wide = _floats(table, label, WIDE_PAGE)
     if wide.count(TABULAR) == narrow.count(TABULAR):
         return with_preamble_note(narrow, PACKAGES)
     choice = [rf"\ifdim\textwidth>{WIDE_PAGE - 1}pt", wide, r"\else % the same for a narrow page", narrow, r"\fi"]
     return with_preamble_note("\n".join(choice), PACKAGES)
 
 
-def _floats(table: PaperTable, page_width: int) -> str:
+def _floats(table: PaperTable, label: str, page_width: int) -> str:
     """Lay the table out for a page whose text has at least that width."""
     lead = [column for column in table.columns if column.kind != "number"]
     turns_ticks = _width(table.columns, turns_ticks=False) > page_width
     room = page_width - _width(lead, turns_ticks) - 2 * TIGHT_PADDING
     blocks = [[*lead, *numbers] for numbers in _in_blocks(table.columns[len(lead) :], room)]
     roomy_width = max(_width(block, turns_ticks, USUAL_PADDING) for block in blocks)
+    caption = rf"\caption{{{latex_text(table.caption)}}}\label{{tab:{re.sub('[^A-Za-z0-9]', '-', label)}}}"
+    rows_of_notes = math.ceil(EM * width_in_ems(table.notes) / page_width)
     lines = []
-    for index, tabulars in enumerate(_in_floats(blocks, turns_ticks)):
+    for index, tabulars in enumerate(_in_floats(blocks, turns_ticks, ROWS_PER_FLOAT - rows_of_notes)):
         if index and index % FLOATS_IN_QUEUE == 0:
             lines.append(r"\clearpage")
         lines += [r"\begin{table*}", r"\centering"]
-        lines.append(rf"\caption{{{latex_text(table.caption)}}}" if index == 0 else r"\textit{Continued}\par")
+        lines.append(caption if index == 0 else r"\textit{Continued}\par")
         lines += [r"\smallskip", r"\footnotesize"]
         if roomy_width > page_width:
             lines.append(rf"\ifdim\linewidth<{roomy_width:.0f}pt \setlength{{\tabcolsep}}{{{TIGHT_PADDING}pt}}\fi")
@@ -62,6 +65,8 @@ def with_preamble_note(latex: str, *notes: str) -> str:
     """Return a file's text, after comments on what the document needs to compile it."""
     if needs_unicode_engine(latex):
         notes = (*notes, "% Some names need XeLaTeX or LuaLaTeX, with a font that has their letters.")
+    elif not latex.isascii():
+        notes = (*notes, r"% Some accents need \usepackage[T1]{fontenc}")
     return "\n".join([*notes, latex]) + "\n"
 
 
@@ -84,18 +89,19 @@ def _groups(columns: Sequence[Column]) -> list[list[Column]]:
     return groups
 
 
-def _in_floats(blocks: Sequence[Sequence[Column]], turns_ticks: bool) -> Iterator[list[str]]:
-    """Yield the tabulars of each float, which has to fit the height of a page."""
+def _in_floats(blocks: Sequence[Sequence[Column]], turns_ticks: bool, most_height: int) -> Iterator[list[str]]:
+    """Yield the tabulars of each float, whose height in rows has to fit a page."""
     tabulars: list[str] = []
     height = 0
     for block in blocks:
         rows = list(zip(*([_cell(cell, column) for cell in column.cells] for column in block), strict=True))
-        lines_per_row = 1 + int(max(EM * width_in_ems(cell.text) for cell in block[0].cells) // LONGEST_TEXT)
-        most_rows = max((ROWS_PER_FLOAT - HEADER_ROWS) // lines_per_row, 1)
+        longest = max(EM * width_in_ems(cell.text) for column in block for cell in column.cells)
+        lines_per_row = 1 + int(longest // LONGEST_TEXT)
+        most_rows = max((most_height - HEADER_ROWS) // lines_per_row, 1)
         for start in range(0, len(rows), most_rows):
             part = rows[start : start + most_rows]
             own_height = HEADER_ROWS + lines_per_row * len(part)
-            if tabulars and height + own_height > ROWS_PER_FLOAT:
+            if tabulars and height + own_height > most_height:
                 yield tabulars
                 tabulars = []
                 height = 0

@@ -56,7 +56,7 @@ def _write_for_a_paper(study: StudyResult) -> None:
     for name, table in tables.items():
         write_atomically(folder / f"{name}.md", table_text.markdown(table))
         write_atomically(folder / f"{name}.csv", table_text.csv(table))
-        write_atomically(folder / f"{name}.tex", latex_table(table))
+        write_atomically(folder / f"{name}.tex", latex_table(table, f"{folder.resolve().name}-{name}"))
     paragraph = methods(study)
     write_atomically(folder / "methods.txt", f"{paragraph}\n")
     write_atomically(folder / "methods.tex", with_preamble_note(latex_text(paragraph)))

@@ -20,7 +20,7 @@ METRICS = {"P": "P", "R": "R", "AP50": "mAP50", "AP": "mAP50-95"}
 MARKS = {"worse": "†", "unstable": "‡"}
 MOST_COMPONENTS = 6  # with more, the arms' names have to tell them apart
 MOST_KEYS_IN_A_COMPONENT = 2
-MOST_TICKED_LEVELS = 4  # of one factor, the baseline's included
+MOST_TICKED_RIVALS = 3  # levels of one factor, of which an arm has one at most
 MISSING = "-"
 
 
@@ -96,42 +96,42 @@ def _metric_cell(arm: ArmResult, key: str) -> Cell:
 
 
 def _component_columns(study: StudyResult) -> list[Column]:
-    factors = study.design.factors
-    if any(len(factor.keys) > MOST_KEYS_IN_A_COMPONENT for factor in factors):
-        return []
-    columns = [column for factor in factors for column in _factor_columns(factor, len(factors) == 1)]
+    """Return the columns that say how the arms differ. A factor of many keys has none: only a name sums it up."""
+    factors = _shown_factors(study)
+    columns = [column for factor in factors for column in _factor_columns(factor, len(study.design.factors) == 1)]
     names = [arm.title for arm in study.arms]
     columns = [column for column in columns if [cell.text for cell in column.cells] != names]
     return columns if len(columns) <= MOST_COMPONENTS else []
 
 
+def _shown_factors(study: StudyResult) -> list[Factor]:
+    return [factor for factor in study.design.factors if len(factor.keys) <= MOST_KEYS_IN_A_COMPONENT]
+
+
 def _factor_columns(factor: Factor, is_alone: bool) -> list[Column]:
-    """Return a column of ticks for each level but the baseline's. Amounts, and many levels, get their values."""
+    """Return a column of ticks for each component that a level adds. Amounts, and many rivals, get their values."""
+    by_arm = [titles.components(factor, level) for level in factor.level_of_arm]
+    components = list(dict.fromkeys(component for own in by_arm for component in own))
+    are_rivals = all(len(own) <= 1 for own in by_arm)
     is_amount = any(type(value) in (int, float) for level in factor.levels for value in level)
-    if is_amount or len(factor.levels) > (2 if is_alone else MOST_TICKED_LEVELS):
+    if is_amount or (are_rivals and len(components) > (1 if is_alone else MOST_TICKED_RIVALS)):
+        values = zip(*(factor.levels[level] for level in factor.level_of_arm), strict=True)
         return [
-            Column(
-                titles.key_title(key),
-                [Cell(titles.value_title(key, factor.levels[level][index])) for level in factor.level_of_arm],
-                "text",
-            )
-            for index, key in enumerate(factor.keys)
+            Column(titles.key_title(key), [Cell(titles.value_title(key, value)) for value in own], "text")
+            for key, own in zip(factor.keys, values, strict=True)
         ]
     return [
-        Column(
-            titles.component_title(factor, level),
-            [Cell("1" if own == level else "") for own in factor.level_of_arm],
-            "tick",
-        )
-        for level in range(1, len(factor.levels))
+        Column(component, [Cell("1" if component in own else "") for own in by_arm], "tick") for component in components
     ]
 
 
 def _ablation_notes(study: StudyResult, has_ticks: bool) -> str:
     sentences = [wording.conditions(study)]
     if has_ticks:
-        first = listed([titles.level_title(factor, 0) for factor in study.design.factors])
+        first = listed([titles.level_title(factor, 0) for factor in _shown_factors(study)])
         sentences.append(f"A tick marks a change from the first row, which has {first}.")
+    if any(arm.spec.settings.tile for arm in study.arms):
+        sentences.append("With tiles, GFLOPs are for one tile.")
     sentences += _marks_legend(study)
     if machine := study.timed_on:
         sentences.append(f"FPS is for one image at a time, with resizing and NMS, on {machine}.")

@@ -13,7 +13,8 @@ import torch
 from ioulab.checkpoints.checkpoint import is_intact
 from ioulab.datasets.records import Dataset, counted_objects
 from ioulab.evaluation.resampling import interval
-from ioulab.study.arm_diff import ArmValues, cautions
+from ioulab.study.arm_diff import cautions
+from ioulab.study.arm_values import ArmValues
 from ioulab.study.arms import Arm
 from ioulab.study.code import CodeChanges
 from ioulab.study.design import Design
@@ -178,7 +179,10 @@ class StudyResult:
         judge = Judge(basis.by_arm(outcome.scores), outcome.looks, info.margin)
         plain_judge = Judge(Basis.PLAIN.by_arm(outcome.scores), outcome.looks, info.margin)
         arms = []
-        specs = [tasks[0].spec for tasks in outcome.tasks]
+        first_runs = [tasks[0] for tasks in outcome.tasks]
+        specs = [run.spec for run in first_runs]
+        if outcome.gain_scores:  # a gain that was tuned for each arm is part of its loss, and not a difference
+            values = [{key: value for key, value in own.items() if key != "box"} for own in values]
         design = Design.of(given, specs, values)
         titles = arm_titles([arm.name for arm in given], design, info.names_are_generated)
         for index, (arm, caution) in enumerate(zip(given, cautions(values), strict=True)):
@@ -198,7 +202,7 @@ class StudyResult:
                 result = replace(result, comparison=_compare(index, judge, plain_judge, outcome.scores, info.images))
             arms.append(result)
         weights = [arm.usable_weights for arm in arms]
-        costs = measure_costs(folder, specs, weights, info.dataset.splits[info.split], info.local_device)
+        costs = measure_costs(folder, first_runs, weights, info.dataset.splits[info.split], info.local_device)
         arms = [replace(arm, cost=cost) for arm, cost in zip(arms, costs, strict=True)]
         effects = main_effects(design, judge)
         choice = None if judge.choice is None else arms[judge.choice]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ioulab.errors import IoULabError
-from ioulab.study.arm_diff import SCRATCH
+from ioulab.study.arm_values import SCRATCH
 from ioulab.study.design import Design, Factor
 from ioulab.utils.box_loss_names import parse_mix
 from ioulab.utils.iou import BOX_LOSSES
@@ -19,14 +19,12 @@ KEY_TITLES |= {"imgsz": "Image size", "tile": "Tile", "epochs": "Epochs", "freez
 LONGEST_ACRONYM = 4
 
 
-def loss_title(box_loss: str, exact: bool = False) -> str:
-    """Spell a box loss or a mix. Unless it must be `exact`, a mix in equal shares is spelt without its weights."""
+def loss_title(box_loss: str) -> str:
+    """Spell a box loss or a mix."""
     mix = parse_mix(box_loss)
-    unspoken = 1 / len(mix) if len(set(mix.values())) == 1 and not exact else 1
-    terms = [
-        _loss_name(name) if weight == unspoken else f"{weight:g} {_loss_name(name)}" for name, weight in mix.items()
-    ]
-    return " + ".join(terms)
+    return " + ".join(
+        _loss_name(name) if weight == 1 else f"{weight:g} {_loss_name(name)}" for name, weight in mix.items()
+    )
 
 
 def _loss_name(name: str) -> str:
@@ -84,11 +82,13 @@ def key_title(key: str) -> str:
 def value_title(key: str, value: Any) -> str:
     """Spell a value that stands under its key's heading."""
     if value is None:
-        return "-"
+        return "none"
     if key == "box_loss":
         return loss_title(value)
     if key == "cfg":
         return model_title(value)
+    if key == "tile" and not value:
+        return "none"
     if key == "fraction":
         return f"{100 * value:g}%"
     if isinstance(value, bool):
@@ -102,16 +102,19 @@ def level_title(factor: Factor, level: int) -> str:
     return ", ".join(_standalone(key, value) for key, value in pairs if value is not None) or f"no {factor.keys[0]}"
 
 
-def component_title(factor: Factor, level: int) -> str:
-    """Name what a level adds to the baseline, for a column of ticks: 'CA' for YOLO11n-CA against YOLO11n."""
+def components(factor: Factor, level: int) -> list[str]:
+    """Name what a level adds to the first, for columns of ticks: CA and P2 for YOLO11n-CA-P2 against YOLO11n."""
+    if level == 0:
+        return []
     title = level_title(factor, level)
-    return title.removeprefix(f"{level_title(factor, 0)}-") if factor.keys == ("cfg",) else title
+    first = f"{level_title(factor, 0)}-"
+    return title.removeprefix(first).split("-") if factor.keys == ("cfg",) and title.startswith(first) else [title]
 
 
 def _standalone(key: str, value: Any) -> str:
     shown = value_title(key, value)
     if key == "weights":
-        return "from scratch" if value == SCRATCH else shown
+        return "no pretraining" if value == SCRATCH else shown
     if isinstance(value, bool):
         return key if value else f"no {key}"
     patterns = {"imgsz": "{} px", "epochs": "{} epochs", "fraction": "{} data", "loss": "{} loss"}

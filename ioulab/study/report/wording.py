@@ -1,11 +1,11 @@
 """A study's result in plain sentences. Like its tables and charts, they give mAP in points: 100 times its value."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from ioulab.evaluation.limits import is_crowded, limit_notice
-from ioulab.study.arm_diff import training_length
+from ioulab.study.arm_values import SCRATCH, training_length
 from ioulab.study.code import CodeChanges
 from ioulab.study.report.result import IMAGES_TO_RESAMPLE, ArmResult, Comparison, StudyResult
 from ioulab.study.report.titles import model_title, value_title
@@ -151,6 +151,12 @@ def provenance(study: StudyResult) -> Iterator[str]:
     for limit in filter(None, limits):
         if notice := limit_notice(records, limit):
             yield notice
+    arms_of_run = defaultdict(list)
+    for arm in study.arms:
+        arms_of_run[arm.runs[0]].append(arm)
+    for twins in arms_of_run.values():
+        if len(twins) > 1:
+            yield f"{_names(twins)} are the same runs: nothing that they read differs."
     runs = {run.absolute() for arm in study.arms for run in arm.runs}
     if changes := [change for run, change in study.info.other_code.items() if run in runs]:
         yield (
@@ -197,7 +203,7 @@ def seed_counts(study: StudyResult) -> str:
 
 def conditions(study: StudyResult) -> str:
     """Say in one sentence how the arms were trained."""
-    models = " or ".join(dict.fromkeys(map(_model, study.arms)))
+    models = " or ".join(dict.fromkeys(map(model_and_start, study.arms)))
     recipes = listed(list(dict.fromkeys(arm.arm.hyp.recipe.recipe for arm in study.arms)))
     length = training_length([arm.spec for arm in study.arms])
     shares = sorted({arm.spec.settings.fraction for arm in study.arms})
@@ -208,12 +214,12 @@ def conditions(study: StudyResult) -> str:
     return f"Model {models}, recipe {recipes}, {length}{share}, batch {study.info.settings.batch_size}{tuned}."
 
 
-def _model(arm: ArmResult) -> str:
+def model_and_start(arm: ArmResult) -> str:
     """Name an arm's network, and the weights that it starts from."""
-    model = model_title(Path(arm.spec.settings.cfg).name)
-    weights = Path(arm.spec.settings.weights).name
-    if not weights:
-        return model
+    model = model_title(arm.values["cfg"])
+    weights = arm.values["weights"]
+    if weights == SCRATCH:
+        return f"{model} with a pretrained backbone" if arm.spec.is_pretrained else model
     return f"{model} fine-tuned" if model == weights else f"{model} fine-tuned from {weights}"
 
 
@@ -230,7 +236,7 @@ def costs_note(study: StudyResult) -> str:
     """Explain the table of costs."""
     note = f"ms is one image with resizing and NMS, in PyTorch on {study.timed_on}, timed while no run went on."
     if study.unbeaten:
-        note += " Unbeaten: no other arm has both a higher mean mAP50-95 and a lower time. That is no test."
+        note += " Unbeaten: no other arm is as good in both mean mAP50-95 and time, and better in one. That is no test."
     return note
 
 
