@@ -6,7 +6,7 @@ import torch
 
 from ioulab import __version__
 from ioulab.datasets.fraction import images_in_fraction
-from ioulab.study.arm_values import training_length
+from ioulab.study.arm_values import ArmValues, training_length
 from ioulab.study.design import Factor
 from ioulab.study.report import titles, wording
 from ioulab.study.report.result import ArmResult, StudyResult
@@ -89,7 +89,7 @@ def _training(study: StudyResult) -> Iterator[str]:
 def _shared_changes(study: StudyResult) -> list[str]:
     """List what the user set for all arms alike, and no other sentence names."""
     varied = {key for factor in study.design.factors for key in factor.keys}
-    shared = {}
+    shared: ArmValues = {}
     for arm in study.arms:
         keys = [*(key for key in SWITCHES if arm.values[key]), *arm.spec.hyp.written_values()]
         shared |= {key: arm.values[key] for key in keys if key in arm.values and key not in {*varied, *NAMED_ELSEWHERE}}
