@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import urllib.error
 import urllib.request
@@ -39,7 +40,8 @@ def encoded(pixels, kind="PNG", **keywords):
     return buffer
 
 
-def test_bytes_and_file_objects_give_what_the_path_gives(detector, tmp_path):
+def test_bytes_and_file_objects_give_what_the_path_gives(detector, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))  # as in a read-only container
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     just_written = encoded(lit(CORNERS[0]), "JPEG", exif=exif)
@@ -55,6 +57,16 @@ def test_bytes_and_file_objects_give_what_the_path_gives(detector, tmp_path):
             detector(bad)
     with pytest.raises(ioulab.IoULabError, match="'rb'"):
         detector(io.StringIO("text"))
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".webp", ".bmp"])
+def test_bytes_of_any_format_and_depth_give_the_files_pixels(detector, tmp_path, suffix):
+    twelve_bits = np.random.default_rng(0).integers(0, 4096, (40, 60, 3), np.uint16)
+    _, content = cv2.imencode(suffix, twelve_bits if suffix in (".png", ".tif") else np.uint8(twelve_bits // 16))
+    (tmp_path / f"a{suffix}").write_bytes(content)
+    pixels = detector(content.tobytes()).image
+    assert pixels.max() > 200
+    assert np.array_equal(pixels, detector(tmp_path / f"a{suffix}").image)
 
 
 def test_each_call_has_its_own_confidence(detector, tmp_path):

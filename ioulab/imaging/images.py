@@ -1,5 +1,6 @@
 """Reading, resizing and writing images. In memory they are (height, width, 3) uint8 RGB, upright."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from ioulab.system.run_folders import naming
 from ioulab.utils.boxes import Size
 
 Pixels = NDArray[np.uint8]
+ImageFile = Path | bytes  # an image file, or its content
 SUFFIXES = frozenset({".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"})
 UNREADABLE_SUFFIXES = frozenset({".dcm", ".dng", ".gif", ".heic", ".heif", ".jxl", ".pfm"})
 IMAGE_SUFFIXES = tuple(SUFFIXES | UNREADABLE_SUFFIXES)
@@ -28,8 +30,11 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF")  # whatever a fi
 class UnreadableImageError(IoULabError):
     """Raised for an image file that is missing, damaged, too large or of an unsupported format."""
 
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"cannot read {path}: {reason}. Replace or remove the file.")
+    def __init__(self, file: ImageFile, reason: str) -> None:
+        if isinstance(file, bytes):
+            super().__init__(f"cannot read the image: {reason}.")
+        else:
+            super().__init__(f"cannot read {file}: {reason}. Replace or remove the file.")
 
 
 def is_image_name(file: Path | str) -> bool:
@@ -39,21 +44,26 @@ def is_image_name(file: Path | str) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    if path.suffix.lower() in UNREADABLE_SUFFIXES:
-        raise UnreadableImageError(path, f"{path.suffix} is not supported; JPEG, PNG, TIFF, WebP and BMP are")
+def _opened(file: ImageFile) -> Iterator[Image.Image]:
+    suffix = "" if isinstance(file, bytes) else file.suffix
+    if suffix.lower() in UNREADABLE_SUFFIXES:
+        raise UnreadableImageError(file, f"{suffix} is not supported; JPEG, PNG, TIFF, WebP and BMP are")
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS) as image:
             if image.width * image.height > PIXEL_LIMIT:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise UnreadableImageError(path, f"it has more than the limit of {PIXEL_LIMIT:,} pixels") from None
+        raise UnreadableImageError(file, f"it has more than the limit of {PIXEL_LIMIT:,} pixels") from None
     except (OSError, ValueError, SyntaxError) as error:
         reason = getattr(error, "strerror", None) or "it is damaged or is not an image"
-        if isinstance(error, UnidentifiedImageError) and path.suffix.lower() in (".tif", ".tiff"):
+        if isinstance(error, UnidentifiedImageError) and suffix.lower() in (".tif", ".tiff"):
             reason += ", or has bands that are not read, such as more than four or several of floats"
-        raise UnreadableImageError(path, reason.lower()) from None
+        raise UnreadableImageError(file, reason.lower()) from None
+
+
+def _content(file: ImageFile) -> NDArray[np.uint8]:
+    return np.frombuffer(file, np.uint8) if isinstance(file, bytes) else np.fromfile(file, np.uint8)
 
 
 def read_size(path: Path) -> Size:
@@ -63,15 +73,15 @@ def read_size(path: Path) -> Size:
         return (image.height, image.width) if is_turned else image.size
 
 
-def read_image(path: Path) -> Pixels:
+def read_image(file: ImageFile) -> Pixels:
     """Decode an image file into upright RGB pixels."""
-    with _opened(path) as image:
+    with _opened(file) as image:
         if image.format not in ("JPEG", "MPO") or image.mode != "RGB":
             pixels = from_pil(image)
             is_faint = image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF") and np.ptp(pixels) < 64
-            return _in_full_depth(path, pixels) if is_faint else pixels
+            return _in_full_depth(file, pixels) if is_faint else pixels
         # OpenCV decodes an RGB JPEG to the same pixels, and faster. Its imread fails on some Windows paths.
-        decoded = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
+        decoded = cv2.imdecode(_content(file), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
         return from_pil(image) if decoded is None else _upright(cast(Pixels, decoded), image)
 
 
@@ -97,12 +107,12 @@ def dropped_bands(path: Path) -> int:
         return max(dropped, 0)
 
 
-def _in_full_depth(path: Path, top_bytes: Pixels) -> Pixels:
+def _in_full_depth(file: ImageFile, top_bytes: Pixels) -> Pixels:
     """Decode a faint image again, with all its bits.
 
     Pillow keeps only the top byte of 16-bit colour, which leaves almost nothing of a 12-bit camera's image.
     """
-    deep = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+    deep = cv2.imdecode(_content(file), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
     if deep is None or deep.dtype != np.uint16 or deep.shape != top_bytes.shape:
         return top_bytes
     return from_array(deep)

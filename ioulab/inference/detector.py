@@ -18,12 +18,12 @@ from PIL import Image
 from ioulab.config.options.detection import DetectOptions
 from ioulab.config.options.inference import DetectorOptions, parse_probability
 from ioulab.errors import IoULabError, SettingError
-from ioulab.imaging.images import from_array, from_pil
+from ioulab.imaging.images import from_array, from_pil, read_image
 from ioulab.inference.frames import Frame, FrameDetector
 from ioulab.inference.loading import open_model
 from ioulab.inference.names import class_names, parse_class
 from ioulab.inference.result import Result
-from ioulab.inference.source_reader import READING_THREADS, SourceReader, read_encoded, read_still
+from ioulab.inference.source_reader import READING_THREADS, SourceReader, read_still
 from ioulab.inference.sources import ADDRESS, MediaSource, find_sources
 from ioulab.inference.thresholds import operating_point
 from ioulab.plugins import load_plugins
@@ -105,9 +105,9 @@ def _frame_of(image: object) -> Frame:
     if isinstance(image, np.ndarray):
         return Frame(from_array(image.copy()))  # the caller may reuse the buffer
     if isinstance(image, bytes | bytearray | memoryview):
-        return read_encoded(image)
+        return Frame(read_image(bytes(image)))
     if hasattr(image, "read"):
-        return read_encoded(_content_of(image))
+        return Frame(read_image(_content_of(image)))
     if not isinstance(image, str | os.PathLike):
         raise IoULabError(
             f"an image is a path, an RGB array, a PIL image, bytes or a file object, not a {type(image).__name__}."

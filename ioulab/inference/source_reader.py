@@ -125,17 +125,6 @@ def read_still(source: MediaSource) -> Frame:
         return Frame(read_image(path), source)
 
 
-def read_encoded(content: bytes | bytearray | memoryview) -> Frame:
-    """Read the bytes of an image file. They go through a file, and so get the same pixels and the same limits."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "image")
-        path.write_bytes(content)
-        try:
-            return Frame(read_image(path))
-        except IoULabError as error:
-            raise IoULabError(str(error).replace(str(path), "the image")) from None
-
-
 @contextmanager
 def _local_file(source: MediaSource) -> Iterator[Path]:
     """Give the source's own file, or a temporary download of its address."""
