@@ -10,7 +10,7 @@ from ioulab.evaluation.contact_sheets import draw_worst
 from ioulab.evaluation.matching import Matching
 from ioulab.imaging import drawing
 from ioulab.imaging.caption_layout import MOST_HIDDEN
-from ioulab.imaging.drawing import CAPTIONS_SHARE, Marks, annotate, class_colour
+from ioulab.imaging.drawing import CAPTIONS_SHARE, Marks, Panel, annotate, class_colour, sample_sheet
 from ioulab.imaging.images import read_image, write_image
 from ioulab.imaging.sample_choice import MOST_SHEET_IMAGES, SHEET_IMAGES, choose_samples
 from ioulab.utils.boxes import Detections, areas
@@ -55,7 +55,7 @@ def caption_pixels(side, found):
     """Return where the captions lie, by drawing with and without them."""
     blank = np.full((side, side, 3), 1, np.uint8)
     with_captions = annotate(blank, Marks.of_detections(found, NAMES))
-    return (with_captions != annotate(blank, Marks.of_detections(found, NAMES, ""))).any(axis=2)
+    return (with_captions != annotate(blank, Marks.of_objects(found.boxes, found.classes, ["", "", ""]))).any(axis=2)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -81,8 +81,26 @@ def test_a_box_with_room_has_its_whole_caption_above_it_and_a_crowd_has_its_name
     monkeypatch.setattr(drawing, "_tag", lambda text, *style: texts.append(text) or tag(text, *style))
     starts = np.indices((8, 8)).reshape(2, -1).T * 80.0
     caption_pixels(640, Detections(np.hstack((starts, starts + 50)), np.full(64, 0.5), np.arange(64) // 63))
-    assert texts[:3] == ["airplane 0.50", "car 0.50", "0.50"]
-    assert set(texts[3:]) == {"0.50"}
+    assert texts[:2] == [("airplane", "0.50"), ("car", "0.50")]
+    assert set(texts[2:]) == {("", "0.50")}
+
+
+def test_a_name_that_ends_like_a_score_stays_whole(monkeypatch):
+    names = ("0.10", "0.50", "bolt 1.25", "bolt 1.50")
+    texts = []
+    tag = drawing._tag
+    monkeypatch.setattr(drawing, "_tag", lambda text, *style: texts.append(text) or tag(text, *style))
+    starts = np.indices((2, 2)).reshape(2, -1).T * 100.0 + 30
+    marks = Marks.of_objects(np.hstack((starts, starts + 50)), np.arange(4), names)
+    sample_sheet([Panel(np.zeros((240, 240, 3), np.uint8), marks)])
+    assert texts == [(name, "") for name in names] * 2  # at the boxes, and in the legend
+
+
+def test_a_few_small_objects_in_a_phones_photo_show_without_zooming_in():
+    starts = np.array([[500.0, 500], [1500, 900], [2500, 2000]])
+    is_caption = caption_pixels(3500, Detections(np.hstack((starts, starts + 70)), np.full(3, 0.5), np.zeros(3, int)))
+    caption_height = is_caption[:600].any(axis=1).sum()
+    assert caption_height * 1000 / 3500 > 12  # on a screen that is 1,000 pixels high
 
 
 def test_the_worst_sheet_finds_each_kind_of_label_error_beside_crowded_images(tmp_path):

@@ -1,5 +1,6 @@
 """Validation images, drawn with their labels, their predictions and their mistakes."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,7 +30,7 @@ MISTAKES_LEGEND = {
 
 
 def draw_samples(folder: Path, matching: Matching, names: Sequence[str]) -> None:
-    """Draw images of every class twice: with their labels, and with the detections that detect would keep."""
+    """Draw images of every class twice: with their labels, and with the detections above detect's threshold."""
     label_panels = []
     prediction_panels = []
     for index in choose_samples([record.objects()[1] for record in matching.records]):
@@ -68,7 +69,7 @@ def _close_up(matching: Matching, names: Sequence[str], mistake: Mistake) -> Pan
     window = _window_around(own.boxes, record.size)
     marks = own + Marks.plain(others[areas(intersection(others, window.astype(float))) > 0], WHITE)
     left, top, right, bottom = window
-    shifted = Marks(marks.boxes - (left, top, left, top), marks.colours, marks.labels)
+    shifted = dataclasses.replace(marks, boxes=marks.boxes - (left, top, left, top))
     return Panel.shrunk(read_image(record.path)[top:bottom, left:right], shifted, f"{mistake.kind}: {record.path.name}")
 
 
@@ -104,8 +105,9 @@ def _most_mistaken_images(
 def _mistake_marks(matching: Matching, names: Sequence[str], missed_rows: Ints, fp_rows: Ints) -> Marks:
     objects = matching.objects
     detections = matching.detections
-    missed_captions = [f"missed {names[objects.classes[row]]}" for row in missed_rows]
-    false_captions = [f"false {names[detections.classes[row]]} {matching.scores[row]:.2f}" for row in fp_rows]
-    missed = Marks(objects.boxes[missed_rows], [MISSED_COLOUR] * len(missed_rows), missed_captions)
-    false = Marks(detections.boxes[fp_rows], [FALSE_POSITIVE_COLOUR] * len(fp_rows), false_captions)
+    missed_labels = [f"missed {names[objects.classes[row]]}" for row in missed_rows]
+    false_labels = [f"false {names[detections.classes[row]]}" for row in fp_rows]
+    false_scores = [f"{matching.scores[row]:.2f}" for row in fp_rows]
+    missed = Marks(objects.boxes[missed_rows], [MISSED_COLOUR] * len(missed_rows), missed_labels)
+    false = Marks(detections.boxes[fp_rows], [FALSE_POSITIVE_COLOUR] * len(fp_rows), false_labels, false_scores)
     return missed + false

@@ -1,12 +1,14 @@
 """Drawing boxes and labels on images."""
 
 import colorsys
+import dataclasses
 import math
-import re
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -33,16 +35,23 @@ PALETTE: tuple[Colour, ...] = (
 WHITE = (255, 255, 255)
 BLACK = (0, 0, 0)
 CHARCOAL = (36, 36, 40)
-SCORE = re.compile(r"\d\.\d\d")
 CAPTIONS_SHARE = 0.1  # of an image; captions that need more would hide what has no box, so they repeat no name
-TINY_BOX = 24  # pixels, as are the six sizes below; boxes with a shorter side get the thinnest line
-SHEET_SIDE = 1920
+LINES_PER_SIDE = 12  # a line is never thicker than one such part of the usual box's side
+SHEET_SIDE = 1920  # pixels, as are the six sizes below
 PANEL_SIDE = 640
 LEAST_PANEL_SIDE = 384  # a sheet with more panels than fit at this size gets more rows
+PANEL_LINE = 2
 TITLE_HEIGHT = 22
 TITLE_FONT_SIZE = 14
 GUTTER = 4
 LONGEST_LABEL = 100  # characters
+
+
+class Caption(NamedTuple):
+    """What is written at a box. Either part may be empty."""
+
+    name: str = ""
+    score: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,30 +61,35 @@ class Marks:
     boxes: Floats
     colours: Sequence[Colour]
     labels: Sequence[str]  # "" for none
+    scores: Sequence[str] = ()  # to write after the labels, if there are any
 
     @classmethod
     def of_objects(cls, boxes: Floats, classes: Ints, names: Sequence[str]) -> "Marks":
-        """Return marks for ground-truth boxes, each labelled with its class."""
+        """Return marks that are each labelled with their class."""
         class_ids = classes.tolist()
         colours = [class_colour(class_id) for class_id in class_ids]
         return cls(boxes, colours, [names[class_id] for class_id in class_ids])
 
     @classmethod
-    def of_detections(cls, found: Detections, names: Sequence[str], label: str = "{name} {score:.2f}") -> "Marks":
-        """Return marks for detections. `label` is a format string, which may use `name` and `score`."""
-        pairs = zip(found.classes, found.scores, strict=True)
-        labels = [label.format(name=names[class_id], score=score) for class_id, score in pairs]
-        colours = [class_colour(class_id) for class_id in found.classes.tolist()]
-        return cls(found.boxes, colours, labels)
+    def of_detections(cls, found: Detections, names: Sequence[str]) -> "Marks":
+        """Return marks for detections, each labelled with its class and its score."""
+        marks = cls.of_objects(found.boxes, found.classes, names)
+        return dataclasses.replace(marks, scores=[f"{score:.2f}" for score in found.scores])
 
     @classmethod
     def plain(cls, boxes: Floats, colour: Colour, label: str = "") -> "Marks":
         """Return marks that all have one colour and one label."""
         return cls(boxes, [colour] * len(boxes), [label] * len(boxes))
 
+    @property
+    def captions(self) -> list[Caption]:
+        """Return each box's label with its score."""
+        return [Caption(label, score) for label, score in zip_longest(self.labels, self.scores, fillvalue="")]
+
     def __add__(self, other: "Marks") -> "Marks":
         boxes = np.concatenate((self.boxes, other.boxes))
-        return Marks(boxes, [*self.colours, *other.colours], [*self.labels, *other.labels])
+        scores = [caption.score for caption in self.captions + other.captions]
+        return Marks(boxes, [*self.colours, *other.colours], [*self.labels, *other.labels], scores)
 
 
 @dataclass(frozen=True)
@@ -95,8 +109,8 @@ class Panel:
         """Return the panel resized, with its boxes, to fit a square of that side."""
         size = fitted_size(size_of(self.pixels), (side, side))
         zoom = np.divide(size, size_of(self.pixels))
-        boxes = self.marks.boxes * np.tile(zoom, 2)
-        return Panel(resize(self.pixels, size), Marks(boxes, self.marks.colours, self.marks.labels), self.title)
+        marks = dataclasses.replace(self.marks, boxes=self.marks.boxes * np.tile(zoom, 2))
+        return Panel(resize(self.pixels, size), marks, self.title)
 
 
 def class_colour(class_id: int) -> Colour:
@@ -114,10 +128,9 @@ def annotate(pixels: Pixels, marks: Marks, thickness: int | None = None) -> Pixe
     if not len(marks.boxes):
         return canvas
     box_side = _usual_side(marks.boxes)
-    # In a large image of small objects, captions that suit the image would find no room.
-    side = min(math.sqrt(pixels.shape[0] * pixels.shape[1]), max(PANEL_SIDE, 7 * box_side))
+    side = _side_to_draw_for(size_of(pixels), box_side, len(marks.boxes))
     font_size = max(11, round(side / 45), 4 * (thickness or 0))
-    thickness = thickness or (math.ceil(side / 360) if box_side >= TINY_BOX else 1)
+    thickness = thickness or min(math.ceil(side / 360), _thickest_line(box_side))
     corners = marks.boxes.round().astype(int)
     for (left, top, right, bottom), colour in zip(corners[::-1].tolist(), marks.colours[::-1], strict=True):
         cv2.rectangle(canvas, (left, top), (right, bottom), colour, thickness)
@@ -127,61 +140,66 @@ def annotate(pixels: Pixels, marks: Marks, thickness: int | None = None) -> Pixe
 
 
 def _usual_side(boxes: Floats) -> float:
-    return math.sqrt(max(statistics.median(areas(boxes).tolist()), 0))
+    return math.sqrt(max(statistics.median(areas(boxes).tolist() or [0]), 0))
+
+
+def _thickest_line(box_side: float) -> int:
+    return max(int(box_side / LINES_PER_SIDE), 1)
+
+
+def _side_to_draw_for(image_size: Size, box_side: float, box_count: int) -> float:
+    """Return the side of the square image that the lines and the captions should suit.
+
+    Among many small objects, captions that suit a large image find no room. But a few must show without zooming in.
+    """
+    image_side = math.sqrt(math.prod(image_size))
+    side_per_box = image_side / max(math.sqrt(box_count), 2)
+    return min(image_side, max(PANEL_SIDE, 7 * box_side, side_per_box))
 
 
 def _draw_captions(canvas: Pixels, marks: Marks, layout: CaptionLayout, font_size: int) -> None:
     """Draw the captions that have room. Each name is written once before any is repeated."""
 
-    def draw(index: int, text: str) -> int:
+    def draw(index: int, caption: Caption) -> int:
         """Draw a caption if it has room, and return the number of pixels that it covers."""
-        place = layout.place(index, _tag_size(text, font_size))
+        place = layout.place(index, _tag_size(caption, font_size))
         if place is None:
             return 0
         left, top, _, _ = place
-        _paste(canvas[top:, left:], _tag(text, marks.colours[index], font_size))
-        return _tag_area(text, font_size)
+        _paste(canvas[top:, left:], _tag(caption, marks.colours[index], font_size))
+        return _tag_area(caption, font_size)
 
-    labels = {index: label for index, label in enumerate(marks.labels) if label}
+    captions = {index: caption for index, caption in enumerate(marks.captions) if caption.name or caption.score}
     room = CAPTIONS_SHARE * canvas.shape[0] * canvas.shape[1]
-    is_crowded = sum(_tag_area(label, font_size) for label in labels.values()) > room
+    is_crowded = sum(_tag_area(caption, font_size) for caption in captions.values()) > room
     named = set()
-    for index, label in list(labels.items()):
-        name, _ = _name_and_score(label)
-        if name not in named and (covered := draw(index, label)):
-            named.add(name)
+    for index, caption in list(captions.items()):
+        if caption.name not in named and (covered := draw(index, caption)):
+            named.add(caption.name)
             room -= covered
-            del labels[index]
+            del captions[index]
     box_areas = areas(marks.boxes).tolist()
-    for index, label in labels.items():
+    for index, caption in captions.items():
         if room <= 0:
             break
-        _, score = _name_and_score(label)
+        shortest = Caption(score=caption.score) if caption.score else caption
         # A score alone, or a name that is known already, is not worth a caption that dwarfs its box.
-        dwarfs_box = _tag_area(score or label, font_size) > box_areas[index]
+        dwarfs_box = _tag_area(shortest, font_size) > box_areas[index]
         covered = 0
-        if not is_crowded and (score or not dwarfs_box):
-            covered = draw(index, label)
-        if not covered and score and not dwarfs_box:
-            covered = draw(index, score)
+        if not is_crowded and (caption.score or not dwarfs_box):
+            covered = draw(index, caption)
+        if not covered and caption.score and not dwarfs_box:
+            covered = draw(index, shortest)
         room -= covered
 
 
 _font = lru_cache(maxsize=32)(ImageFont.truetype)
 
 
-@lru_cache(maxsize=4096)
-def _name_and_score(label: str) -> tuple[str, str]:
-    """Split a label, as one line, into its name and its score. Either may be empty."""
-    line = " ".join(label.split())[:LONGEST_LABEL]
-    name, _, score = line.rpartition(" ")
-    return (name, score) if SCORE.fullmatch(score) else (line, "")
-
-
-def _letterings(text: str, font_size: int) -> list[Pixels]:
-    """Return a label's name and score, lettered apart: each comes again and again, and their pairs seldom do."""
-    name, score = _name_and_score(text)
-    parts = (name, f" {score}") if name and score else (name or score,)
+def _letterings(caption: Caption, font_size: int) -> list[Pixels]:
+    """Return a caption's name and score, lettered apart: each comes again and again, and their pairs seldom do."""
+    name = " ".join(caption.name.split())[:LONGEST_LABEL]
+    parts = (name, f" {caption.score}") if name and caption.score else (name or caption.score,)
     return [_lettering(part, font_size) for part in parts]
 
 
@@ -190,19 +208,19 @@ def _margin(font_size: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _tag_size(text: str, font_size: int) -> Size:
-    letterings = _letterings(text, font_size)
+def _tag_size(caption: Caption, font_size: int) -> Size:
+    letterings = _letterings(caption, font_size)
     return sum(lettering.shape[1] for lettering in letterings) + 2 * _margin(font_size), len(letterings[0])
 
 
-def _tag_area(text: str, font_size: int) -> int:
-    return math.prod(_tag_size(text, font_size))
+def _tag_area(caption: Caption, font_size: int) -> int:
+    return math.prod(_tag_size(caption, font_size))
 
 
 @lru_cache(maxsize=1024)
-def _tag(text: str, background: Colour, font_size: int) -> Pixels:
-    """Return the image of a label's text on its background."""
-    letterings = _letterings(text, font_size)
+def _tag(caption: Caption, background: Colour, font_size: int) -> Pixels:
+    """Return the image of a caption on its background."""
+    letterings = _letterings(caption, font_size)
     margin = np.zeros((len(letterings[0]), _margin(font_size)), np.uint8)
     return np.asarray(_shades(background).take(np.hstack([margin, *letterings, margin]), axis=0))
 
@@ -228,7 +246,7 @@ def _shades(background: Colour) -> Pixels:
 def sample_sheet(panels: Sequence[Panel]) -> Pixels:
     """Draw a contact sheet whose legend gives the colour of each name in it."""
     legend = {
-        _name_and_score(label)[0]: colour
+        label: colour
         for panel in panels
         for label, colour in zip(panel.marks.labels, panel.marks.colours, strict=True)
         if label
@@ -251,9 +269,9 @@ def contact_sheet(panels: Sequence[Panel], side: int = PANEL_SIDE, legend: Mappi
         left = column * cell_width
         cell = sheet[row * cell_height :, left : left + widest]
         if panel.title:
-            _paste(cell[2:], _tag(panel.title, CHARCOAL, TITLE_FONT_SIZE))
-        has_tiny_boxes = len(panel.marks.boxes) and _usual_side(panel.marks.boxes) < TINY_BOX
-        _paste(cell[title_height:], annotate(panel.pixels, panel.marks, 1 if has_tiny_boxes else 2))
+            _paste(cell[2:], _tag(Caption(panel.title), CHARCOAL, TITLE_FONT_SIZE))
+        thickness = min(PANEL_LINE, _thickest_line(_usual_side(panel.marks.boxes)))
+        _paste(cell[title_height:], annotate(panel.pixels, panel.marks, thickness))
     return np.vstack([sheet, *_legend_rows(legend, sheet.shape[1])])
 
 
@@ -261,7 +279,7 @@ def _legend_rows(legend: Mapping[str, Colour], width: int) -> list[Pixels]:
     rows = []
     left = width
     for text, colour in legend.items():
-        tag = _tag(text, colour, TITLE_FONT_SIZE)
+        tag = _tag(Caption(text), colour, TITLE_FONT_SIZE)
         if left + tag.shape[1] > width:
             rows.append(np.full((TITLE_HEIGHT, width, 3), CHARCOAL, np.uint8))
             left = 0

@@ -69,10 +69,13 @@ class Result(Detections):
 
     def plot(self, *, line_thickness: int | None = None, hide_labels: bool = False, hide_conf: bool = False) -> Pixels:
         """Return an RGB copy of the image with the boxes drawn."""
-        label = "{name}" if hide_conf else "{name} {score:.2f}"
         if hide_labels:
-            label = ""
-        return annotate(self.image, Marks.of_detections(self, self.class_names, label), line_thickness)
+            marks = Marks.of_objects(self.boxes, self.classes, [""] * len(self.class_names))
+        elif hide_conf:
+            marks = Marks.of_objects(self.boxes, self.classes, self.class_names)
+        else:
+            marks = Marks.of_detections(self, self.class_names)
+        return annotate(self.image, marks, line_thickness)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write `plot()` in the format of the path's suffix."""
