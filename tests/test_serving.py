@@ -1,5 +1,6 @@
 """The detector in a service, and the programs of docs/serving.md."""
 
+import base64
 import contextlib
 import importlib.metadata
 import io
@@ -57,6 +58,8 @@ def test_bytes_and_file_objects_give_what_the_path_gives(detector, tmp_path, mon
             detector(bad)
     with pytest.raises(ioulab.IoULabError, match="'rb'"):
         detector(io.StringIO("text"))
+    with pytest.raises(ioulab.IoULabError, match="base64"):
+        detector(base64.b64encode(content * 10).decode())
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".webp", ".bmp"])

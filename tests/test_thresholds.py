@@ -116,9 +116,17 @@ def test_no_other_threshold_does_better(seed, metric):
     def rank(threshold):
         kept = is_right[scores > np.float32(threshold)]
         aimed, other = (kept.mean(), kept.sum() / 40)[:: 1 if metric == "precision" else -1]
-        return min(aimed, aim), other
+        return min(aimed, aim), other, aimed
 
     assert rank(curve.threshold(curve.cut_for(aim))) == max(map(rank, [0, *scores[scores < scores.max()]]))
+
+
+def test_a_recall_target_keeps_the_right_detections_that_cost_no_precision():
+    box, elsewhere = [0, 0, 9, 9], [50, 50, 59, 59]
+    records = [record([box], [0], name=f"{index}.jpg") for index in range(4)]
+    boxes = [found([place], [score], [0]) for place, score in [(box, 0.9), (box, 0.8), (box, 0.7), (elsewhere, 0.3)]]
+    curve = ClassCurve.of(Matching(records, boxes, 1), 0, Target("recall", 0.5), floor=0.001)
+    assert curve.threshold(curve.cut_for(0.5)) == 0.5  # 0.75 has the same precision, and finds one object fewer
 
 
 @pytest.mark.parametrize("method", ["standard", "diou", "soft", "none"])
@@ -152,6 +160,16 @@ def test_each_row_of_the_table_is_at_its_own_threshold(caplog):
 def read(tmp_path, text, names=SHAPES):
     (tmp_path / "t.yaml").write_text(text, encoding="utf-8")
     return read_thresholds(tmp_path / "t.yaml", names)
+
+
+def test_a_flag_that_the_thresholds_are_not_for_gives_a_warning(cli, demo_weights, val_images):
+    Path("t.yaml").write_text("conf: {0: 0.5}\nother_classes: 0.4\nimgsz: 96\nagnostic_nms: true")
+    image = val_images / "val0000.jpg"
+    command = ["detect", "--weights", demo_weights, "--conf", "t.yaml", "--source", image, "--nosave"]
+    assert not cli(*command, "--img", 96, 96, "--iou", 0.45, "--max-det", 1000).err
+    outcome = cli(*command, "--img", 64, "--iou", 0.6)
+    assert "those of t.yaml, with agnostic_nms: true\n" in outcome.out
+    assert re.findall(r"not for this (\S+),", outcome.err) == ["--imgsz", "--iou-thres"]
 
 
 def test_any_class_name_survives_the_file(tmp_path):
@@ -214,5 +232,8 @@ def test_every_export_remembers_its_thresholds(cli, refused, val_images):
     refused(["export", "--weights", weights, "--conf", "t.yaml", "--dynamic", "--nms", "none"], "another head")
     refused(["detect", "--weights", weights, "--conf", "t.yaml", "--nms", "none"], "come with", "augment: true")
     refused(["detect", "--weights", weights, "--conf", "absent.yaml"], "not found")
+    Path("t.yaml").write_text("conf: {0: 0.5}\nother_classes: 1\nimgsz: 96")
+    resized = cli("export", "--weights", weights, "--conf", "t.yaml", "--img", 64, *QUICK)
+    assert "not for this --imgsz" in resized.err
     (plain,) = ioulab.export(weights, opset=QUICK[1])
     assert json.loads(ioulab.load(plain).model.meta.metadata()["ioulab"])["format"] == 1

@@ -175,7 +175,8 @@ class ClassCurve:
     def cut_for(self, aim: float) -> int:
         """Of the cuts that reach the aim, or come nearest to it, return the best in the other metric."""
         reaching = np.flatnonzero(self.aimed >= min(aim, self.aimed.max()))
-        return int(reaching[self.other[reaching].argmax()])  # of equals, the one with the fewest false alarms
+        best = reaching[self.other[reaching] == self.other[reaching].max()]
+        return int(best[self.aimed[best].argmax()])  # more than the aim, where that costs nothing
 
     def threshold(self, cut: int) -> float:
         """Return a short number well between the cut's two scores, so that a runtime's rounding changes no box."""

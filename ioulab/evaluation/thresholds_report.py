@@ -6,7 +6,7 @@ from typing import Any
 
 from ioulab.evaluation.operating_point import SplitDetector, Tally, Target, Trial
 from ioulab.inference.thresholds import thresholds_text
-from ioulab.system.tables import format_table, printable
+from ioulab.system.tables import counted, format_table, printable
 
 log = logging.getLogger(__name__)
 FEW_OBJECTS = 20  # with fewer, one box moves a class's figures by 0.05 or more
@@ -65,6 +65,7 @@ def write_thresholds(path: Path, trial: Trial, detector: SplitDetector, target: 
         tally = trial.tallies[found]
         if tally.objects:
             verdict = ", short of the target" if tally.shortfall(target) else ""
-            notes[own] = f"P {tally.precision or 0:.3f}, R {tally.recall:.3f} of {tally.objects} objects{verdict}"
+            precision = "no detection" if tally.precision is None else f"P {tally.precision:.3f}"
+            notes[own] = f"{precision}, R {tally.recall:.3f} of {counted(tally.objects, 'object')}{verdict}"
     title = f"Confidence thresholds of {detector.model.path.name}, for {target} on the {detector.split} split."
     path.write_text(thresholds_text(trial.point, names, title, notes), encoding="utf-8", errors="backslashreplace")

@@ -27,7 +27,7 @@ from ioulab.inference.backends.openvino_backend import OpenVinoBackend
 from ioulab.inference.backends.torch_backend import TorchBackend
 from ioulab.inference.backends.torchscript_backend import traced_device
 from ioulab.inference.loading import open_export
-from ioulab.inference.thresholds import read_thresholds
+from ioulab.inference.thresholds import read_thresholds, warn_of_other_options
 from ioulab.models.heads.registry import head_kind
 from ioulab.plugins import load_plugins
 from ioulab.system.devices import choose_device
@@ -88,6 +88,8 @@ def _point_to_remember(options: ExportOptions, model: Checkpoint) -> OperatingPo
             f"--nms none exports another head than the thresholds of {confidence} are for. Find them with "
             "val --nms none, or add the line 'nms: none' to the file."
         )
+    if options.imgsz:
+        warn_of_other_options(point, {"imgsz": options.imgsz}, model)
     return point
 
 

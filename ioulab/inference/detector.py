@@ -25,13 +25,14 @@ from ioulab.inference.names import class_names, parse_class
 from ioulab.inference.result import Result
 from ioulab.inference.source_reader import READING_THREADS, SourceReader, read_still
 from ioulab.inference.sources import ADDRESS, MediaSource, find_sources
-from ioulab.inference.thresholds import operating_point
+from ioulab.inference.thresholds import operating_point, warn_of_other_options
 from ioulab.plugins import load_plugins
 from ioulab.schema import from_keywords
 from ioulab.system.concurrency import prefetch
 from ioulab.system.files import latest_weights
 
 log = logging.getLogger(__name__)
+LONGEST_PATH = 4000  # characters
 SourceLike = str | int | os.PathLike[str]
 ImageLike = str | os.PathLike[str] | NDArray[Any] | Image.Image | bytes | bytearray | memoryview | IO[bytes]
 
@@ -51,8 +52,10 @@ class Detector:
         self.predictor = self.model.detection_predictor(options, class_ids or None, point)
         self.frame_detector = FrameDetector(self.predictor, self.names)
         if point:
-            with_options = f", with {point.options_text}" if point.options else ""
+            applied = point.without(*options.given())
+            with_options = f", with {applied.options_text}" if applied.options else ""
             log.info("Thresholds: those of %s%s", options.conf_thres or self.model.path, with_options)
+            warn_of_other_options(point, options.given(), self.model.meta)
 
     @property
     def thresholds(self) -> dict[str, float]:
@@ -70,7 +73,7 @@ class Detector:
 
         For a list of them, return a list. `conf` is the threshold of all classes, for this call alone.
         """
-        detector = self._at(conf)
+        detector = self._with_confidence(conf)
         if not isinstance(images, list | tuple):
             return detector.detect_now(_frame_of(images))
         frames = prefetch(lambda image: detector.prepare(_frame_of(image)), images, READING_THREADS)
@@ -81,12 +84,12 @@ class Detector:
     ) -> Generator[Result, None, None]:
         """Yield a result per image or frame of anything that detect.py's --source takes. A live source never ends."""
         options = from_keywords(DetectOptions, {"source": source, "vid_stride": vid_stride})
-        reader = SourceReader(self._at(conf), options.vid_stride)
+        reader = SourceReader(self._with_confidence(conf), options.vid_stride)
         with closing(reader.results(find_sources(options.source))) as frame_results:
             for frame_result in frame_results:
                 yield frame_result.result
 
-    def _at(self, confidence: float | None) -> FrameDetector:
+    def _with_confidence(self, confidence: float | None) -> FrameDetector:
         if confidence is None:
             return self.frame_detector
         try:
@@ -112,9 +115,13 @@ def _frame_of(image: object) -> Frame:
         raise IoULabError(
             f"an image is a path, an RGB array, a PIL image, bytes or a file object, not a {type(image).__name__}."
         )
-    path = Path(image).expanduser()
-    source = MediaSource.of_address(str(image)) if ADDRESS.match(str(image)) else MediaSource.of_file(path)
-    if source.kind != "image" or path.is_dir():
+    if ADDRESS.match(str(image)):
+        source = MediaSource.of_address(str(image))
+    elif len(str(image)) > LONGEST_PATH:
+        raise IoULabError("text is taken for a path, and this is too long for one. If it is base64, decode it first.")
+    else:
+        source = MediaSource.of_file(Path(image).expanduser())
+    if source.kind != "image" or (isinstance(source.location, Path) and source.location.is_dir()):
         raise IoULabError(f"{source.shown} is not one image. For a folder, a video or a stream, use stream().")
     return read_still(source)
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ioulab.checkpoints.metadata import ExportMeta, ModelMeta
 from ioulab.config.operating_point import DECIDING_OPTIONS, OperatingPoint, deciding_options
-from ioulab.config.options.inference import DetectorOptions, parse_probability
+from ioulab.config.options.inference import DETECT_NMS, DetectorOptions, parse_probability
 from ioulab.datasets.classes import same_classes
 from ioulab.errors import IoULabError, SettingError, suggestion
 from ioulab.schema import as_given
 from ioulab.system.tables import listed, printable
 from ioulab.system.yaml_files import YamlFile, read_yaml, yaml_text
 
+log = logging.getLogger(__name__)
 CLASSES_KEY = "conf"
 OTHERS_KEY = "other_classes"
 KEYS = (CLASSES_KEY, OTHERS_KEY, *DECIDING_OPTIONS)
@@ -27,6 +29,19 @@ def operating_point(confidence: float | Path | None, meta: ModelMeta) -> Operati
     if isinstance(confidence, Path):
         return read_thresholds(confidence, meta.names)
     return meta.operating_point if confidence is None and isinstance(meta, ExportMeta) else None
+
+
+def warn_of_other_options(point: OperatingPoint, given: Mapping[str, Any], meta: ModelMeta) -> None:
+    """Warn of each given option that differs from what the thresholds are for: their own options, or the defaults."""
+    defaults = {"imgsz": [meta.image_size], "tile": meta.tile, "nms": "standard", "iou_thres": DETECT_NMS.iou}
+    found_under: dict[str, Any] = {**defaults, **point.options}
+    for key, value in deciding_options(given).items():
+        if key == "max_det" and key not in found_under:  # it has a warning of its own, once an image reaches it
+            continue
+        is_same = max(value) == max(found_under[key]) if key == "imgsz" else value == found_under.get(key)
+        if not is_same:
+            flag = "--" + key.replace("_", "-")
+            log.warning("The thresholds are not for this %s, so their precision and recall change.", flag)
 
 
 def read_thresholds(path: Path, names: Sequence[str]) -> OperatingPoint:
