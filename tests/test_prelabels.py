@@ -62,6 +62,16 @@ def test_photos_keep_their_bytes_and_their_folders(cli, detect, label_format, co
     assert "Model-labelled, by lamps.onnx" in description.read_text(encoding="utf-8")
 
 
+def test_a_photo_named_like_a_class_list_keeps_its_labels(cli, detect):
+    write_image(Path("labels.jpg"), lit(CORNERS[1]))
+    assert detect("yolo", "--source", "labels.jpg").code == 0
+    assert corners_by_image() == {"train/labels_.jpg": [CORNERS[1]]}
+    assert detect("coco", "--source", "labels.jpg", "--name", "coco").code == 0
+    assert cli("convert", "runs/detect/coco/dataset", "--to", "yolo", "--out", "copy").code == 0
+    (record,) = load_all_splits(Path("copy"), ScanReport()).splits["train"]
+    assert len(record.boxes) == 1
+
+
 @pytest.mark.parametrize("label_format", ["coco", "yolo"])
 def test_turned_photos_and_video_frames(detect, label_format):
     exif = Image.Exif()

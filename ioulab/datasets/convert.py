@@ -15,7 +15,7 @@ from ioulab.datasets.records import Dataset, Record
 from ioulab.datasets.scan_report import ScanReport
 from ioulab.datasets.split_names import split_named_by
 from ioulab.datasets.splits import split_by_shares
-from ioulab.datasets.writers import IMAGES, write_labels_as
+from ioulab.datasets.writers import IMAGES, image_stem_for, write_labels_as
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import is_image_name
 from ioulab.system.concurrency import progress
@@ -50,7 +50,7 @@ def run_conversion(options: ConvertOptions) -> None:
         _note_ignored_boxes(dataset, scan_report)
     with naming(options.out), building(out) as folder:
         copied = {
-            split: _copy_images(records, folder / IMAGES / split, scan_report)
+            split: _copy_images(records, folder / IMAGES / split, options.to, scan_report)
             for split, records in dataset.splits.items()
         }
         write_labels_as(options.to, folder, dataclasses.replace(dataset, splits=copied))
@@ -88,15 +88,15 @@ def _split_anew(dataset: Dataset, shares: dict[str, float], seed: int) -> Datase
     return dataclasses.replace(dataset, splits=dict(zip(shares, splits, strict=True)))
 
 
-def _copy_images(records: Sequence[Record], folder: Path, scan_report: ScanReport) -> list[Record]:
+def _copy_images(records: Sequence[Record], folder: Path, label_format: str, scan_report: ScanReport) -> list[Record]:
     """Copy the images into one folder, and return the copies' records."""
     folder.mkdir(parents=True)
-    stems = unique_names([record.path.stem for record in records])
+    stems = unique_names([image_stem_for(label_format, record.path.stem) for record in records])
     copies = [folder / (stem + record.path.suffix) for stem, record in zip(stems, records, strict=True)]
     for record, copy in progress(zip(records, copies, strict=True), "Copying", len(copies)):
         copy.write_bytes(record.path.read_bytes())  # shutil.copyfile would blame the source for a full disk
         if copy.name != record.path.name:
-            scan_report.note("Images that share a name were renamed", f"{record.path} to {copy.name}")
+            scan_report.note("Images were renamed, as their names were taken", f"{record.path} to {copy.name}")
     return [dataclasses.replace(record, path=copy) for record, copy in zip(records, copies, strict=True)]
 
 

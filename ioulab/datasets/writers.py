@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ioulab.datasets.label_finder import CLASS_LISTS
 from ioulab.datasets.records import Dataset, Record, image_ids
 from ioulab.datasets.yolo import yolo_text
 from ioulab.system.tables import printable
@@ -18,6 +19,11 @@ def write_labels_as(label_format: str, folder: Path, dataset: Dataset, descripti
     """Write the labels into the folder. The images lie below its `images`, and for COCO below `images/<split>`."""
     write = _write_coco if label_format == "coco" else _write_yolo
     write(folder, dataset, description)
+
+
+def image_stem_for(label_format: str, stem: str) -> str:
+    """Return the stem to store an image under. Readers would take the YOLO label of classes.jpg for class names."""
+    return f"{stem}_" if label_format == "yolo" and f"{stem}.txt" in CLASS_LISTS else stem
 
 
 def _write_coco(folder: Path, dataset: Dataset, description: str) -> None:

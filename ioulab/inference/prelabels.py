@@ -14,7 +14,7 @@ import numpy as np
 from ioulab.config.options.detection import DetectOptions
 from ioulab.datasets.label_finder import IMAGE_FOLDER
 from ioulab.datasets.records import Dataset, Record
-from ioulab.datasets.writers import IMAGES, write_labels_as
+from ioulab.datasets.writers import IMAGES, image_stem_for, write_labels_as
 from ioulab.errors import IoULabError
 from ioulab.imaging.images import is_image_name, is_turned_by_exif, size_of, write_image
 from ioulab.inference.detector import Detector
@@ -131,7 +131,7 @@ def _places_of(
         stem = source.location.stem if isinstance(source.location, Path) else source.stem
         if source.kind != "image":
             folders.append(_kept_name(source.name.replace(".", "_")))
-        places.append(f"{_folder_for(folders, label_format)}/{_kept_name(stem)}")
+        places.append(f"{_folder_for(folders, label_format)}/{image_stem_for(label_format, _kept_name(stem))}")
     return dict(zip(sources, map(PurePosixPath, unique_names(places)), strict=True))
 
 
