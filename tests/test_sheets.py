@@ -85,6 +85,11 @@ def test_a_box_with_room_has_its_whole_caption_above_it_and_a_crowd_has_its_name
     assert set(texts[2:]) == {("", "0.50")}
 
 
+def test_a_box_at_the_images_corner_has_all_four_lines():
+    drawn = annotate(np.zeros((200, 200, 3), np.uint8), Marks.plain(np.array([[180.0, 180, 200, 200]]), (9, 9, 9)))
+    assert drawn[(180, 199, 190, 190), (190, 190, 180, 199)].all()
+
+
 def test_a_name_that_ends_like_a_score_stays_whole(monkeypatch):
     names = ("0.10", "0.50", "bolt 1.25", "bolt 1.50")
     texts = []

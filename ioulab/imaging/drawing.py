@@ -132,7 +132,8 @@ def annotate(pixels: Pixels, marks: Marks, thickness: int | None = None) -> Pixe
     font_size = max(11, round(side / 45), 4 * (thickness or 0))
     thickness = thickness or min(math.ceil(side / 360), _thickest_line(box_side))
     corners = marks.boxes.round().astype(int)
-    for (left, top, right, bottom), colour in zip(corners[::-1].tolist(), marks.colours[::-1], strict=True):
+    lines = corners - (corners == size_of(canvas) * 2)  # a thin line on the image's far edge would lie outside it
+    for (left, top, right, bottom), colour in zip(lines[::-1].tolist(), marks.colours[::-1], strict=True):
         cv2.rectangle(canvas, (left, top), (right, bottom), colour, thickness)
     layout = CaptionLayout(corners.clip(0, size_of(canvas) * 2), size_of(canvas), thickness // 2)
     _draw_captions(canvas, marks, layout, font_size)
