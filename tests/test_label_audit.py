@@ -78,6 +78,13 @@ def test_a_class_that_the_model_never_sees_is_not_called_empty():
     assert audit_labels([record_of(boxes, classes)], [found[found.classes != 2]]).suspects == []
 
 
+def test_a_label_that_the_model_has_half_learnt_by_heart_is_still_listed():
+    boxes, classes, found = grid(np.random.default_rng(0))
+    found.scores[-1] = 0.3
+    (suspect,) = audit_labels([record_of(boxes, classes)], [found]).suspects
+    assert (suspect.kind, suspect.label, suspect.found.confidence) == ("nothing there", 24, 0.3)
+
+
 def test_one_common_kind_does_not_hide_another():
     boxes, classes, found = grid(np.random.default_rng(0))
     unlabelled = [record_of([], [])] * 8

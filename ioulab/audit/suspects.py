@@ -16,10 +16,10 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 
 from ioulab.audit.overlaps import ramp, share_within
-from ioulab.audit.pairing import UNPAIRED, Pairing, pair
+from ioulab.audit.pairing import FITTING_IOU, UNPAIRED, Pairing, pair
 from ioulab.config.options.inference import DETECT_CONFIDENCE
 from ioulab.datasets.records import Record
-from ioulab.utils.boxes import Detections, Flags, Floats, areas, pairwise_iou
+from ioulab.utils.boxes import Detections, Floats, areas, pairwise_iou
 
 Kind = Literal["missing", "wrong class", "loose box", "nothing there"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -28,11 +28,12 @@ CLEAR_EVIDENCE = 0.3  # a missing label needs this much, as a model has no end o
 SEEN = 0.05  # a label with this much support was seen by the model
 SIMILAR_LABELS = 60  # this many of a class, the nearest in size, tell how well the model sees such objects
 CLEAR_CONFIDENCE = 0.15  # from here on a detection is more than noise
+USUAL_SUPPORT = (0, 0.8)  # over this range, as a share of what similar labels get, the model comes to be sure
 
 # Each range turns an overlap into a weight from 0 to 1.
 TOUCHING_IOU = (0.1, 0.5)
 SAME_OBJECT_IOU = (0.3, 0.6)
-TIGHT_IOU = (0.5, 0.75)
+TIGHT_IOU = (0.5, 0.8)
 DUPLICATE_IOU = (0.45, 0.65)
 INSIDE_SHARE = (0.6, 0.9)
 IN_IGNORED_REGION = 0.5  # a detection with this share of its area in one is excused
@@ -43,6 +44,7 @@ PART_WEIGHT = 0.2  # a detection within an object of its class is mostly a part 
 FURTHER_MISSING_WEIGHT = 0.7  # the first row sends the reviewer to the image anyway
 SHIFTED_WEIGHT = 0.6  # a label that cuts the model's box is less sure to be wrong than one that holds it
 SOMETHING_NEAR_WEIGHT = 0.75
+UNSURE_WEIGHT = 0.8
 HALVING_RANK = 20  # a kind's score is halved at this rank, as a common disagreement is more a habit than a slip
 
 
@@ -67,7 +69,7 @@ class Suspect:
     score: float  # from 0 to 1; it orders the suspects, and is no probability
     image: int  # the index of the record
     label: int | None  # the index in the record, unless the label is missing
-    found: Found | None  # unless there is nothing
+    found: Found | None  # unless the model sees nothing
 
 
 @dataclass(frozen=True)
@@ -90,33 +92,46 @@ def audit_labels(
     pairings = [pair(record, found) for record, found in zip(records, image_detections, strict=True)]
     is_counted = ~np.concatenate([record.ignored for record in records])
     supports = np.concatenate([pairing.support for pairing in pairings])
-    recalls = _recall_of_similar(records, supports > SEEN)
+    doubts = _doubts(records, supports)
     suspects: list[Suspect] = []
     for image, (record, found, pairing) in enumerate(zip(records, image_detections, pairings, strict=True)):
-        verdicts = _label_verdicts(image, record, found, pairing, recalls[image])
+        verdicts = _label_verdicts(image, record, found, pairing, doubts[image])
         suspects += (verdict for verdict in verdicts if verdict.score >= least_evidence)
         suspects += _missing_labels(image, record, found, pairing)
     return Audit(_ranked(suspects), supports[is_counted])
 
 
-def _recall_of_similar(records: Sequence[Record], is_seen: Flags) -> list[Floats]:
-    """Return, for each image's labels, the share of the labels of that class and about that size that were seen."""
+def _doubts(records: Sequence[Record], supports: Floats) -> list[Floats]:
+    """Return, for each image's labels, the evidence that nothing is there.
+
+    It is strong where the model sees nothing though it sees similar labels. A model that has learnt a wrong label by
+    heart is still less sure of it than usual, which is weak evidence.
+    """
+    recall = _mean_of_similar(records, (supports > SEEN).astype(float))
+    usual = np.maximum(_mean_of_similar(records, supports), CLEAR_CONFIDENCE)
+    unseen = 1 - ramp(supports, (0, CLEAR_CONFIDENCE))
+    unsure = 1 - ramp(supports / usual, USUAL_SUPPORT)
+    doubts = np.sqrt(recall) * np.maximum(unseen, UNSURE_WEIGHT * unsure)
+    return np.split(doubts, np.cumsum([len(record.boxes) for record in records])[:-1])
+
+
+def _mean_of_similar(records: Sequence[Record], values: Floats) -> Floats:
+    """Return, for each label, the mean value of the labels of its class that have about its size."""
     classes = np.concatenate([np.where(record.ignored, -1, record.classes) for record in records])
     sizes = np.concatenate([areas(record.boxes) / max(record.size) ** 2 for record in records])
     order = np.lexsort((sizes, classes))
-    recalls = np.zeros(len(classes))
+    means = np.zeros(len(classes))
     for rows in np.split(order, np.flatnonzero(np.diff(classes[order])) + 1):
-        recalls[rows] = uniform_filter1d(is_seen[rows].astype(float), SIMILAR_LABELS).clip(0)
-    return np.split(recalls, np.cumsum([len(record.boxes) for record in records])[:-1])
+        means[rows] = uniform_filter1d(values[rows], SIMILAR_LABELS).clip(0)
+    return means
 
 
 def _label_verdicts(
-    image: int, record: Record, found: Detections, pairing: Pairing, recalls: Floats
+    image: int, record: Record, found: Detections, pairing: Pairing, doubts: Floats
 ) -> Iterator[Suspect]:
     """Yield what is most likely wrong with each label: its class, its box, or that nothing is there."""
-    unseen = np.sqrt(recalls) * (1 - ramp(pairing.support, (0, CLEAR_CONFIDENCE)))
     for label in np.flatnonzero(~record.ignored).tolist():
-        suspect = Suspect("nothing there", float(unseen[label]), image, label, None)
+        suspect = Suspect("nothing there", float(doubts[label]), image, label, None)
         if pairing.partners[label] != UNPAIRED:
             suspect = _beside_detection(suspect, record, pairing, Found.at(found, pairing.partners[label]))
         yield suspect
@@ -138,6 +153,8 @@ def _beside_detection(unseen: Suspect, record: Record, pairing: Pairing, found: 
     score = float(max(evidence, unseen.score * _weight(presence, SOMETHING_NEAR_WEIGHT)))
     if presence < 1 and evidence < score:
         return dataclasses.replace(unseen, score=score)
+    if kind == "loose box" and evidence < score and iou >= FITTING_IOU[1]:  # the box fits, but the model is unsure
+        kind = "nothing there"
     return dataclasses.replace(unseen, kind=kind, score=score, found=found)
 
 
