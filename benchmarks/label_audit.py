@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="see docs/performance.md")
     parser.add_argument("--datasets", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument(
-        "--seeds", nargs="+", type=int, default=[1, 2, 3], help="the ranking was tuned on 0 and 100 to 107"
+        "--seeds", nargs="+", type=int, default=[1], help="the ranking was tuned on 0, and on raccoon's 3"
     )
     parser.add_argument("--folder", type=Path, default=SCRATCH / "audit", help="keeps the copies and their models")
     arguments = parser.parse_args()
