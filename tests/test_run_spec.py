@@ -23,6 +23,7 @@ CHANGES = {
     "epochs": (7, False),
     "imgsz": (96, False),
     "tile": (64, False),
+    "fraction": (0.5, False),
     "batch_size": (3, False),
     "seed": (1, False),
     "rect": (True, False),

@@ -33,7 +33,7 @@ def python(folder, *arguments):
 
 
 def test_training_ends_with_its_own_last_line(tmp_path, quick):
-    assert "detect --weights" in python(tmp_path, "-m", "ioulab", *quick).splitlines()[-1]
+    assert python(tmp_path, "-m", "ioulab", *quick).splitlines()[-1].endswith("--report")
 
 
 def test_a_script_and_its_studys_workers_print_nothing(tmp_path, tiny_data):

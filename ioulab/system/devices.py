@@ -137,7 +137,7 @@ def describe_machine(device: torch.device) -> str:
     """Return the model of the GPU or of the CPU, for a reader who is told a time."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    processor = torch.cpu.get_capabilities()["cpu_name"].strip() or "a CPU"
+    processor = torch.cpu.get_capabilities().get("cpu_name", "").strip() or "a CPU"
     if device.type == "cpu":
         return f"{processor} ({counted(torch.get_num_threads(), 'thread')})"
     return f"{processor} ({device.type})"
