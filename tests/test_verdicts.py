@@ -162,7 +162,7 @@ def test_the_shared_variance_is_the_mean_of_all_pairs_and_twins_add_nothing():
     (scores,) = studies(1, 6)
     pairs = [np.var(first - second, ddof=1) for index, first in enumerate(scores) for second in scores[:index]]
     shared = SharedVariance(np.vstack((scores, scores[:2])))
-    assert (shared.gap_variance, shared.sharing_arms) == (pytest.approx(np.mean(pairs)), 5)
+    assert (2 * shared.run_variance, shared.sharing_arms) == (pytest.approx(np.mean(pairs)), 5)
 
 
 @pytest.mark.parametrize("seed", range(20))
