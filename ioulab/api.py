@@ -17,7 +17,7 @@ from ioulab.system.printing import printed_in_notebook
 from ioulab.system.shell import module_command
 
 if TYPE_CHECKING:
-    from ioulab.evaluation.job import Validation
+    from ioulab.evaluation.result import Validation
     from ioulab.inference.detector import Detector
     from ioulab.study.report.result import StudyResult
     from ioulab.training.run import TrainResult

@@ -70,7 +70,7 @@ def _audit(
     splits, records = zip(*images.values(), strict=True)
     is_single_class = model.meta.names == SINGLE_CLASS
     judged = [_as_model_knows(record, class_map, is_single_class) for record in records]
-    found = detect_steadily(predictor, dataclasses.replace(dataset, splits={"all": judged}), "all", class_map)
+    found = detect_steadily(predictor, judged, class_map)
     audit = audit_labels(judged, found)
     model_names = SINGLE_CLASS if is_single_class else dataset.names
     rows = [

@@ -9,8 +9,9 @@ import dataclasses
 import numpy as np
 
 from ioulab.audit.overlaps import overlaps
-from ioulab.datasets.records import Dataset
-from ioulab.evaluation.predictions import detect_split
+from ioulab.datasets.image_cache import ImageCache
+from ioulab.datasets.records import Record
+from ioulab.evaluation.predictions import detect_images
 from ioulab.evaluation.views import View, ViewPredictor
 from ioulab.inference.predictor import Predictor
 from ioulab.system.concurrency import default_workers
@@ -23,12 +24,13 @@ ENLARGED = 1.25
 SAME_BOX = NmsConfig(confidence=0, iou=0.6, max_detections=None)
 
 
-def detect_steadily(predictor: Predictor, dataset: Dataset, split: str, class_map: dict[int, int]) -> list[Detections]:
+def detect_steadily(predictor: Predictor, records: list[Record], class_map: dict[int, int]) -> list[Detections]:
     """Return each image's detections with the dataset's class ids. A fixed-size export has room for one view only."""
     views = [predictor]
     if not predictor.geometry.fills_frame:
         views += [ViewPredictor.of(predictor, SHIFTED), zoomed(predictor, ENLARGED)]
-    by_view = [detect_split(view, dataset, split, class_map, None, default_workers()) for view in views]
+    workers = default_workers()
+    by_view = [detect_images(view, ImageCache(records, view.geometry), class_map, None, workers) for view in views]
     return [averaged(image_views) for image_views in zip(*by_view, strict=True)]
 
 

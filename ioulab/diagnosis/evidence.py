@@ -16,11 +16,12 @@ from ioulab.datasets.records import Dataset, Record, counted_objects
 from ioulab.diagnosis.label_signal import LabelSignal, label_signal
 from ioulab.diagnosis.sizes import ImageSizes, SizeBand, other_image_sizes, size_bands
 from ioulab.diagnosis.training_run import NoEvidenceError, TrainedOn, TrainingRun
-from ioulab.evaluation.job import Scored
 from ioulab.evaluation.matching import Matching
 from ioulab.evaluation.metrics import Metrics, measure
 from ioulab.evaluation.predictions import match_split
 from ioulab.evaluation.resampling import interval, resampled_ap
+from ioulab.evaluation.result import Scored
+from ioulab.evaluation.scored_split import image_workers
 from ioulab.inference.predictor import Predictor
 from ioulab.utils.boxes import Floats, Ints
 
@@ -131,7 +132,8 @@ def _part_of(matching: Matching, records: list[Record]) -> Matching:
 
 def _match(scored: Scored, predictor: Predictor, records: list[Record]) -> Matching:
     dataset = dataclasses.replace(scored.dataset, splits={"sample": records})
-    return match_split(predictor, dataset, "sample", scored.class_map, scored.batch_size, scored.workers)
+    options = scored.options
+    return match_split(predictor, dataset, "sample", scored.class_map, options.batch_size, image_workers(options))
 
 
 def _train_fit(scored: Scored, sample: Matching, trained_on: TrainedOn) -> TrainFit:

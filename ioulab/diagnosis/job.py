@@ -11,7 +11,9 @@ from ioulab.diagnosis.evidence import SAMPLE, Evidence, gather_evidence
 from ioulab.diagnosis.findings import Finding, diagnose
 from ioulab.diagnosis.page import diagnosis_page
 from ioulab.diagnosis.remedies import Remedies, Speller
-from ioulab.evaluation.job import REPORT, REPORT_HYP, Scored, Validation, run_validation
+from ioulab.evaluation.job import run_validation
+from ioulab.evaluation.outputs import REPORT, REPORT_HYP
+from ioulab.evaluation.result import Scored, Validation
 from ioulab.system.run_folders import Ledger
 from ioulab.system.tables import printable
 from ioulab.system.yaml_files import yaml_text

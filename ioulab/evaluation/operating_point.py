@@ -13,10 +13,11 @@ import numpy as np
 from ioulab.config.operating_point import OperatingPoint, deciding_options
 from ioulab.config.options.inference import DETECT_CONFIDENCE, DetectorOptions
 from ioulab.config.options.validation import VAL_NMS
+from ioulab.datasets.image_cache import ImageCache
 from ioulab.datasets.records import Dataset
 from ioulab.evaluation.limits import COCO_DETECTIONS
 from ioulab.evaluation.matching import Matching
-from ioulab.evaluation.predictions import detect_split
+from ioulab.evaluation.predictions import detect_images
 from ioulab.inference.frames import detection_batch_size
 from ioulab.inference.loading import LoadedModel
 from ioulab.inference.predictor import Predictor
@@ -143,9 +144,10 @@ class SplitDetector:
 
     def _match(self, predictor: Predictor) -> Matching:
         batch_size = detection_batch_size(predictor.backend)
-        found = detect_split(predictor, self.dataset, self.split, self.class_map, batch_size, self.workers)
+        images = ImageCache(self.dataset.splits[self.split], predictor.geometry)
+        found = detect_images(predictor, images, self.class_map, batch_size, self.workers)
         every_detection = max(COCO_DETECTIONS, *map(len, found))  # COCO's limit would hide false alarms
-        return Matching(self.dataset.splits[self.split], found, len(self.dataset.names), every_detection)
+        return Matching(images.records, found, len(self.dataset.names), every_detection)
 
 
 @dataclass(frozen=True)

@@ -75,21 +75,15 @@ def match_split(
     if the caller keeps them in memory.
     """
     records = dataset.splits[split]
-    image_detections = detect_split(predictor, dataset, split, class_map, batch_size, workers, images)
+    images = images or ImageCache(records, predictor.geometry)
+    image_detections = detect_images(predictor, images, class_map, batch_size, workers)
     return Matching(records, image_detections, len(dataset.names), detection_limit(records, predictor))
 
 
-def detect_split(
-    predictor: Predictor,
-    dataset: Dataset,
-    split: str,
-    class_map: dict[int, int],
-    batch_size: int | None,
-    workers: int,
-    images: ImageCache | None = None,
+def detect_images(
+    predictor: Predictor, images: ImageCache, class_map: dict[int, int], batch_size: int | None, workers: int
 ) -> list[Detections]:
-    """Return the detections of each of a split's images, with the dataset's class ids."""
-    images = images or ImageCache(dataset.splits[split], predictor.geometry)
+    """Return the detections of each of the images, with the dataset's class ids."""
     dataset_ids = np.array([class_map.get(class_id, -1) for class_id in range(max(class_map) + 1)])
     return [
         Detections(detections.boxes, detections.scores, dataset_ids[detections.classes])

@@ -100,6 +100,11 @@ class ValOptions(FolderOptions, InferenceOptions):
             if key in FOR_MODELS and 0 < file_count == len(self.weights):
                 raise SettingError(key, "applies to a model. A predictions.json is scored as it is.")
 
+    @property
+    def split(self) -> str:
+        """Return the split to score."""
+        return "val" if self.task == "speed" else self.task
+
     def detector_options(self) -> DetectorOptions:
         """Return the options with which detect runs a model as this command does."""
         given = self.given() | ({"agnostic_nms": True} if self.single_cls else {})
