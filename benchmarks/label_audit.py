@@ -28,15 +28,16 @@ class Workload(NamedTuple):
     """Says how to train on one dataset."""
 
     image_size: int
+    seeds: tuple[int, ...]  # of the plantings in docs/diagnosis.md
     images: dict[str, int] | None = None  # of each split, where only the first are used
 
 
 WORKLOADS = {
-    "bccd": Workload(320),
-    "raccoon": Workload(256),
-    "voc07-256": Workload(256, {"train": 240, "val": 60}),
-    "maritime-320": Workload(320),
-    "airport": Workload(416),
+    "bccd": Workload(320, (1, 2, 3, 4)),
+    "raccoon": Workload(256, (1, 2, 3, 4, 5)),
+    "voc07-256": Workload(256, (1,), {"train": 240, "val": 60}),
+    "maritime-320": Workload(320, (0,)),
+    "airport": Workload(416, (0,)),
 }
 
 
@@ -67,7 +68,7 @@ def is_about(row: dict[str, str], error: Planted) -> bool:
     return Path(row["image"]).name == error.image and iou > SAME_PLACE_IOU
 
 
-def measure(shared: Path, name: str, seed: int, folder: Path) -> list[str]:
+def measure(shared: Path, name: str, seed: int, epochs: int, folder: Path) -> list[str]:
     """Return the cells of one planting. A copy and a model that are in `folder` already are used again."""
     workload = WORKLOADS[name]
     data = folder / "data"
@@ -75,7 +76,7 @@ def measure(shared: Path, name: str, seed: int, folder: Path) -> list[str]:
     if not data.exists():
         plant(shared / "datasets" / name, workload, seed, folder)
     if not (folder / "run" / "metrics.json").exists():
-        fine_tune(shared, folder, "--data", data, "--img", workload.image_size, "--epochs", EPOCHS)
+        fine_tune(shared, folder, "--data", data, "--img", workload.image_size, "--epochs", epochs)
     flags = ["--weights", weights, "--project", folder, "--name", "audit", "--exist-ok"]
     timed([sys.executable, "-m", "ioulab", "check", data, *flags])
 
@@ -93,17 +94,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="see docs/performance.md")
     parser.add_argument("--datasets", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument(
-        "--seeds", nargs="+", type=int, default=[1], help="the ranking was tuned on 0, and on raccoon's 3"
-    )
+    parser.add_argument("--seeds", nargs="+", type=int, help="the ranking was tuned on 0, and on raccoon's 3")
+    parser.add_argument("--epochs", type=int, default=EPOCHS)
     parser.add_argument("--folder", type=Path, default=SCRATCH / "audit", help="keeps the copies and their models")
     arguments = parser.parse_args()
     SCRATCH.mkdir(parents=True, exist_ok=True)
     print_header("Dataset", "Seed", "mAP50", f"In the first {ROWS}", *SPOILERS)
     for name in arguments.datasets:
-        for seed in arguments.seeds:
-            folder = arguments.folder.resolve() / f"{name}-planted{seed}"
-            print_row(name, str(seed), *measure(arguments.shared.resolve(), name, seed, folder))
+        for seed in arguments.seeds or WORKLOADS[name].seeds:
+            folder = arguments.folder.resolve() / f"{name}-planted{seed}-{arguments.epochs}epochs"
+            print_row(name, str(seed), *measure(arguments.shared.resolve(), name, seed, arguments.epochs, folder))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from conftest import table
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -124,17 +125,14 @@ def test_swapped_training_labels_come_first(cli, retold):
     outcome = cli("val", "--weights", weights, "--report", "--img", 128)
     findings = findings_of()
     assert findings[0]["title"] == "Labels of ellipse and triangle look mixed up"
-    assert arguments_of(findings[0]["command"]) == [
-        "check",
-        str(Path("my data/shapes.yaml").absolute()),
-        "--weights",
-        weights,
-    ]
+    data = str(Path("my data/shapes.yaml").absolute())
+    assert arguments_of(findings[0]["command"]) == ["check", data, "--weights", weights, "--imgsz", "128"]
     page = html.unescape((RESULTS / "report.html").read_text(encoding="utf-8"))
     for text in (outcome.out, page):
         assert all(finding["title"] in text and finding["command"] in text for finding in findings)
         assert "The dataset has changed since training" in text
         assert "Not measured" not in text
+        assert "those very labels" not in text
 
 
 def test_too_small_an_image_size_comes_first_and_samples_bound_the_work(retold, monkeypatch):
@@ -180,6 +178,7 @@ def test_a_real_run_is_measured_on_its_own_images_and_its_studies_repeat_it(cli,
     monkeypatch.setattr(TrainLoader, "__init__", noting)
     Path("my.yaml").write_text("box_loss: giou\nmosaic: 0.5\n")
     flags = ["--fraction", 0.5, "--seed", 3, "--freeze", 2, "--single-cls", "--hyp", "my.yaml", "--epochs", 2]
+    flags += ["--batch-size", 3]
     last_line = cli(*quick, *flags).out.splitlines()[-1]
     assert cli(*shlex.split(last_line[last_line.index(" val ") :])).code == 0
 
@@ -188,6 +187,7 @@ def test_a_real_run_is_measured_on_its_own_images_and_its_studies_repeat_it(cli,
     assert (len(trained_on), measured.train.trained_on.has_changed, measured.unmeasured) == (8, False, [])
     assert yaml.safe_load((RESULTS / "hyp.yaml").read_text()) == {"box_loss": "giou", "mosaic": 0.5}
     assert len(findings_of()) in (2, 3)
+    assert remedies.notes == []
     expected = {
         "larger_images": "imgsz=64,128",
         "more_images": "fraction=0.5,1",
@@ -202,6 +202,7 @@ def test_a_real_run_is_measured_on_its_own_images_and_its_studies_repeat_it(cli,
         baseline, _ = define_study(options).arms
         run = baseline.applied_to(options)
         assert (run.imgsz, run.epochs, run.fraction, run.freeze, run.single_cls) == (64, 2, 0.5, (2,), True)
+        assert (run.seed, run.batch_size) == (3, None if remedy == "larger_images" else 3)
         assert (baseline.hyp.loss.box_loss, baseline.hyp.augment.mosaic) == ("giou", 0.5)
 
 
@@ -212,6 +213,42 @@ def test_nothing_is_made_up_for_a_model_that_finds_nothing_and_has_lost_its_data
     ]
     assert "Not measured: the score on the training images, as the run's dataset is not at gone.yaml" in outcome.out
     assert "Detections below --conf 1 were dropped" in outcome.out
+
+
+def test_training_images_are_not_passed_off_as_unseen(cli, retold, gathered):
+    flags = ["--report", "--img", 64, "--data", "my data/images/train"]
+    outcome = cli("val", "--weights", retold(), *flags)
+    assert "training images, or near copies of them, so their scores will be too high (40 cases)" in outcome.out
+    outcome = cli("val", "--weights", retold(data="gone.yaml"), *flags)
+    assert "so its train split was scored" in outcome.out
+
+
+def test_the_commands_run_the_model_as_val_did(cli, retold, gathered):
+    weights = retold()
+    Path("my data/labels/val/val0000.txt").write_text("broken")
+    Path("my data/other.yaml").write_text("train: images/val\nval: images/val\nnames: [cat, dog, owl]")
+    flags = ["--data", "my data/other.yaml", "--single-cls", "--skip-bad", "--img", 64, "--tile", 0]
+    assert cli("val", "--weights", weights, "--report", *flags).code == 0
+    ((_, remedies),) = gathered
+    assert "--skip-bad" in remedies.more_epochs().command
+    at_own_size = shlex.split(remedies.larger_images().command)
+    assert cli(*at_own_size[at_own_size.index("val") :]).code == 0
+
+    Path("my data/labels/val/val0000.txt").write_text("")
+    audit = arguments_of(remedies.review_labels(is_train_split=False).command)
+    assert audit[4:] == ["--imgsz", "64", "--single-cls", "--tile", "0"]
+    assert cli(*audit).code == 0
+    rows = table(Path("runs/check/exp/suspects.csv"))
+    assert ("val0000.txt", "missing", "item") in {
+        (Path(row["label_file"]).name, row["kind"], row["model_class"]) for row in rows
+    }
+    assert "wrong class" not in {row["kind"] for row in rows}
+
+
+@pytest.mark.parametrize(("cfg", "is_same"), [("gone/yolov5n.yaml", True), ("gone/yolov5s.yaml", False)])
+def test_a_study_of_another_network_is_told(cli, retold, gathered, cfg, is_same):
+    outcome = cli("val", "--weights", retold(cfg=cfg, data="gone.yaml"), "--report", "--img", 32, "--conf", 1)
+    assert ("The studies have another network" not in outcome.out) == is_same
 
 
 def test_what_has_no_diagnosis_is_refused(refused):

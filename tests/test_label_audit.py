@@ -229,6 +229,7 @@ def test_names_stay_text(tmp_path, val_images):
 
 def test_what_cannot_be_audited_is_refused(refused, own_data, demo_weights):
     refused(["check", own_data, "--tile", 128], "--tile", "Add --weights")
+    refused(["check", own_data, "--single-cls"], "--single-cls", "Add --weights")
     refused(["check", own_data, "--weights", "none.pt"], "not found")
     own_data.write_text(own_data.read_text().replace("ellipse", "cat").replace("angle", "dog"))
     refused(["check", own_data, "--weights", demo_weights], "knows none of the dataset's classes")

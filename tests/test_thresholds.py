@@ -172,6 +172,14 @@ def test_a_flag_that_the_thresholds_are_not_for_gives_a_warning(cli, demo_weight
     assert re.findall(r"not for this (\S+),", outcome.err) == ["--imgsz", "--iou-thres"]
 
 
+def test_vals_second_table_names_the_options_that_the_file_brings(cli, demo_weights, tiny_data, monkeypatch):
+    monkeypatch.setattr("ioulab.evaluation.report.draw_all", lambda *_: None)
+    Path("t.yaml").write_text("conf: {0: 0.5}\nother_classes: 0.4\nimgsz: 96")
+    command = ["val", "--weights", demo_weights, "--data", tiny_data, "--conf", "t.yaml"]
+    assert "With the thresholds of t.yaml and their options (imgsz: [96]):" in cli(*command).out
+    assert "With the thresholds of t.yaml:" in cli(*command, "--img", 64).out
+
+
 def test_any_class_name_survives_the_file(tmp_path):
     names = ("no", "1", "0", "a: b # c", "猫", "null", " x", "two\nlines", "conf", "long " * 40, "'")
     point = OperatingPoint(

@@ -32,26 +32,25 @@ def run_audit(options: CheckOptions, weights: Path) -> None:
         Ledger(options.project / options.name).check([TABLE, PAGE])
     model = open_model(weights, options.device, half=False)
     check = DatasetCheck(options)
-    class_map = _class_map(model, check.dataset)
-    scoring = ValOptions(conf_thres=LEAST_CONFIDENCE, tile=options.tile)
+    is_single_class = options.single_cls or model.meta.names == SINGLE_CLASS
+    class_map = dict.fromkeys(range(len(model.meta.names)), 0) if is_single_class else _class_map(model, check.dataset)
+    scoring = ValOptions(conf_thres=LEAST_CONFIDENCE, tile=options.tile, single_cls=options.single_cls)
     sides = [options.imgsz] if options.imgsz else []
     predictor = model.predictor(scoring, sides, scoring.nms_config(tuple(class_map)))
     if folder := check.describe(predictor.geometry):
         log.info("\nLooking for wrong labels with %s, %s.", weights, predictor.geometry)
-        audit, rows = _audit(model, predictor, check.dataset, class_map)
+        audit, rows = _audit(predictor, check.dataset, class_map, is_single_class)
         _save(Ledger(folder), audit, rows, check.dataset, weights)
     check.conclude()
 
 
 def _class_map(model: LoadedModel, dataset: Dataset) -> dict[int, int]:
     """Map the model's class ids to the dataset's, by name. Either may have classes that the other lacks."""
-    if model.meta.names == SINGLE_CLASS:
-        return {0: 0}
     class_map = same_classes(model.meta.names, dataset.names)
     if not class_map:
         raise IoULabError(
             f"{model.path} knows none of the dataset's classes. Model: {', '.join(model.meta.names)}. "
-            f"Dataset: {', '.join(dataset.names)}. Train a model on this dataset, and give its best.pt."
+            f"Dataset: {', '.join(dataset.names)}. Train a model on this dataset, or ignore classes with --single-cls."
         )
     known = set(class_map.values())
     if unknown := [name for class_id, name in enumerate(dataset.names) if class_id not in known]:
@@ -60,7 +59,7 @@ def _class_map(model: LoadedModel, dataset: Dataset) -> dict[int, int]:
 
 
 def _audit(
-    model: LoadedModel, predictor: Predictor, dataset: Dataset, class_map: dict[int, int]
+    predictor: Predictor, dataset: Dataset, class_map: dict[int, int], is_single_class: bool
 ) -> tuple[Audit, list[Row]]:
     """Audit the images of all splits together. One that is listed twice with the same labels is audited once."""
     images: dict[object, tuple[str, Record]] = {}
@@ -68,7 +67,6 @@ def _audit(
         for record in split_records:
             images.setdefault((record.path, record.source), (split, record))
     splits, records = zip(*images.values(), strict=True)
-    is_single_class = model.meta.names == SINGLE_CLASS
     judged = [_as_model_knows(record, class_map, is_single_class) for record in records]
     found = detect_steadily(predictor, judged, class_map)
     audit = audit_labels(judged, found)
@@ -81,7 +79,7 @@ def _audit(
 
 
 def _as_model_knows(record: Record, class_map: dict[int, int], is_single_class: bool) -> Record:
-    """Return the record with the labels of unknown classes ignored, or with one class for a model of one class."""
+    """Return the record with the labels of unknown classes ignored, or with all labels in one class."""
     if is_single_class:
         return dataclasses.replace(record, classes=np.zeros_like(record.classes))
     is_unknown = ~np.isin(record.classes, list(class_map.values()))

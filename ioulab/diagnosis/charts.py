@@ -14,6 +14,7 @@ from ioulab.imaging.charts import FAINT, INK, as_text, chart_colour, new_figure
 WIDTH = 5.2  # inches
 HEIGHT = 2.8
 CLASS_LIMIT = 15
+LEAST_SCALE = 0.05  # of an axis of mAP, so that a bar of almost nothing does not look large
 COLOUR = chart_colour(0)
 
 
@@ -36,9 +37,7 @@ def by_object_size(bands: Sequence[SizeBand]) -> Figure:
 def by_class(evidence: Evidence) -> Figure:
     """Plot the worst classes' mAP50-95, beside what they score on the training images."""
     classes = evidence.scored.metrics.classes
-    worst = sorted(evidence.scored.matching.scored_classes, key=lambda class_id: classes[class_id].AP or 0)[
-        :CLASS_LIMIT
-    ]
+    worst = evidence.classes_worst_first()[:CLASS_LIMIT]
     figure, (axes,) = new_figure(WIDTH, max(HEIGHT, 1.1 + 0.34 * len(worst)))
     rows = np.arange(len(worst))
     series = [(evidence.scored.split, classes, COLOUR)]
@@ -88,7 +87,7 @@ def _bars(
 def _finish_bars(axes: Axes, unit: str) -> None:
     """Put the first bar on top, and leave room for the figures after the bars."""
     _, right = axes.get_xlim()
-    axes.set(xlabel=unit, xlim=(0, 1.12 * right))
+    axes.set(xlabel=unit, xlim=(0, 1.12 * max(right, LEAST_SCALE)))
     axes.invert_yaxis()
 
 

@@ -90,6 +90,11 @@ class Evidence:
     progress: Progress | None = None
     unmeasured: list[str] = dataclasses.field(default_factory=list)
 
+    def classes_worst_first(self) -> list[int]:
+        """Return the ids of the classes that have objects in the scored split, by their mAP50-95."""
+        classes = self.scored.metrics.classes
+        return sorted(self.scored.matching.scored_classes.tolist(), key=lambda class_id: classes[class_id].AP or 0)
+
     @contextmanager
     def measuring(self, subject: str) -> Iterator[None]:
         """If the block finds that it cannot measure that, note why."""

@@ -69,7 +69,8 @@ def _mixed_training_labels(evidence: Evidence, remedies: Remedies) -> Finding | 
     if not evidence.train or not evidence.train.labels.mixups:
         return None
     sentences = _mixup_sentences(evidence, evidence.train.labels, "training")
-    sentences.append("It trained on those very labels, and still disagrees with them.")
+    if evidence.train.trained_on.has_changed is False:
+        sentences.append("It trained on those very labels, and still disagrees with them.")
     cost = None
     if evidence.labels.mixups:
         cost = evidence.labels.cost_of_mixups()
@@ -192,7 +193,9 @@ def _data(evidence: Evidence, remedies: Remedies) -> Finding | None:
     ]:
         sentences.append(f"Labels are few: {listed(rare)}.")
     sentences.append(f"The same gap appears if the {split} images are of another kind than the training images.")
-    return Finding("data", "Too few training images", train.gap, sentences, remedies.more_images())
+    is_own_dataset = train.trained_on.dataset.source == evidence.scored.dataset.source
+    title = "Too few training images" if is_own_dataset else "Too few training images are like these"
+    return Finding("data", title, train.gap, sentences, remedies.more_images())
 
 
 def _epochs(evidence: Evidence, remedies: Remedies) -> Finding | None:

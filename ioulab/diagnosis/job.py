@@ -3,11 +3,11 @@
 import dataclasses
 import logging
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ioulab.audit.opinion import LEAST_CONFIDENCE
 from ioulab.config.options.validation import ValOptions
-from ioulab.diagnosis.evidence import SAMPLE, Evidence, gather_evidence
+from ioulab.diagnosis.caveats import caveats_of
+from ioulab.diagnosis.evidence import gather_evidence
 from ioulab.diagnosis.findings import Finding, diagnose
 from ioulab.diagnosis.page import diagnosis_page
 from ioulab.diagnosis.remedies import Remedies, Speller
@@ -19,7 +19,6 @@ from ioulab.system.tables import printable
 from ioulab.system.yaml_files import yaml_text
 
 log = logging.getLogger(__name__)
-FEW_IMAGES = 30
 TEXT_WIDTH = 110
 
 
@@ -29,9 +28,9 @@ def run_diagnosis(options: ValOptions, spell: Speller) -> list[Validation]:
     def examine(scored: Scored, result: Validation, ledger: Ledger) -> Validation:
         log.info("\nLooking for what limits this model.")
         evidence = gather_evidence(scored)
-        remedies = Remedies(evidence, options.plugin, ledger.folder / REPORT_HYP, spell)
+        remedies = Remedies(evidence, ledger.folder / REPORT_HYP, spell)
         findings = diagnose(evidence, remedies)
-        caveats = [*_caveats(evidence), *remedies.notes]
+        caveats = [*caveats_of(evidence), *remedies.notes]
         if remedies.hyp:
             with ledger.writing(REPORT_HYP) as path:
                 path.write_text(yaml_text(remedies.hyp), encoding="utf-8")
@@ -43,23 +42,6 @@ def run_diagnosis(options: ValOptions, spell: Speller) -> list[Validation]:
         return dataclasses.replace(result, report=path, findings=[finding.to_dict() for finding in findings])
 
     return run_validation(options, examine)
-
-
-def _caveats(evidence: Evidence) -> Iterator[str]:
-    scored = evidence.scored
-    image_count = len(scored.matching.records)
-    if image_count < FEW_IMAGES:
-        yield f"The {scored.split} split has only {image_count} images, so chance moves every figure a lot."
-    if (confidence := scored.predictor.nms_config.confidence) > LEAST_CONFIDENCE:
-        yield f"Detections below --conf {confidence:g} were dropped, so objects seem missed that are only uncertain."
-    if image_count > SAMPLE:
-        yield f"The gap to train, the other image sizes and the labels were measured on {SAMPLE} {scored.split} images."
-    if evidence.train and len(evidence.train.trained_on.dataset.splits["train"]) > SAMPLE:
-        yield f"The figures of the train split come from {SAMPLE} of its images."
-    if evidence.train and evidence.train.trained_on.has_changed:
-        yield "The dataset has changed since training. The train figures may include images that the model never saw."
-    yield from scored.dataset.warnings
-    yield from evidence.unmeasured
 
 
 def _log(findings: Sequence[Finding], caveats: Sequence[str]) -> None:

@@ -53,7 +53,7 @@ def _class_table(evidence: Evidence) -> list[list[str]]:
     train = evidence.train
     classes: list[ClassMetrics] = evidence.scored.metrics.classes
     rows = [["Class", "Objects", "mAP50", "mAP50-95", *(("Training labels", "mAP50-95 on train") if train else ())]]
-    for class_id in sorted(evidence.scored.matching.scored_classes, key=lambda class_id: classes[class_id].AP or 0):
+    for class_id in evidence.classes_worst_first():
         metrics = classes[class_id]
         row = [metrics.name, f"{metrics.instances:,}", _score(metrics.AP50), _score(metrics.AP)]
         if train:

@@ -18,6 +18,7 @@ from ioulab.system.printing import unlogged
 from ioulab.training.history import AP, EpochRow
 
 if TYPE_CHECKING:
+    from ioulab.models.spec import ModelSpec
     from ioulab.training.spec import RunSettings
 
 NAMING_A_RUN = ("name", "cfg", "weights", "imgsz", "epochs", "seed")  # resuming changes none of these settings
@@ -32,6 +33,7 @@ class TrainingRun:
     """Holds a run's settings, and what only its last.pt has: the rest is empty without that file."""
 
     settings: RunSettings
+    model: ModelSpec
     hyp: dict[str, Any]
     held_out: tuple[str, ...] | None
     history: list[EpochRow]
@@ -43,14 +45,17 @@ class TrainingRun:
         """Read the model's run, or raise `NoEvidenceError`."""
         if isinstance(model.meta, ExportMeta):
             raise NoEvidenceError("an export does not tell how it was trained. Diagnose its checkpoint")
+        from ioulab.checkpoints.checkpoint import Checkpoint
         from ioulab.training.spec import RunSettings
 
+        assert isinstance(model.meta, Checkpoint)
         run = _stored_run(model.path)
         if "settings" not in run:
             raise NoEvidenceError("IoULab did not train this model")
         last = run if "history" in run else _last_of_same_run(model.path.with_name("last.pt"), run)
         return cls(
             settings=RunSettings.from_dict(run["settings"]),
+            model=model.meta.network.spec,
             hyp=run["hyp"],
             held_out=model.meta.held_out,
             history=last.get("history", []),
@@ -83,7 +88,7 @@ class TrainingRun:
         if has_moved and not is_same:
             raise NoEvidenceError(f"the run's dataset is not at {source}, and this one is not known to be the same")
         used = with_fraction(dataset, self.settings.fraction, self.settings.seed)
-        return TrainedOn(used, len(dataset.splits["train"]), has_changed=bool(self.fingerprint) and not is_same)
+        return TrainedOn(used, len(dataset.splits["train"]), has_changed=not is_same if self.fingerprint else None)
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class TrainedOn:
 
     dataset: Dataset
     available: int  # the images of the whole train split
-    has_changed: bool  # since the run
+    has_changed: bool | None  # since the run; None if that is not known
 
 
 def _stored_run(checkpoint: Path) -> dict[str, Any]:

@@ -34,13 +34,14 @@ class CheckOptions(FolderOptions, ModelOptions):
     tile: int | None = setting(
         None, "run --weights on tiles of this size, or 0 for no tiles; default: as in training", parse=parse_tile
     )
+    single_cls: bool = setting(False, "look for wrong labels as if all objects were one class")
     cfg: Path = setting(DEFAULT_MODEL, "the model yaml whose anchors are checked")
     project: Path = setting(Path("runs/check"), "the parent folder of the results")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key in ("tile", "device"):
-            if getattr(self, key) is not None and self.weights is None:
+        for key in ("tile", "single_cls", "device"):
+            if key in self.given() and self.weights is None:
                 raise SettingError(key, "applies to the model that looks for wrong labels. Add --weights.")
 
 
