@@ -116,6 +116,11 @@ class ModelSpec:
         return any(layer.module == "Timm" and layer.args[1:2] != (False,) for layer in self.layers)
 
     @property
+    def body(self) -> tuple[tuple[LayerSpec, ...], float]:
+        """Return what tells the network before its head. Training changes none of that, as it may the anchors."""
+        return self.layers[:-1], self.settings.width_multiple
+
+    @property
     def is_anchor_free(self) -> bool:
         """Tell whether the yaml is written for an anchor-free head, as Ultralytics' are."""
         return _is_anchor_free(self.layers[-1])

@@ -61,7 +61,7 @@ def test_any_table_fits_a_page_of_one_column_or_two():
         GREEK[30:],
     ]
     tables = [
-        ablation(["baseline", "+CA"], ["CA", "WIoU v3", "CIoU + NWD"]),
+        ablation(["baseline", "+CA"], ["CA", "WIoU v3", "0.5 CIoU + 0.5 NWD"]),
         ablation(odd_names, ["α-CIoU", *"ABCDE"]),  # noqa: RUF001
         ablation([f"arm {index}" for index in range(100)], []),
         by_class([f"class {index}" for index in range(80)], [*odd_names, *(f"arm {index}" for index in range(30))]),

@@ -16,7 +16,7 @@ from ioulab.diagnosis.evidence import Evidence
 from ioulab.diagnosis.training_run import TrainingRun
 from ioulab.errors import IoULabError
 from ioulab.models.scales import SCALE_IN_NAME
-from ioulab.models.spec import ModelSpec, read_model_spec
+from ioulab.models.spec import read_model_spec
 from ioulab.utils.families import FAMILIES
 
 Speller = Callable[..., str]  # takes a command's name and its arguments, and returns the line to paste
@@ -166,10 +166,10 @@ class Remedies:
         elif settings.weights:
             self.notes.append(f"The studies start from scratch, as the run's {weights} was not found.")
         if settings.cfg == settings.weights:  # the network is that of the weights
-            is_same_network = bool(options) or _describes(DEFAULT_MODEL, run.model)
+            is_same_network = bool(options) or read_model_spec(DEFAULT_MODEL).body == run.model.body
         else:
             options["cfg"] = next(filter(_is_model, (Path(settings.cfg), Path(Path(settings.cfg).name))), None)
-            is_same_network = bool(options["cfg"]) and _describes(options["cfg"], run.model)
+            is_same_network = bool(options["cfg"]) and read_model_spec(options["cfg"]).body == run.model.body
         if not is_same_network:
             self.notes.append(f"The studies have another network, as {settings.cfg} has changed or was not found.")
         return options
@@ -202,12 +202,6 @@ def _next_scale(model: Path) -> Path | None:
         return None
     larger = SCALES[SCALES.index(in_name["scale"]) + 1]
     return model.with_name(in_name["family"] + larger + model.name[in_name.end() :])
-
-
-def _describes(cfg: Path, model: ModelSpec) -> bool:
-    """Tell whether the yaml gives that network. The head is left out, as training may refit its anchors."""
-    read = read_model_spec(cfg)
-    return read.layers[:-1] == model.layers[:-1] and read.settings.width_multiple == model.settings.width_multiple
 
 
 def _is_model(cfg: Path) -> bool:

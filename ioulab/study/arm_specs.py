@@ -107,15 +107,11 @@ def _check_default_model(options: Sequence[RunOptions], arms: Sequence[Arm], spe
     unnamed = [(own, arm, spec) for own, arm, spec in zip(options, arms, specs, strict=True) if not own.cfg]
     scratch = next(((arm, spec) for own, arm, spec in unnamed if not own.weights), None)
     for own, _, spec in unnamed:
-        if scratch and own.weights and _body(spec) != _body(scratch[1]):
+        if scratch and own.weights and spec.model.body != scratch[1].model.body:
             raise IoULabError(
                 f"arm '{scratch[0].name}' has no weights and no cfg, so it would train {DEFAULT_MODEL}, which is not "
                 f"the network of {own.weights}. Name its model with --cfg, or with cfg in that arm."
             )
-
-
-def _body(spec: RunSpec) -> object:
-    return spec.model.layers[:-1], spec.model.settings.width_multiple
 
 
 def _shared_settings(specs: Sequence[RunSpec]) -> dict[str, Any]:

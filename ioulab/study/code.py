@@ -23,7 +23,9 @@ from ioulab.training.spec import RunSpec, digest_of
 CODE_FILE = "code.json"
 EDITS_SHOWN = 5
 # No run passes through these folders. Any other file of IoULab counts, so a new one is never forgotten.
-NOT_TRAINING = ("ioulab/cli/", "ioulab/exporting/", "ioulab/search/", "ioulab/simulation/", "ioulab/study/report/")
+NOT_TRAINING = tuple(
+    f"ioulab/{folder}/" for folder in ("audit", "cli", "diagnosis", "exporting", "search", "simulation", "study/report")
+)
 _FIRST_DIGESTS: dict[Path, str] = {}  # of each file, when this process first read it
 
 

@@ -16,7 +16,8 @@ TIGHT_PADDING = 2  # on each side of a cell
 USUAL_PADDING = 6
 LONGEST_TEXT = 80  # beyond which a name wraps
 LONGEST_GROUP = 60
-TICK_WIDTH = 9
+LONGEST_TICK_TITLE = 48
+LINE_HEIGHT = 10
 SPREAD_SIZE = 7 / 8
 ROWS_PER_FLOAT = 42
 HEADER_ROWS = 4  # the height of a header with its rules and the gap above it
@@ -42,7 +43,8 @@ def _floats(table: PaperTable, label: str, page_width: int) -> str:
     turns_ticks = _width(table.columns, turns_ticks=False) > page_width
     room = page_width - _width(lead, turns_ticks) - 2 * TIGHT_PADDING
     blocks = [[*lead, *numbers] for numbers in _in_blocks(table.columns[len(lead) :], room)]
-    roomy_width = max(_width(block, turns_ticks, USUAL_PADDING) for block in blocks)
+    roomy_width = max(_width(block, turns_ticks=False, padding=USUAL_PADDING) for block in blocks)
+    upright_width = max(_width(block, turns_ticks=False) for block in blocks)
     caption = rf"\caption{{{latex_text(table.caption)}}}\label{{tab:{re.sub('[^A-Za-z0-9]', '-', label)}}}"
     rows_of_notes = math.ceil(EM * width_in_ems(table.notes) / page_width)
     lines = []
@@ -54,6 +56,8 @@ def _floats(table: PaperTable, label: str, page_width: int) -> str:
         lines += [r"\smallskip", r"\footnotesize"]
         if roomy_width > page_width:
             lines.append(rf"\ifdim\linewidth<{roomy_width:.0f}pt \setlength{{\tabcolsep}}{{{TIGHT_PADDING}pt}}\fi")
+        if turns_ticks and any(column.kind == "tick" for column in lead):
+            lines.append(rf"\def\turned#1{{\ifdim\linewidth<{upright_width:.0f}pt \rotatebox{{90}}{{#1}}\else#1\fi}}")
         lines.append("\n\\par\\medskip\n".join(tabulars))
         if index == 0 and table.notes:
             lines.append(rf"\par\smallskip\parbox{{\linewidth}}{{\scriptsize {latex_text(table.notes)}}}")
@@ -137,9 +141,10 @@ def _group_lines(columns: Sequence[Column]) -> list[str]:
 
 
 def _heading(column: Column, turns_ticks: bool) -> str:
+    if column.kind == "tick":
+        title = _wrapped(column.title, LONGEST_TICK_TITLE, "b", r"\centering")
+        return rf"\turned{{{title}}}" if turns_ticks else title
     title = _wrapped(column.title, LONGEST_TEXT, "b", r"\raggedright")
-    if column.kind == "tick" and turns_ticks:
-        return rf"\rotatebox{{90}}{{{latex_text(column.title)}}}"
     return rf"\shortstack[r]{{{title}\\({latex_text(column.unit)})}}" if column.unit else title
 
 
@@ -176,8 +181,10 @@ def _width(columns: Sequence[Column], turns_ticks: bool, padding: int = TIGHT_PA
 
 
 def _column_width(column: Column, turns_ticks: bool) -> float:
-    if column.kind == "tick" and turns_ticks:
-        return TICK_WIDTH
+    if column.kind == "tick":
+        title_width = EM * width_in_ems(column.title)
+        lines = math.ceil(title_width / LONGEST_TICK_TITLE)
+        return LINE_HEIGHT * lines if turns_ticks else max(min(title_width, LONGEST_TICK_TITLE), LINE_HEIGHT)
     ems = [width_in_ems(column.title)]
     for cell in column.cells:
         spread = SPREAD_SIZE * width_in_ems(f"±{cell.spread}") if cell.spread else 0

@@ -1,5 +1,6 @@
 """The charts that a decision rests on: the differences, the factors' effects, and mAP against latency."""
 
+import textwrap
 from collections.abc import Sequence
 from functools import partial
 
@@ -20,6 +21,7 @@ from ioulab.study.score import Basis
 
 VERDICT_COLOURS = {"better": "#047857", "worse": "#be123c", "equivalent": "#1d4ed8"}
 MARGIN_COLOUR = "#e3ecfa"
+LABEL_CHARACTERS = 38  # that fit under the axes
 GREY = "#9ca3af"
 MEAN = Line2D([], [], color=INK, marker="D", markersize=5, linewidth=1.8, markeredgecolor="white")
 
@@ -28,7 +30,8 @@ def differences(study: StudyResult) -> Figure:
     """Plot each arm's difference from the baseline, with its two intervals. This is the main chart."""
     styles = [ArmStyle(arm, index) for index, arm in enumerate(study.arms) if arm.comparison]
     against = as_text(study.baseline.title)
-    figure, axes = _interval_figure(study, len(styles), f"mAP50-95 points against\n{against}")
+    label = textwrap.fill(f"mAP50-95 points against {against}", LABEL_CHARACTERS)
+    figure, axes = _interval_figure(study, len(styles), label)
     for row, (style, (arm, comparison)) in enumerate(zip(styles, study.compared, strict=True)):
         _plot_interval(axes, row, comparison.difference, style.colour)
         _label_row(axes, row, style.label, arm.verdict)
