@@ -117,6 +117,7 @@ def test_an_arm_that_names_its_family_is_not_held_to_the_models():
         (["data=a,b"], "same for all arms"),
         (["box_loss=ciou,xiou"], "--vary: box_loss: unknown box loss"),
         (["box=0.1,0.2", "--tune-gain"], "--tune-gain chooses"),
+        (["loss=v4,v5", "--loss", "v4"], "replaces --loss"),
         (["nwd_pixels=6,12"], "would change nothing"),
         (["img=64,96", "imgsz=64,96"], "given twice"),
         (["box_loss=iou,giou", "--box-loss", "ciou"], "box_loss: the arms set it already"),

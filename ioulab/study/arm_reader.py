@@ -43,6 +43,9 @@ def read_arms(options: CompareOptions) -> list[Arm]:
     factors = _factors(options.vary)
     if "box" in factors and options.tune_gain:
         raise IoULabError("--tune-gain chooses each arm's box gain, so --vary box cannot set it. Leave one out.")
+    for key in ("hyp", "loss"):
+        if key in factors and getattr(options, key):
+            raise IoULabError(f"--vary {key} replaces --{key}. Leave one out.")
     dimensions = [_rows(options), *factors.values()]
     if (count := math.prod(map(len, dimensions))) > ARM_LIMIT:
         raise IoULabError(f"a study has at most {ARM_LIMIT} arms, and this one would have {count:,}.")
