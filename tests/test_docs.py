@@ -33,10 +33,14 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors
 
 
-def test_the_readme_shows_each_image_in_docs():
-    shown = re.findall(r'<img src="([^"]+)"', (ROOT / "README.md").read_text(encoding="utf-8"))
+def test_some_page_shows_each_image_in_docs():
+    shown = {
+        page.parent / name
+        for page in PAGES
+        for name in re.findall(r'<img src="([^"]+)"', page.read_text(encoding="utf-8"))
+    }
     stored = [path for path in (ROOT / "docs").iterdir() if path.suffix in (".jpg", ".png")]
-    assert {ROOT / name for name in shown} == set(stored)
+    assert shown == set(stored)
 
 
 @pytest.mark.slow
