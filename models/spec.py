@@ -6,7 +6,7 @@ import ast
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -117,8 +117,8 @@ class ModelSpec:
 
     @property
     def body(self) -> tuple[tuple[LayerSpec, ...], float]:
-        """Return what tells the network before its head. Training changes none of that, as it may the anchors."""
-        return self.layers[:-1], self.settings.width_multiple
+        """Return the layers before the head and their width. Their names are left out, as they change nothing."""
+        return tuple(replace(layer, name=None) for layer in self.layers[:-1]), self.settings.width_multiple
 
     @property
     def is_anchor_free(self) -> bool:

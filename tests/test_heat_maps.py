@@ -122,7 +122,7 @@ def test_a_video_gives_a_map_for_each_detected_frame_and_replaces_no_file_of_the
 
 @pytest.mark.slow
 def test_an_export_is_refused(cli, refused):
-    (export,) = ioulab.export(random_checkpoint(tiny_yaml()), include="torchscript")
+    (export,) = ioulab.export(random_checkpoint(tiny_yaml()), opset=17)
     refused(["detect", "--weights", export, "--source", "photo.jpg", "--visualize"], "need gradients", "checkpoint")
 
 

@@ -107,6 +107,13 @@ def test_reordered_arms_keep_their_runs_and_the_table_has_the_values_that_they_t
         ioulab.compare(vary={"weights": [None, coco]}, **settings | {"cfg": None})
 
 
+def test_official_weights_against_scratch_is_one_change(settings, shared):
+    vary = {"weights": [shared / "weights/yolov5n.pt", None]}
+    study = ioulab.compare(vary=vary, seeds=1, jobs=1, **settings | {"cfg": None})
+    assert [(arm.values["cfg"], arm.caution) for arm in study.arms] == [("yolov5n.yaml", "")] * 2
+    assert "YOLOv5n fine-tuned from yolov5n.pt or YOLOv5n," in (STUDY / "table.md").read_text(encoding="utf-8")
+
+
 def test_a_resumed_study_follows_new_models_new_arms_and_new_classes(settings):
     Path("free.yaml").write_text(MODEL.replace("[nc, anchors]", "[nc]").replace("anchors:", "#"))
     first = ioulab.compare(vary={"box_loss": ["ciou", "eiou"]}, seeds=1, jobs=1, **settings | {"cfg": "free.yaml"})

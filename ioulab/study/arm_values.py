@@ -1,10 +1,12 @@
 """Each arm's resolved options and hyp keys as plain values, by which arms are told apart."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ioulab.datasets.records import Dataset
+from ioulab.models.spec import ModelSpec
 from ioulab.study.arms import OWN_OPTIONS, names_told_apart
 from ioulab.system.files import unique_names
 from ioulab.system.tables import counted
@@ -20,7 +22,7 @@ def arm_values(specs: Sequence[RunSpec], dataset: Dataset) -> list[ArmValues]:
     A hyp default that follows a run's length or its start is no change of its own. So a key that no arm writes has
     the value that it would have in the first arm's run.
     """
-    networks = [repr((spec.model.layers, spec.model.settings, spec.model.anchors)) for spec in specs]
+    networks = [_network(spec.model) for spec in specs]
     models = _names_by_content(networks, [Path(spec.settings.cfg) for spec in specs])
     checkpoints = [spec.digests.weights for spec in specs]
     weights = _names_by_content(checkpoints, [Path(spec.settings.weights or SCRATCH) for spec in specs])
@@ -44,10 +46,17 @@ def training_length(specs: Sequence[RunSpec]) -> str:
     return f"{' or '.join(counts)} {' or '.join(sizes)}"
 
 
+def _network(model: ModelSpec) -> str:
+    head = model.layers[-1]
+    settings = dataclasses.replace(model.settings, nc=1)  # the dataset gives the classes
+    return repr((model.body, head.sources, model.is_anchor_free, model.anchors, settings))
+
+
 def _names_by_content(contents: Sequence[str], files: Sequence[Path]) -> list[str]:
     first_files: dict[str, Path] = {}
     for content, file in zip(contents, files, strict=True):
-        first_files.setdefault(content, file)
+        if content not in first_files or (first_files[content].suffix == ".pt" and file.suffix != ".pt"):
+            first_files[content] = file  # a yaml names a model better than a checkpoint does
     distinct = list(first_files.values())
     names = unique_names(names_told_apart(distinct, [file.name for file in distinct]))
     name_of = dict(zip(first_files, names, strict=True))

@@ -33,7 +33,7 @@ def learning_curves(study: StudyResult, column: str = AP) -> Figure:
         epochs, values = _aligned_curves(style.arm.finished, column)
         _plot_band(axes, epochs, scale * values, style)
     axes.set(xlabel="epoch", ylabel=label)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return with_legend(figure)
 
 
