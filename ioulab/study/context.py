@@ -118,13 +118,13 @@ class StudyContext:
             stored = set(record["contents"])
             key_of = self.format1_key if record[FORMAT_KEY] == 1 else current_key
             specs = self._specs_begun_in(record)
-            as_before_0_3 = [spec.with_settings(spares_pretrained=False) for spec in specs]
-            if len(stored.intersection(contents(as_before_0_3, key_of))) > len(
-                stored.intersection(contents(specs, key_of))
-            ):
-                specs = as_before_0_3
-            continued = dataclasses.replace(self, specs=specs)
             wanted = set(contents(specs, key_of))
+            specs_before_0_3 = [spec.with_settings(spares_pretrained=False) for spec in specs]
+            wanted_before_0_3 = set(contents(specs_before_0_3, key_of))
+            if len(stored & wanted_before_0_3) > len(stored & wanted):
+                specs = specs_before_0_3
+                wanted = wanted_before_0_3
+            continued = dataclasses.replace(self, specs=specs)
             new_arms = [spec for spec in specs if key_of(spec) not in stored]
             if stored & wanted and not all(map(self._has_room_for, new_arms)):
                 log.info("A new arm does not fit the memory with the settings of %s, so all get others.", folder.path)

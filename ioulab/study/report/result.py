@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -92,8 +91,9 @@ class ArmResult:
     verdict: Verdict
     caution: str  # why its difference from the first arm may have several causes, if it may
     gains_tried: Mapping[float, Score]  # by box gain; empty without --tune-gain
+    usable_weights: Path | None  # of its first seed that did not diverge and whose file is intact
+    cost: Cost | None  # None if no run of its network has left weights
     comparison: Comparison | None = None  # None for the baseline and for an unstable arm
-    cost: Cost | None = None  # None if no run of its network has left weights
 
     @property
     def name(self) -> str:
@@ -114,15 +114,6 @@ class ArmResult:
     def weights(self) -> list[Path]:
         """Return each seed's checkpoint of the epoch that was scored."""
         return [RunFolder(run).last for run in self.runs]
-
-    @cached_property
-    def usable_weights(self) -> Path | None:
-        """Return the checkpoint of the first seed that did not diverge and whose file is intact.
-
-        Picking the best seed would make its score optimistic.
-        """
-        pairs = zip(self.weights, self.scores, strict=True)
-        return next((path for path, score in pairs if not score.diverged and is_intact(path)), None)
 
     def by_seed(self, key: str = "AP") -> Floats:
         """Return the metric of each run that did not diverge."""
@@ -185,25 +176,27 @@ class StudyResult:
             values = [{key: value for key, value in own.items() if key != "box"} for own in values]
         design = Design.of(given, specs, values)
         titles = arm_titles([arm.name for arm in given], design, info.names_are_generated)
+        runs = [[folder / task.folder.relative_to(folder.absolute()) for task in tasks] for tasks in outcome.tasks]
+        weights = list(map(_usable_weights, runs, outcome.scores))
+        costs = measure_costs(folder, first_runs, weights, info.dataset.splits[info.split], info.local_device)
         for index, (arm, caution) in enumerate(zip(given, cautions(values), strict=True)):
             result = ArmResult(
                 arm=replace(arm, hyp=specs[index].hyp),
                 title=titles[index],
                 spec=specs[index],
                 values=values[index],
-                runs=[folder / task.folder.relative_to(folder.absolute()) for task in outcome.tasks[index]],
+                runs=runs[index],
                 scores=outcome.scores[index],
                 judged_ap=judge.scores[index],
                 verdict=judge.verdicts[index],
                 caution=caution,
                 gains_tried=outcome.gain_scores.get(arm.name, {}),
+                usable_weights=weights[index],
+                cost=costs[index],
             )
             if index in judge.stable and index != judge.baseline:
                 result = replace(result, comparison=_compare(index, judge, plain_judge, outcome.scores, info.images))
             arms.append(result)
-        weights = [arm.usable_weights for arm in arms]
-        costs = measure_costs(folder, first_runs, weights, info.dataset.splits[info.split], info.local_device)
-        arms = [replace(arm, cost=cost) for arm, cost in zip(arms, costs, strict=True)]
         effects = main_effects(design, judge)
         choice = None if judge.choice is None else arms[judge.choice]
         return cls(folder, info, arms, basis, outcome.looks, design, effects, choice, judge.bound, judge.has_learnt)
@@ -244,6 +237,15 @@ class StudyResult:
     def with_verdict(self, verdict: Verdict) -> list[ArmResult]:
         """Return the arms that have that verdict."""
         return [arm for arm in self.arms if arm.verdict == verdict]
+
+
+def _usable_weights(runs: Sequence[Path], scores: Sequence[Score]) -> Path | None:
+    """Return the checkpoint of the first seed that did not diverge and whose file is intact.
+
+    Picking the best seed would make its score optimistic.
+    """
+    finished = (RunFolder(run).last for run, score in zip(runs, scores, strict=True) if not score.diverged)
+    return next(filter(is_intact, finished), None)
 
 
 def _compare(arm: int, judge: Judge, plain_judge: Judge, scores: Sequence[Sequence[Score]], images: int) -> Comparison:
